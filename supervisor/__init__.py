@@ -1,0 +1,1 @@
+"""Keeps llama.cpp servers, and their neighbours on the GPU, answering."""
