@@ -1,0 +1,1 @@
+"""What the tests and the demo run against: real programs, small models and a simulated GPU."""

@@ -1,0 +1,200 @@
+"""Clients at work on real servers and the simulated GPU, while things go wrong at random.
+
+The seed fixes the order of the faults and of each client's requests, but not how they fall together in time.
+"""
+
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from tests.support import tools
+from tests.support.daemon import Daemon, llama, wait_for
+from tests.support.simgpu import SimGpu
+
+UNITS = ("a", "b", "c")
+CLIENTS = 8
+CARD_MIB = 180
+"""Holds any two of the units, and not all three."""
+HUNG_AFTER = 60
+MOST_GROWTH_MIB = 10
+"""What the bounded histories of events and output take as they fill, and some slack for the allocator."""
+
+
+@dataclass
+class Report:
+    outcomes: Counter = field(default_factory=Counter)
+    """Requests, by "whole" or the code of their error."""
+    faults: Counter = field(default_factory=Counter)
+    memory_mib: list[float] = field(default_factory=list)
+    """The daemon's, after each fault."""
+    violations: list[str] = field(default_factory=list)
+
+    @property
+    def growth_mib(self):
+        """Since the end of the first quarter, by when most code has been imported and run."""
+        return self.memory_mib[-1] - self.memory_mib[len(self.memory_mib) // 4]
+
+    def __str__(self):
+        def tally(counts):
+            return f"{counts.total()} ({', '.join(f'{name} {count}' for name, count in counts.most_common())})"
+
+        quarters = (self.memory_mib[(len(self.memory_mib) - 1) * quarter // 4] for quarter in range(5))
+        return (
+            f"requests: {tally(self.outcomes)}\nfaults: {tally(self.faults)}\n"
+            f"the daemon's memory, by quarter: {', '.join(f'{mib:.1f}' for mib in quarters)} MiB\n"
+            f"violations: {'; '.join(self.violations) or 'none'}"
+        )
+
+
+def outcome(reply, request):
+    """Either "whole" or the code of a proper error. Raises for anything else."""
+    if reply.status != 200:
+        return str(reply.error["code"])
+    parts = reply.events if request["stream"] else [reply.json]
+    if "error" in parts[-1]:
+        return str(parts[-1]["error"]["code"])
+    endings = [choice["finish_reason"] for part in parts for choice in part["choices"] if choice["finish_reason"]]
+    assert endings == ["length"], f"it ended with {endings}"
+    assert len({part["id"] for part in parts}) == 1, "its id changed"
+    assert parts[-1]["usage"]["completion_tokens"] == request["max_tokens"], f"{parts[-1]['usage']} for {request}"
+    assert not request["stream"] or reply.body.endswith(b"data: [DONE]\n\n"), "it has no [DONE]"
+    return "whole"
+
+
+class Chaos:
+    def __init__(self, folder, seed):
+        self.card = SimGpu(folder / "gpu", CARD_MIB)
+        self.daemon = Daemon(folder / "daemon", self.card.env)
+        self.report = Report()
+        self._seed, self._dice = seed, random.Random(seed)
+        self._contexts = dict.fromkeys(UNITS, 4096)
+        self._outsider = ExitStack()
+        self._over = threading.Event()
+        self._seen = set()
+
+    def run(self, seconds):
+        with ThreadPoolExecutor(CLIENTS) as pool, ExitStack() as cleanup:
+            cleanup.callback(self.daemon.close)
+            cleanup.callback(self._over.set)
+            self._configure()
+            self._process = psutil.Process(self.daemon.start().process.pid)
+            assert self.daemon.chat("a").status == 200
+            self._put_all_to_sleep()
+            descriptors = self._process.num_fds()
+
+            clients = [pool.submit(self._keep_asking, number) for number in range(CLIENTS)]
+            with self._outsider:
+                self._make_trouble(seconds)
+            self._over.set()
+            done, hung = wait(clients, HUNG_AFTER)
+            for client in done:
+                self.report.outcomes += client.result()
+            if hung:
+                self.report.violations.append(f"{len(hung)} requests hang: {self.daemon.status()}")
+            else:
+                self._check_what_is_left(descriptors)
+        return self.report
+
+    def _configure(self):
+        def unit(context):
+            return {"command": llama(f"-c {context} -ub 128 -ngl 99", tools.tiny_model()), "stall": "3s"}
+
+        units = {name: unit(context) for name, context in self._contexts.items()}
+        self.daemon.configure(units, {"max_wait": "1s", "keep_alive": "2s"}, gpu={"headroom": "32MiB"})
+
+    def _keep_asking(self, number):
+        dice, outcomes = random.Random(f"{self._seed}/{number}"), Counter()
+        while not self._over.wait(dice.uniform(0, 0.3)):
+            request = {"stream": dice.random() < 0.5, "max_tokens": dice.randint(4, 64), "ignore_eos": True}
+            if request["stream"]:
+                request["stream_options"] = {"include_usage": True}
+            unit, prompt = dice.choice(UNITS), f"client {number} says " + "word " * dice.randint(1, 20)
+            began = time.monotonic()
+            try:
+                outcomes[outcome(self.daemon.chat(unit, prompt, **request), request)] += 1
+            except Exception as error:
+                outcomes["broken"] += 1
+                self.report.violations.append(f"a request to {unit} broke with no error: {error!r}")
+            if (waited := time.monotonic() - began) > HUNG_AFTER:
+                self.report.violations.append(f"a request to {unit} hung for {waited:.0f} s")
+        return outcomes
+
+    def _make_trouble(self, seconds):
+        faults = [self.kill, self.freeze, self.sleep, self.reload, self.reload_a_broken_file, self.take_memory]
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            for fault in self._dice.sample(faults, len(faults)):
+                time.sleep(self._dice.uniform(0.3, 1.5))
+                self._seen.update(self._process.children(recursive=True))
+                fault(self._dice.choice(UNITS))
+                self.report.faults[fault.__name__] += 1
+                self.report.memory_mib.append(self._process.memory_info().rss / 2**20)
+
+    def kill(self, unit):
+        self._signal(unit, signal.SIGKILL)
+
+    def freeze(self, unit):
+        self._signal(unit, signal.SIGSTOP)
+
+    def sleep(self, unit):
+        assert self.daemon.act(unit, "sleep", force=self._dice.random() < 0.3).status == 200
+
+    def reload(self, unit):
+        self._contexts[unit] = 4096 + 3840 - self._contexts[unit]
+        self._configure()
+        assert self.daemon.post("/control/reload").json["changed"] == [unit]
+
+    def reload_a_broken_file(self, unit):
+        self.daemon.config.write_text(f"[units.{unit}")
+        assert self.daemon.post("/control/reload").status == 422
+
+    def take_memory(self, _unit):
+        """An outside program takes a share of what is free, in place of what it held before."""
+        self._outsider.close()
+        mib = int(min(self.card.free_mib(), CARD_MIB * 3 // 4) * self._dice.uniform(0.5, 1))
+        with suppress(RuntimeError):  # a server took it first
+            self._outsider.enter_context(self.card.hold(mib))
+
+    def _signal(self, unit, number):
+        """To that unit's server if it runs, or else to another's."""
+
+        def signalled():
+            children = {child.pid: child for child in self._process.children(recursive=True)}
+            for status in sorted(self.daemon.status()["units"], key=lambda status: status["name"] != unit):
+                with suppress(KeyError, psutil.NoSuchProcess):
+                    children[status["pid"]].send_signal(number)
+                    return True
+            return False
+
+        wait_for(signalled)
+
+    def _put_all_to_sleep(self):
+        assert self.daemon.post("/control/units/all/sleep").status == 200
+
+    def _check_what_is_left(self, descriptors):
+        daemon, report = self.daemon, self.report
+
+        def expect(promise, condition):
+            try:
+                wait_for(condition, 15)
+            except AssertionError:
+                report.violations.append(f"not so: {promise}")
+
+        expect("no claim is left", lambda: not any(u["in_flight"] or u["queued"] for u in daemon.status()["units"]))
+        expect("every unit answers again", lambda: all(daemon.chat(unit).status == 200 for unit in UNITS))
+        self._put_all_to_sleep()
+        expect("no process is left", lambda: not any(p.is_running() for p in {*self._seen, *self._process.children()}))
+        expect("the card is empty", lambda: self.card.free_mib() == CARD_MIB)
+        expect("no descriptor is left", lambda: self._process.num_fds() <= descriptors)
+        expect("the daemon stops cleanly", lambda: daemon.stop() == 0)
+        if report.growth_mib > MOST_GROWTH_MIB:
+            report.violations.append(f"the daemon grew by {report.growth_mib:.1f} MiB")
+        if "Traceback" in daemon.log.read_text():
+            report.violations.append(f"{daemon.log} has a traceback")

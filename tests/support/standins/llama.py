@@ -1,0 +1,120 @@
+"""Answers like llama-server, and has whichever fault the prompt names. Usage: PORT [OPTION...]
+
+With --front URL, it passes a real server's answers on instead, and dies after as many pieces of text as the file
+`cut` says: a signal from outside cannot be aimed at one token.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from aiohttp import ClientSession, web
+
+UNFINISHED = {
+    "die in tool call": [{"content": "Well"}, {"tool_calls": [{"index": 0, "function": {"arguments": '{"a'}}]}],
+    "die in reasoning": [{"reasoning_content": "Well"}],
+}
+DEVICE_LOST = "ggml_vulkan: device lost on Vulkan0"
+faults = set()
+
+
+def is_first_time(name):
+    """Across restarts."""
+    is_first = not Path(name).exists()
+    Path(name).touch()
+    return is_first
+
+
+def take_cut():
+    pieces = int(Path("cut").read_text())
+    Path("cut").write_text("-1")
+    return pieces
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def open_stream(request):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    return response
+
+
+async def health(request):
+    return web.json_response({"status": "ok"})
+
+
+async def chat(request):
+    prompt = (await request.json())["messages"][0]["content"]
+    if prompt == "abort":
+        print("ggml.c:1: GGML_ASSERT(n_tokens > 0) failed", flush=True)
+        os.abort()
+    if prompt.startswith("take "):
+        await asyncio.sleep(float(prompt.split()[1]))
+    if prompt in UNFINISHED:
+        response = await open_stream(request)
+        for delta in UNFINISHED[prompt]:
+            await response.write(b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": delta}]}).encode())
+        die()
+    if prompt in ("hang up", "compute error", "lose device") and is_first_time(prompt):
+        faults.add(prompt)
+    if "hang up" in faults or prompt == "always hang up":
+        faults.discard("hang up")
+        request.transport.abort()
+    if "compute error" in faults:
+        error = {"code": 500, "message": "Compute error.", "type": "server_error"}
+        return web.Response(status=500, text=json.dumps({"error": error}, separators=(",", ":")))
+    if "lose device" in faults:
+        print(DEVICE_LOST, flush=True)
+        await asyncio.Event().wait()
+    return web.json_response(
+        {"choices": [{"message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}]}
+    )
+
+
+async def front(request):
+    async with ClientSession() as session, session.post(args.front + request.path, json=await request.json()) as reply:
+        if reply.content_type != "text/event-stream":
+            return web.json_response(await reply.json(), status=reply.status)
+        left = take_cut()
+        response = await open_stream(request)
+        while event := await reply.content.readuntil(b"\n\n"):
+            await response.write(event)
+            left -= event.startswith(b"data: {") and bool(text_of(json.loads(event[6:])))
+            if left == 0:
+                die()
+        return response
+
+
+def text_of(event):
+    choice = (event.get("choices") or [{}])[0]
+    return event.get("content") or choice.get("text") or choice.get("delta", {}).get("content") or ""
+
+
+def download(seconds):
+    with Path("download").open("wb", buffering=0) as file:
+        for _ in range(seconds * 20):
+            file.write(bytes(32 << 10))
+            time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("port", type=int)
+    parser.add_argument("--ignore-term", action="store_true")
+    parser.add_argument("--download", type=int, metavar="SECONDS")
+    parser.add_argument("--front", metavar="URL")
+    args, _ = parser.parse_known_args()
+    if args.ignore_term:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if args.download:
+        download(args.download)
+    app = web.Application()
+    answers = web.post("/{path:.*}", front) if args.front else web.post("/v1/chat/completions", chat)
+    app.add_routes([web.get("/health", health), answers])
+    web.run_app(app, host="127.0.0.1", port=args.port, handle_signals=False, print=None)

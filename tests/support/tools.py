@@ -1,0 +1,86 @@
+"""The real programs and models, installed or built on first use. Run this module to prepare them all.
+
+The installer and the makers are imported only when needed: they are slow to load, and every stand-in process
+that holds simulated GPU memory imports this module.
+"""
+
+import asyncio
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.cache import cached_folder, entry_path, fingerprint
+
+MAKERS = Path(__file__).parent / "models"
+SPEECH = MAKERS / "speech.wav"
+"""espeak-ng saying "Hello, how are you today?", in 16 kHz mono."""
+
+
+def conda_prefix(name: str, spec: str) -> Path:
+    """A prefix of its own for one conda-forge package, since some of them cannot share one."""
+    entry = f"{name}-{fingerprint(spec)}"
+
+    def fill(folder: Path) -> None:
+        from tests.support.conda import install_package
+
+        # On a thread, because an async test has a loop running on this one.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, install_package(spec, folder, entry_path(entry))).result()
+
+    return cached_folder(entry, fill, doing=f"Installing {spec} from conda-forge")
+
+
+def model_file(maker: str, filename: str, **options: int) -> Path:
+    """The file that models/`maker`.py writes, built again whenever that source changes."""
+
+    def fill(folder: Path) -> None:
+        importlib.import_module(f"tests.support.models.{maker}").write(folder / filename, **options)
+
+    entry = f"{maker}-{fingerprint(MAKERS / f'{maker}.py', filename, repr(options))}"
+    return cached_folder(entry, fill, doing=f"Building {filename}") / filename
+
+
+def llama_prefix() -> Path:
+    return conda_prefix("llama.cpp", "llama.cpp[version='==9222', build='cpu*']")
+
+
+def llama_server() -> Path:
+    return llama_prefix() / "bin" / "llama-server"
+
+
+def whisper_server() -> Path:
+    return conda_prefix("whisper.cpp", "whisper.cpp[version='==1.8.3']") / "bin" / "whisper-server"
+
+
+def nginx() -> Path:
+    return conda_prefix("nginx", "nginx[version='==1.31.1']") / "sbin" / "nginx"
+
+
+def smol_model() -> Path:
+    """SmolLM2-135M-Instruct at Q8_0, for when the answer matters."""
+    return model_file("smol", "SmolLM2-135M-Instruct-Q8_0.gguf")
+
+
+def tiny_model() -> Path:
+    """Random weights, with 8 KiB of KV cache a token so that -c steers its memory. Set `max_tokens`: it never stops."""
+    return model_file("tiny", "tiny.gguf", heads=4, head_length=256)
+
+
+def fast_model() -> Path:
+    """As `tiny_model`, with 0.5 KiB a token: for long prompts and long replies."""
+    return model_file("tiny", "fast.gguf", heads=2, head_length=32)
+
+
+def whisper_model() -> Path:
+    return model_file("whisper", "ggml-tiny.bin")
+
+
+def prepare_all() -> None:
+    from tests.support.simgpu.cards import libraries
+
+    for prepare in (llama_server, tiny_model, fast_model, smol_model, whisper_server, whisper_model, nginx, libraries):
+        print(prepare())
+
+
+if __name__ == "__main__":
+    prepare_all()
