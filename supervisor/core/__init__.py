@@ -1,0 +1,1 @@
+"""Specs, events and decisions. Nothing here does I/O or reads a clock."""

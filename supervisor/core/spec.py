@@ -1,0 +1,118 @@
+"""The configuration: frozen, and checked once when it is loaded. Each field is a key of the TOML file."""
+
+import math
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from supervisor.core.quantities import MIB, Duration, Size
+
+Positive = Annotated[int, Meta(gt=0)]
+CardIndex = Annotated[int, Meta(ge=0)]
+Text = Annotated[str, Meta(min_length=1)]
+Kind = Literal["llama", "comfyui", "whisper", "generic", "remote"]
+
+PORT = "${PORT}"
+ANY_ANSWER = "none"
+"""As `health`: the server is ready once it answers at all."""
+PROFILE_ARGS = "${PROFILE_ARGS}"
+
+
+class ServerSpec(Struct, frozen=True):
+    listen: str = "127.0.0.1:8080"
+    socket: Text | None = None
+    state_dir: Text | None = None
+    api_keys: tuple[Text, ...] = ()
+    admin_keys: tuple[Text, ...] = ()
+    allow_open: bool = False
+    allowed_origins: tuple[Text, ...] = ()
+    allowed_hosts: tuple[Text, ...] = ()
+    tls_cert: Text | None = None
+    tls_key: Text | None = None
+    cache_dir: Text | None = None
+    cache_size: Size | None = None
+    keep_alive: Duration = 15.0
+    history_age: Duration = 90 * 86400.0
+    history_size: Size = 512 * MIB
+    max_body: Size = 64 * MIB
+    max_wait: Duration = 30.0
+    queue_timeout: Duration = 600.0
+
+
+class GpuSpec(Struct, frozen=True):
+    headroom: Size = 512 * MIB
+    sizes: tuple[Size, ...] = ()
+
+
+class Fallback(Struct, frozen=True):
+    name: Text
+    args: tuple[str, ...]
+
+
+class Params(Struct, frozen=True):
+    default: dict[str, Any] = {}
+    set: dict[str, Any] = {}
+    strip: tuple[str, ...] = ()
+
+
+class UnitSpec(Struct, frozen=True):
+    name: str
+    kind: Kind = "llama"
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    cwd: Text | None = None
+    stop_command: tuple[str, ...] = ()
+    health: str | None = None
+    aliases: tuple[Text, ...] = ()
+    listen: str | None = None
+    url: Text | None = None
+    api_key: Text | None = None
+    model: Text | None = None
+    title: str = ""
+    description: str = ""
+    unlisted: bool = False
+
+    idle: Duration = 300.0
+    preload: bool = False
+    pinned: bool = False
+    priority: int = 0
+    max_requests: Positive = 512
+
+    gpus: tuple[CardIndex, ...] | None = None
+    memory: Size | None = None
+    group: Text | None = None
+
+    keep_cache: bool = True
+    stall: Duration | None = None
+
+    max_tokens: Positive | None = None
+    deadline: Duration | None = None
+    loop_guard: bool = False
+    params: Params | None = None
+    alias_params: dict[Text, Params] = {}
+
+    min_context: Positive | None = None
+    min_ubatch: Positive = 128
+    offload: bool = True
+    fallbacks: tuple[Fallback, ...] | None = None
+
+    @property
+    def exclusions(self) -> set[str]:
+        """Units that share one never run together: a group, or a fixed address that only one can listen at."""
+        exclusions = {self.group} if self.group else set()
+        if self.command and self.url and PORT not in self.url:
+            exclusions.add(urlsplit(self.url).netloc.replace("localhost", "127.0.0.1"))
+        return exclusions
+
+    @property
+    def is_watched(self) -> bool:
+        return self.loop_guard or self.deadline not in (None, math.inf)
+
+
+class Config(Struct, frozen=True):
+    units: dict[str, UnitSpec]
+    server: ServerSpec = ServerSpec()
+    gpu: GpuSpec = GpuSpec()
+    stands_in_for: str | None = None
+    """In the no-config form, the one unit: it answers to every model name and every path."""

@@ -1,0 +1,95 @@
+import pytest
+
+from supervisor.core.crash import Cause, Crash
+from supervisor.core.fallback import Action, Needs, Scene, choose_remedy
+from supervisor.core.profile import FULL, Observed, Traits
+from supervisor.core.quantities import GIB, MIB
+from supervisor.core.spec import Fallback, UnitSpec
+
+TRAITS = Traits(adjustable=True, context=32768, ubatch=1024, cache_ram=8 * GIB)
+
+
+def ladder(cause, *, device="CUDA0", failed=None, spec=None, traits=TRAITS, observed=None, **scene):
+    """Each profile that is tried if the same crash keeps happening, and the last word."""
+    crash, profile, names = Crash(cause, device=device, failed_bytes=failed), FULL, []
+    while True:
+        scene_now = Scene(crash, UnitSpec("m", **spec or {}), traits, profile, observed or Observed(), **scene)
+        remedy = choose_remedy(scene_now)
+        if remedy.action is not Action.REDUCE:
+            return names, remedy
+        profile = remedy.profile
+        names.append(profile.name)
+        assert len(names) < 30
+
+
+NO_OFFLOAD = {"offload": False}
+
+
+@pytest.mark.parametrize(
+    ("cause", "expected"),
+    [
+        (Cause.OOM_KV, ["c16384", "c8192"]),
+        (Cause.OOM_COMPUTE, ["ub512", "ub256", "ub128", "c16384-ub128", "c8192-ub128"]),
+        (Cause.OOM_RUNTIME, ["ub512", "ub256", "ub128", "c16384-ub128", "c8192-ub128"]),
+        (Cause.OOM_WEIGHTS, []),
+        (Cause.OOM_HOST, ["cram2048", "cram0", "c16384-cram0", "c8192-cram0"]),
+        (Cause.CONFIG_ERROR, []),
+    ],
+)
+def test_the_stage_picks_the_steps(cause, expected):
+    names, last = ladder(cause, spec=NO_OFFLOAD)
+    assert (names, last.action) == (expected, Action.GIVE_UP)
+
+
+@pytest.mark.parametrize("cause", [Cause.KILLED, Cause.STALLED, Cause.CRASH_OTHER, Cause.UNKNOWN])
+def test_other_deaths_restart_unchanged(cause):
+    names, last = ladder(cause, neighbour="other")
+    assert (names, last.action) == ([], Action.RESTART)
+
+
+def test_offloading_comes_after_the_floors_and_restores_the_context():
+    assert ladder(Cause.OOM_KV, headroom=512 * MIB)[0][:3] == ["c16384", "c8192", "offload-fit512"]
+
+
+def test_nothing_is_moved_to_the_host_when_the_host_is_full_or_the_build_cannot_fit():
+    assert ladder(Cause.OOM_WEIGHTS, device="CPU")[0] == []
+    assert ladder(Cause.OOM_WEIGHTS, observed=Observed(can_fit=False))[0] == []
+
+
+def test_a_projector_moves_first_and_an_image_still_fits_the_micro_batch():
+    traits = Traits(adjustable=True, context=4096, ubatch=1024, image_tokens=512)
+    assert ladder(Cause.OOM_MMPROJ, traits=traits, spec=NO_OFFLOAD)[0] == ["mmproj-cpu", "ub512-mmproj-cpu"]
+
+
+def test_a_squeezed_run_doubles_the_fit_target_first():
+    traits = Traits(adjustable=True, fit_target=512 * MIB)
+    names, _ = ladder(Cause.OOM_RUNTIME, traits=traits, observed=Observed(squeezed=True), card_size=2 * GIB)
+    assert names[:3] == ["fit1024", "fit2048", "ub256-fit2048"]
+
+
+def test_a_neighbour_sleeps_before_anything_is_reduced():
+    names, last = ladder(Cause.OOM_KV, neighbour="other")
+    assert (names, last.action) == ([], Action.CLEAR_CARD)
+
+
+def test_hopeless_contexts_are_skipped():
+    facts = {"failed": 8 * GIB, "free": 6 * GIB, "observed": Observed(gpu_weights=5 * GIB)}
+    assert ladder(Cause.OOM_KV, spec={"min_context": 1024}, **facts)[0][0] == "c4096"
+
+
+def test_a_waiting_prompt_sets_a_floor_unless_it_could_never_fit():
+    assert ladder(Cause.OOM_KV, spec=NO_OFFLOAD, needs=(Needs(20000), Needs(99999)))[0] == ["c20224"]
+
+
+def test_a_waiting_embedding_sets_a_floor_for_the_micro_batch():
+    assert ladder(Cause.OOM_COMPUTE, needs=(Needs(700, 700),))[0][:2] == ["ub700", "c16384-ub700"]
+
+
+def test_listed_fallbacks_are_the_only_steps():
+    assert ladder(Cause.OOM_KV, spec={"fallbacks": (Fallback("a", ()), Fallback("b", ()))})[0] == ["a", "b"]
+    assert ladder(Cause.OOM_KV, spec={"fallbacks": ()})[0] == []
+
+
+def test_giving_up_says_how_much_is_missing():
+    _, last = ladder(Cause.OOM_WEIGHTS, failed=900 * MIB, free=600 * MIB, spec=NO_OFFLOAD)
+    assert "at least 300 MiB is missing" in last.text

@@ -1,0 +1,327 @@
+"""The fleet against a pretend machine where everything takes time and anything may go wrong. Sizes are in MiB.
+
+The clock moves only to the machine's next event or to `fleet.next_deadline`, so a forgotten wake-up is a hang.
+"""
+
+import heapq
+import math
+import os
+import sys
+from itertools import count
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from supervisor.core import decisions as do
+from supervisor.core.crash import Cause
+from supervisor.core.events import LeaseEvent
+from supervisor.core.lifecycle import RUNNING, State
+from supervisor.core.profile import FULL, Observed, Traits
+from supervisor.core.quantities import MIB
+from supervisor.core.world import Lease, Refusal, Wish
+from tests.core.rig import OUTSIDER, Rig
+
+CARD = 1000
+ELASTIC = "elastic"
+SELF_FITTING = "fitting"
+AFTER_FREE = 50
+MOST_EVENTS = 1500
+
+
+class Machine(Rig):
+    """Keeps its own account of processes and work, and checks each of the fleet's effects against that."""
+
+    def __init__(self, cards, sight, pace, **server):
+        super().__init__(*[CARD] * cards, sizes=[CARD] * cards if sight == "declared" else (), **server)
+        self.readable = sight in ("processes", "totals")
+        self.shows_processes = sight == "processes"
+        self.knows_who_holds_what = True
+        self.load_time, self.stop_time, self.release_time, self.work_time, self.free_works = pace
+        self.card_count, self.sizes, self.agenda, self.order = cards, {}, [], count()
+        self.processes, self.work, self.claims, self.served, self.freeing = {}, {}, [], set(), set()
+
+    def define(self, name, size, card, known, declared, **spec):
+        card %= self.card_count
+        size, card = self.sizes.setdefault(name, (size, card))
+        if name == ELASTIC:
+            self.add(name, traits=Traits(elastic=True), gpus=(card,), **spec | {"pinned": False})
+        else:
+            memory = size * MIB if declared else None
+            self.add(name, {card: size}, known=known, gpus=(card,) if size else (), memory=memory, **spec)
+
+    def later(self, delay, action, unit=None):
+        """With a unit, only if its present process is still there."""
+        heapq.heappush(self.agenda, (self.now + delay, next(self.order), action, unit, self.processes.get(unit)))
+
+    def step(self, seconds=0.0):
+        super().step(seconds)
+        for unit in self.processes:
+            if unit.parking and unit not in self.freeing:
+                self.freeing.add(unit)
+                self.later(0.5, lambda unit=unit: self.free(unit), unit)
+
+    def run(self, until):
+        for _ in range(MOST_EVENTS):
+            due = min(self.agenda[0][0] if self.agenda else math.inf, self.fleet.next_deadline)
+            if due > until or due == math.inf:
+                return
+            self.now = max(self.now, due)
+            if self.agenda and self.agenda[0][0] <= self.now:
+                *_, action, unit, process = heapq.heappop(self.agenda)
+                if self.processes.get(unit) is process:
+                    action()
+                    self.measure()
+            self.step()
+        raise AssertionError(f"it never comes to rest; the last starts were {self.launches[-6:]}")
+
+    def perform(self, effect):
+        super().perform(effect)
+        match effect:
+            case do.Launch(unit):
+                self.check_start(unit, effect.parked)
+                self.processes[unit] = {"size": self.size_of(unit), "rendering": 0}
+                self.later(self.load_time, lambda: self.load(unit), unit)
+            case do.Halt(unit):
+                busy = self.processes[unit]["rendering"] or unit in self.work.values()
+                assert unit.forced or not busy, f"{unit.name} was stopped under running work"
+                self.processes[unit] = self.processes[unit] | {"rendering": 0}
+                self.later(self.stop_time, lambda: self.die(unit, Cause.KILLED), unit)
+            case do.Grant(unit, claims):
+                for claim in claims:
+                    self.take_up(unit, claim)
+            case LeaseEvent(change="granted"):
+                self.later(0.5, lambda lease=self.world.leases[effect.lease]: self.run_job(lease))
+            case LeaseEvent():
+                for lease in [holder for holder in self.holdings if isinstance(holder, Lease) and holder.ended]:
+                    self.linger(lease)
+            case do.Refuse(_, claims, _):
+                self.work = {claim: unit for claim, unit in self.work.items() if claim not in claims}
+
+    def size_of(self, unit):
+        size = AFTER_FREE if unit.traits.elastic else self.sizes[unit.name][0]
+        return size if unit.profile == FULL else size // 2
+
+    def card_of(self, unit):
+        return self.sizes[unit.name][1]
+
+    def neighbours(self, unit):
+        return [
+            u
+            for u, p in self.processes.items()
+            if u is not unit and p["size"] and self.card_of(u) == self.card_of(unit)
+        ]
+
+    def check_start(self, unit, parked):
+        assert unit not in self.processes
+        assert not any(unit.spec.group and other.spec.group == unit.spec.group for other in self.processes)
+        card, neighbours = self.card_of(unit), self.neighbours(unit)
+        leases = [lease for lease in self.world.leases.values() if lease.card == card and lease.expires]
+        evictable = [other for other in neighbours if not other.spec.pinned]
+        if parked or not self.size_of(unit) or not self.knows_who_holds_what or not (leases or evictable):
+            return
+        taken = sum(max(self.processes[u]["size"], self.holdings.get(u, {}).get(card, 0)) for u in neighbours)
+        taken += sum(lease.memory // MIB if lease.memory else CARD for lease in leases)
+        taken += self.holdings[OUTSIDER].get(card, 0) * self.readable
+        assert taken + self.size_of(unit) <= CARD, f"{unit.name} overcommits card {card}"
+        assert not any(self.processes[other]["rendering"] for other in neighbours), f"{unit.name} crowds a render"
+
+    def load(self, unit):
+        card, size = self.card_of(unit), self.processes[unit]["size"]
+        if unit.name == SELF_FITTING and size > CARD - self.used(card) >= 100:
+            size = self.processes[unit]["size"] = CARD - self.used(card)
+            self.fleet.observe(unit, Observed(squeezed=True))
+        if size and self.used(card) + size > CARD:
+            self.die(unit, Cause.OOM_WEIGHTS)
+        else:
+            self.holdings[unit] = {card: size}
+            self.measure()
+            self.fleet.came_up(unit, self.now)
+
+    def die(self, unit, cause):
+        del self.processes[unit]
+        self.freeing.discard(unit)
+        self.work = {claim: worker for claim, worker in self.work.items() if worker is not unit}
+        self.linger(unit)
+        self.end(unit, cause)
+
+    def linger(self, holder):
+        remains = object()
+        self.holdings[remains] = self.holdings.pop(holder, {})
+        self.later(self.release_time, lambda: self.holdings.pop(remains))
+
+    def run_job(self, lease):
+        if not lease.ended:
+            self.holdings[lease] = {lease.card: min(250, CARD - self.used(lease.card))}
+
+    def take_up(self, unit, claim):
+        if claim.visit:
+            self.served.add(claim)
+        else:
+            self.work[claim] = unit
+            self.later(0.01 if unit.traits.elastic else self.work_time, lambda: self.finish(unit, claim), unit)
+
+    def finish(self, unit, claim):
+        if not self.work.pop(claim, None):
+            return
+        self.served.add(claim)
+        if unit.traits.elastic:
+            card = self.card_of(unit)
+            self.holdings[unit][card] += max(min(CARD - self.used(card), 700 - self.holdings[unit][card]), 0)
+            self.processes[unit]["rendering"] += 1
+            self.later(self.work_time, lambda: self.rendered(unit), unit)
+        self.fleet.release(claim, self.now)
+
+    def rendered(self, unit):
+        self.processes[unit]["rendering"] -= 1
+        self.fleet.report_jobs(unit, self.now, any_left=self.processes[unit]["rendering"] > 0)
+
+    def free(self, unit):
+        self.freeing.discard(unit)
+        if self.free_works and unit.parking:
+            self.holdings[unit] = {self.card_of(unit): AFTER_FREE}
+        self.measure()
+        self.fleet.parked(unit)
+
+    def cancel(self, claim):
+        self.claims.remove(claim)
+        unit = self.work.pop(claim, None)
+        self.fleet.release(claim, self.now)
+        if unit and unit.traits.elastic:
+            self.processes[unit]["rendering"] += 1
+            self.later(0.1, lambda: self.rendered(unit), unit)
+
+    @property
+    def unanswered(self):
+        return [claim for claim in self.claims if claim not in self.served and claim not in self.refusals]
+
+
+NAMES = ("a", "b", SELF_FITTING, ELASTIC)
+names = st.sampled_from(NAMES)
+rarely = st.sampled_from([False, False, False, True])
+picks = st.integers(0, 5)
+definitions = st.fixed_dictionaries(
+    {
+        "size": st.sampled_from([300, 600, 200, 450, 900, 0]),
+        "card": st.integers(0, 1),
+        "known": st.booleans(),
+        "declared": rarely,
+        "preload": rarely,
+        "pinned": rarely,
+        "priority": st.integers(0, 1),
+        "group": st.sampled_from([None, None, "g"]),
+        "idle": st.sampled_from([math.inf, 20]),
+    }
+)
+paces = st.tuples(*map(st.sampled_from, ([0.1, 4], [0.1, 2], [0, 1], [1, 15], [True, False])))
+
+
+class Simulation(RuleBasedStateMachine):
+    machine = None
+
+    @initialize(
+        cards=st.sampled_from([1, 1, 2]),
+        sight=st.sampled_from(["processes", "processes", "totals", "declared", "nothing"]),
+        pace=paces,
+        max_wait=st.sampled_from([0, 5]),
+        units=st.tuples(*[definitions] * len(NAMES)),
+    )
+    def boot(self, cards, sight, pace, max_wait, units):
+        self.machine = Machine(cards, sight, pace, max_wait=max_wait)
+        for name, definition in zip(NAMES, units, strict=True):
+            self.machine.define(name, **definition)
+        self.machine.step()
+
+    @rule(asked=st.lists(names, min_size=1, max_size=3), visit=rarely, then=st.sampled_from([0, 1, 6]))
+    def request(self, asked, visit, then):
+        machine = self.machine
+        for unit in filter(None, map(machine.world.units.get, asked)):
+            machine.claims.append(machine.ask(unit, visit=visit and unit.traits.elastic))
+        self.wait(then)
+
+    @rule(seconds=st.sampled_from([0.2, 1, 5, 30]))
+    def wait(self, seconds):
+        until = self.machine.now + seconds
+        self.machine.run(until)
+        self.machine.now = until
+
+    @rule(pick=picks)
+    def cancel(self, pick):
+        if claims := self.machine.unanswered:
+            self.machine.cancel(claims[pick % len(claims)])
+            self.machine.step()
+
+    @rule(pick=picks, cause=st.sampled_from(Cause))
+    def crash(self, pick, cause):
+        if units := [unit for unit in self.machine.processes if unit.state in RUNNING]:
+            self.machine.die(units[pick % len(units)], cause)
+
+    @rule(size=st.sampled_from([300, 700, None]), card=st.integers(0, 1), ttl=st.sampled_from([3, 40]))
+    def lease(self, size, card, ttl):
+        self.machine.lease(size, card % self.machine.card_count, ttl)
+
+    @rule()
+    def end_leases(self):
+        for lease in list(self.machine.world.leases.values()):
+            self.machine.fleet.end_lease(lease, Refusal("released", ""))
+        self.machine.step()
+
+    @rule(name=names, verb=st.sampled_from([*Wish, "swap", "hold", "start", "restart"]), force=rarely)
+    def operate(self, name, verb, force):
+        machine, fleet = self.machine, self.machine.fleet
+        if not (unit := machine.world.units.get(name)):
+            return
+        if verb == "start":
+            fleet.enable(unit, machine.now)
+        elif verb == "restart":
+            fleet.recycle(unit)
+        elif verb in ("swap", "hold"):
+            fleet.swap(unit, machine.now, 25 * (verb == "hold"), force=force)
+            machine.claims.append(machine.ask(unit, urgent=True))
+        else:
+            fleet.wish(unit, verb, force=force)
+        machine.step()
+
+    @rule(name=names, definition=definitions)
+    def redefine(self, name, definition):
+        self.machine.define(name, **definition)
+        self.machine.step()
+
+    @rule(card=st.integers(0, 1), size=st.sampled_from([0, 250, 600]))
+    def press_from_outside(self, card, size):
+        machine, outside = self.machine, self.machine.holdings[OUTSIDER]
+        card %= machine.card_count
+        outside[card] = min(size, outside.get(card, 0) + CARD - machine.used(card))
+        # Without per-process figures, an outsider's change cannot be told from a unit's, nor from a leased job's.
+        has_figures = machine.shows_processes and all(job in machine.holdings for job in machine.world.leases.values())
+        machine.knows_who_holds_what &= has_figures or not machine.readable
+        machine.measure()
+        machine.step()
+
+    def teardown(self):
+        """The faults stop. Everything comes to rest, with every request answered and no wait timed out."""
+        if not (machine := self.machine) or sys.exception():  # a second failure would hide the first
+            return
+        machine.run(math.inf)
+        machine.holdings[OUTSIDER] = {}
+        machine.measure()
+        machine.step()
+        machine.run(math.inf)
+        assert not machine.unanswered
+        assert not machine.world.leases
+        for claim, refusal in machine.refusals.items():
+            assert refusal.code != "queue_timeout" or "pinned" in refusal.message, (claim, refusal)
+        unsettled = (State.STARTING, State.DRAINING, State.STOPPING, State.BACKOFF)
+        assert not [(u.name, u.state) for u in machine.world.units.values() if u.state in unsettled or u.wish]
+
+
+TestSimulation = Simulation.TestCase
+TestSimulation.settings = settings(
+    max_examples=int(os.environ.get("SIMULATION_EXAMPLES", "300")),
+    stateful_step_count=30,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
