@@ -1,0 +1,1 @@
+"""The machine: child processes, their sockets, GPU memory and systemd."""

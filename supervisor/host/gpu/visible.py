@@ -1,0 +1,19 @@
+"""Which cards a process may see."""
+
+from itertools import takewhile
+
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+
+def visible_cards(setting: str | None) -> tuple[int | str, ...] | None:
+    """CUDA reads the list up to its first invalid entry, so "-1" hides every card."""
+    if setting is None or "MIG-" in setting:
+        return None
+    entries = takewhile(
+        lambda entry: entry.isdecimal() or entry.startswith("GPU-"), setting.replace(" ", "").split(",")
+    )
+    return tuple(int(entry) if entry.isdecimal() else entry for entry in entries)
+
+
+def names_card(name: int | str, index: int, uuid: str) -> bool:
+    return uuid.startswith(name) if isinstance(name, str) else name == index

@@ -1,0 +1,49 @@
+"""Where the daemon keeps things. The CLI imports this too, so it stays light."""
+
+import os
+import tempfile
+from pathlib import Path
+
+APP = "llama-supervisor"
+
+
+def default_state_dir() -> Path:
+    if from_systemd := os.environ.get("STATE_DIRECTORY"):
+        return Path(from_systemd.split(":")[0])
+    from platformdirs import user_state_path
+
+    return user_state_path(APP)
+
+
+def runtime_dirs() -> list[Path]:
+    """Where a daemon's control socket may be: this user's folders first, and then the system service's."""
+    session = os.environ.get("XDG_RUNTIME_DIR")
+    own = [Path(session, APP)] if session and Path(session).is_dir() else []
+    return [*own, Path(tempfile.gettempdir(), f"{APP}-{os.getuid()}"), Path("/run", APP)]
+
+
+def is_trusted(folder: Path) -> bool:
+    """Anybody can make a folder under /tmp, and could answer in the daemon's place there."""
+    return folder.parent == Path("/run") or folder.lstat().st_uid == os.getuid()
+
+
+def make_runtime_dir() -> Path:
+    from_systemd = os.environ.get("RUNTIME_DIRECTORY", "").split(":")[0]
+    folder = Path(from_systemd) if from_systemd else runtime_dirs()[0]
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not is_trusted(folder):
+        raise PermissionError(f"{folder} belongs to another user; set XDG_RUNTIME_DIR to a folder of your own")
+    return folder
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, also after a power cut. Only the owner can read it."""
+    unfinished = path.with_name(f"{path.name}.tmp")
+    try:
+        with open(unfinished, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

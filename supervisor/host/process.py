@@ -1,0 +1,164 @@
+"""A child process and all that it forks, as one thing that cannot outlive the daemon."""
+
+import os
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
+import psutil
+from anyio.abc import Process
+
+GRACE = 5.0
+LAST_WORDS_TIMEOUT = 1.0
+STOP_COMMAND_TIMEOUT = 30.0
+LONGEST_LINE = 4096
+READ_EVERY = 0.02
+FLOOD = 48 << 10
+
+# The kernel's parent-death signal would miss a wrapper script's children. This reads the group's id and waits to be
+# killed; if the pipe closes first, the daemon has died, and it ends the group and runs the stop command.
+_LIFELINE = 'read group || exit; read never; kill -s KILL -- "-$group"; exec "$@"'
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)
+    cwd: str | None = None
+    stop_argv: Sequence[str] = ()
+    """Ends what signals cannot reach, such as a container."""
+
+
+class Child:
+    def __init__(self, process: Process, command: Command) -> None:
+        self._process = process
+        self._command = command
+        self._output_closed = anyio.Event()
+        self.pid = process.pid
+
+    async def lines(self) -> AsyncIterator[list[str]]:
+        """Its stdout and stderr, in batches of lines. A progress bar's updates are lines too."""
+        assert self._process.stdout
+        rest = b""
+        async for chunk in self._process.stdout:
+            lines = (rest + chunk).splitlines()
+            rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()[:LONGEST_LINE]
+            yield [line[:LONGEST_LINE].decode(errors="replace") for line in lines]
+            if len(chunk) < FLOOD:
+                # A server logs as it answers. Reading each line as it comes would get between it and its client.
+                with anyio.move_on_after(READ_EVERY):
+                    await self.wait()
+        if rest:
+            yield [rest.decode(errors="replace")]
+        self._output_closed.set()
+
+    async def wait(self) -> int:
+        return await self._process.wait()
+
+    async def terminate(self) -> None:
+        """Ask the whole group to end, and make sure of it after the grace period."""
+        await _run_stop_command(self._command)
+        _signal_group(self._process, signal.SIGTERM)
+        with anyio.move_on_after(GRACE):
+            await self.wait()
+            await self._output_closed.wait()  # a wrapper script goes at once, and leaves its server to finish
+        self.kill()
+
+    async def last_words(self) -> None:
+        """After the leader's exit: end the rest of the group, and let its output be read to the end."""
+        self.kill()
+        with anyio.move_on_after(LAST_WORDS_TIMEOUT):
+            await self._output_closed.wait()
+
+    def kill(self) -> None:
+        _signal_group(self._process, signal.SIGKILL)
+
+
+@asynccontextmanager
+async def spawn(command: Command) -> AsyncIterator[Child]:
+    """On leaving, the group is dead and its leader reaped. Raises OSError if the program cannot be run."""
+    await _run_stop_command(command)
+    lifeline_argv = ["/bin/sh", "-c", _LIFELINE, "lifeline", *command.stop_argv]
+    async with (
+        _group(lifeline_argv, command, stdin=subprocess.PIPE) as lifeline,
+        _group(command.argv, command, stdout=subprocess.PIPE) as process,
+    ):
+        assert lifeline.stdin
+        child = Child(process, command)
+        try:
+            await lifeline.stdin.send(b"%d\n" % child.pid)
+            yield child
+        finally:
+            child.kill()
+            with anyio.CancelScope(shield=True):
+                if await child.wait() == -signal.SIGKILL:
+                    await _run_stop_command(command)
+
+
+async def output_of(command: Command) -> str:
+    async with spawn(command) as child:
+        return "\n".join([line async for lines in child.lines() for line in lines])
+
+
+class Effort(NamedTuple):
+    cpu_seconds: float
+    moved_bytes: int
+    """Read, written, or taken into memory."""
+
+
+def effort_of(pid: int) -> Effort:
+    """Of a process and its descendants, so far."""
+    seconds, moved = 0.0, 0
+    with suppress(psutil.Error, AttributeError):  # only Linux counts I/O
+        leader = psutil.Process(pid)
+        for process in (leader, *leader.children(recursive=True)):
+            seconds += sum(process.cpu_times()[:4])
+            moved += process.memory_info().rss
+            moved += (io := process.io_counters()).read_bytes + io.write_chars
+    return Effort(seconds, moved)
+
+
+def describe_exit(status: int, *, through_wrapper: bool) -> str:
+    """A shell or a container runtime reports its child's signal as 128 plus the number."""
+    if through_wrapper and status in (134, 137, 139):
+        status = 128 - status
+    return signal.Signals(-status).name if -status in set(signal.Signals) else str(status)
+
+
+@asynccontextmanager
+async def _group(
+    argv: Sequence[str], command: Command, *, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.DEVNULL
+) -> AsyncIterator[Process]:
+    # Cancelled while it opens or closes a process, asyncio kills the leader alone, and races its watcher to reap it.
+    with anyio.CancelScope(shield=True):
+        process = await anyio.open_process(
+            argv,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=subprocess.STDOUT,
+            cwd=command.cwd,
+            env=command.env,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        _signal_group(process, signal.SIGKILL)
+        with anyio.CancelScope(shield=True):
+            await process.aclose()
+
+
+def _signal_group(leader: Process, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader.pid, number)
+
+
+async def _run_stop_command(command: Command) -> None:
+    if command.stop_argv:
+        with anyio.move_on_after(STOP_COMMAND_TIMEOUT), suppress(OSError):
+            async with _group(command.stop_argv, command) as process:
+                await process.wait()

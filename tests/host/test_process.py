@@ -1,0 +1,33 @@
+import anyio
+import psutil
+import pytest
+
+from supervisor.host.process import Command, spawn
+from tests.support.daemon import wait_for
+
+
+def running_in(folder):
+    return [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]
+
+
+@pytest.mark.parametrize("script", ["exit", "sleep 600 & wait"])
+def test_a_spawn_cancelled_at_any_step_leaves_nothing_and_reaps_once(script, tmp_path, caplog):
+    async def hold(command):
+        async with spawn(command):
+            await anyio.sleep_forever()
+
+    async def cancel_after(steps):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(hold, Command(["/bin/sh", "-c", script], {}, cwd=str(tmp_path)))
+            for _ in range(steps):
+                await anyio.lowlevel.checkpoint()
+            tasks.cancel_scope.cancel()
+
+    for steps in [*range(30)] * 5:
+        anyio.run(cancel_after, steps)
+    try:
+        wait_for(lambda: not running_in(tmp_path))
+    finally:
+        for orphan in running_in(tmp_path):
+            orphan.kill()
+    assert caplog.messages == []
