@@ -1,0 +1,65 @@
+"""A config that is being written for somebody, from a folder of models or from another program's config."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from supervisor.config.tables import VARIABLE, ConfigError
+from supervisor.config.units import build_unit
+from supervisor.config.writer import table_as_toml
+from supervisor.core.spec import UnitSpec
+from supervisor.engines.registry import engine_for
+
+Keys = dict[str, Any]
+
+
+@dataclass
+class Draft:
+    server: Keys = field(default_factory=dict)
+    units: dict[str, Keys] = field(default_factory=dict)
+    set_aside: dict[str, Keys] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+    """In order, and each once."""
+
+    def warn(self, message: str) -> None:
+        self.warnings[_one_line(message)] = None
+
+    def set_aside_invalid_units(self) -> None:
+        """So that the rest passes `check`. Raises ValueError if none is left."""
+        problems = []
+        for name, keys in list(self.units.items()):
+            try:
+                if engine_for(_read_back(name, keys)).takes_our_address:
+                    keys.pop("url", None)
+            except ConfigError as error:
+                self.set_aside[name] = self.units.pop(name)
+                problems.append(str(error))
+                self.warn(f"{error}; the unit is commented out")
+        if not self.units:
+            raise ValueError("; ".join(["it gives no unit that could run", *problems[:5]]))
+
+    def as_toml(self) -> str:
+        blocks = [_comment(f"Warning: {warning}" for warning in self.warnings)]
+        blocks += [table_as_toml(["server"], self.server)] if self.server else []
+        blocks += [table_as_toml(["units", name], keys) for name, keys in self.units.items()]
+        blocks += [_comment(table_as_toml(["units", n], keys).splitlines()) for n, keys in self.set_aside.items()]
+        return "\n".join(filter(None, blocks))
+
+
+def _read_back(name: str, keys: Keys) -> UnitSpec:
+    """With made-up values for the variables, which may be set only where the daemon runs."""
+    whole = {"url": "http://host", "health": "/"}
+    keys = keys | {key: value for key, value in whole.items() if VARIABLE.search(keys.get(key, ""))}
+    table = tomli.loads(VARIABLE.sub("value", table_as_toml(["unit"], keys)))["unit"]
+    return build_unit(name, table, {}, name, Path())
+
+
+def _comment(lines: Iterable[str]) -> str:
+    return "".join(f"# {_one_line(line)}\n" for line in lines)
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)

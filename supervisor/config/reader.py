@@ -1,0 +1,156 @@
+"""Loads a TOML file, or a folder of them."""
+
+import ipaddress
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import tomli
+from msgspec.structs import replace
+
+from supervisor.config.shell import expand_home
+from supervisor.config.tables import (
+    ConfigError,
+    blaming,
+    convert,
+    expect_table,
+    keys_of,
+    problem_with_keys,
+    reject_unknown,
+)
+from supervisor.config.units import build_unit, read_unit_keys
+from supervisor.core.spec import Config, GpuSpec, ServerSpec, UnitSpec
+
+LARGEST_FILE = 4 << 20
+_SETTINGS: dict[str, type] = {"server": ServerSpec, "gpu": GpuSpec}
+_PATH_KEYS = ("socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
+
+
+def load_config(path: Path, listen: str | None = None) -> Config:
+    """Raises ConfigError, which names the file, the table and the key."""
+    files = sorted(file for file in path.glob("*.toml") if not file.name.startswith(".")) if path.is_dir() else [path]
+    tables: dict[str, dict[str, Any]] = {"server": {}, "gpu": {}, "defaults": {}, "units": {}}
+    origins: dict[tuple[str, str], Path] = {}
+    for file in files:
+        for header, entries in _read_file(file).items():
+            for key, value in entries.items():
+                if key in tables[header] and (header == "units" or tables[header][key] != value):
+                    raise ConfigError(f'{file}: [{header}] "{key}" is also set in {origins[header, key]}')
+                tables[header][key], origins[header, key] = value, file
+    if not tables["units"]:
+        raise ConfigError(f"{path}: there is no unit; add a table such as [units.chat], with a command")
+    units = {}
+    for name, table in tables["units"].items():
+        file = origins["units", name]
+        units[name] = build_unit(name, table, tables["defaults"], _place(file, name), file.absolute().parent)
+    _check_aliases(units, {name: _place(origins["units", name], name) for name in units})
+    if listen:
+        tables["server"]["listen"] = listen
+    server = ServerSpec(**tables["server"])
+    check_server(
+        server,
+        lambda key: (
+            "--listen" if listen and key == "listen" else f"{origins.get(('server', key), path)}: [server] {key}"
+        ),
+    )
+    for name, unit in units.items():
+        if unit.listen is not None:
+            check_server(replace(server, listen=unit.listen), partial(_key_of, origins["units", name], name))
+    return Config(units, server, GpuSpec(**tables["gpu"]))
+
+
+def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
+    with blaming(place_of("listen")):
+        host, _ = split_address(server.listen)
+        if not (is_loopback(host) or server.api_keys or server.admin_keys or server.allow_open):
+            raise ValueError(f"{server.listen} can be reached from other machines; set api_keys, or allow_open = true")
+    if bool(server.tls_cert) != bool(server.tls_key):
+        raise ConfigError(
+            f"{place_of('tls_cert' if server.tls_cert else 'tls_key')}: TLS needs a certificate and a key"
+        )
+    if not server.max_body:
+        raise ConfigError(f'{place_of("max_body")}: 0 would refuse every request; write a size such as "64MiB"')
+    if not server.keep_alive:
+        raise ConfigError(f'{place_of("keep_alive")}: 0 is ambiguous; write "never", or a time such as "15s"')
+    for name, keys in (("api_keys", server.api_keys), ("admin_keys", server.admin_keys)):
+        if problem := problem_with_keys(keys):
+            raise ConfigError(f"{place_of(name)}: {problem}")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """An empty host means every interface."""
+    host, colon, port = address.strip().rpartition(":")
+    if not (colon and port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
+        raise ValueError(f'{address!r} is not an address; write it like "127.0.0.1:8080"')
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
+@lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _read_file(file: Path) -> dict[str, dict[str, Any]]:
+    """Its units stay as they are written, since they are read with the [defaults] of every file."""
+    folder = file.absolute().parent
+    with blaming(str(file)):
+        document = _parse(file)
+        reject_unknown(document, ("server", "gpu", "defaults", "units"), "table")
+    tables = {name: _read_settings(document.get(name, {}), f"{file}: [{name}]", name, folder) for name in _SETTINGS}
+    defaults = read_unit_keys(document.get("defaults", {}), {}, f"{file}: [defaults]", folder)
+    tables["defaults"] = {key: value for key, value in defaults.items() if value != {}}
+    with blaming(f"{file}: [units]"):
+        tables["units"] = expect_table(document.get("units", {}))
+    return tables
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        if file.stat().st_size > LARGEST_FILE:
+            raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB, so it is not a config file")
+        return tomli.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise ValueError("its lists or tables are nested too deeply") from None
+    except tomli.TOMLDecodeError as error:
+        if file.suffix in (".yaml", ".yml"):
+            raise ValueError("it is not TOML; `supervisorctl import` converts llama-swap's YAML") from None
+        hint = "; put a command with backslashes between '''triple single quotes'''" if "\\" in error.msg else ""
+        raise ValueError(f"{error}{hint}") from None
+
+
+def _read_settings(table: object, place: str, name: str, folder: Path) -> dict[str, Any]:
+    hints = keys_of(_SETTINGS[name])
+    with blaming(place):
+        given = expect_table(table)
+        reject_unknown(given, hints)
+    fields = {}
+    for key, value in given.items():
+        with blaming(f"{place} {key}"):
+            typed = convert(value, hints[key])
+            fields[key] = str(folder / expand_home(typed)) if key in _PATH_KEYS else typed
+    return fields
+
+
+def _check_aliases(units: dict[str, UnitSpec], places: dict[str, str]) -> None:
+    owners = {name: name for name in units}
+    for unit in units.values():
+        for alias in unit.aliases:
+            if owners.setdefault(alias, unit.name) != unit.name:
+                raise ConfigError(f'{places[unit.name]} aliases: "{alias}" already names the unit {owners[alias]}')
+
+
+def _key_of(file: Path, unit: str, key: str) -> str:
+    return f"{_place(file, unit)} {key}"
+
+
+def _place(file: Path, unit: str) -> str:
+    is_bare = unit.replace("-", "_").isidentifier()
+    return f"{file}: [units.{unit}]" if is_bare else f'{file}: [units."{unit}"]'

@@ -1,0 +1,52 @@
+"""Keeps a unit's secrets out of what is shown of it."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from supervisor.core.spec import UnitSpec
+
+_TELLING_WORDS = "KEY|TOKEN|SECRET|PASSWORD"
+_SECRET_NAME = re.compile(rf"\w*(?:{_TELLING_WORDS})(?:_(?!FILE|DIR|PATH)\w+)?")
+_SECRET_FLAGS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN", "-hft": "HF_TOKEN"}
+_SECRET_IN_COMMAND = re.compile(
+    rf"""(?<![\w-])(?:({"|".join(_SECRET_FLAGS)})[\0 =]|({_SECRET_NAME.pattern})=)["']?([^\0\s"'$][^\0\s"']*)"""
+)
+_SUSPECT = rf"(?:{_TELLING_WORDS}|KEYS|-hft)"
+_SUSPECT_FLAG = re.compile(rf"(?=-)[\w-]*{_SUSPECT}", re.IGNORECASE)
+_SUSPECT_WITHIN = re.compile(rf"({_SUSPECT}[\s=]).*", re.IGNORECASE | re.DOTALL)
+
+
+def masked(command: Sequence[str]) -> str:
+    """Only for reading, so it hides whatever might be a secret. A word that is a whole script is cut off there."""
+    return shlex.join(
+        "***" if _SUSPECT_FLAG.fullmatch(before) else _SUSPECT_WITHIN.sub(r"\1***", word)
+        for before, word in pairwise(("", *command))
+    )
+
+
+def secrets_of(spec: UnitSpec) -> Iterator[tuple[str, str]]:
+    """Each value, and the variable to stand for it."""
+    yield from ((value, name) for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name) and len(value) >= 8)
+    in_command = _SECRET_IN_COMMAND.findall("\0".join((*spec.command, *spec.stop_command)))
+    given = [(value, name or _SECRET_FLAGS[flag]) for flag, name, value in in_command]
+    given += [(value, name) for name, value in spec.env.items() if value and _SECRET_NAME.fullmatch(name)]
+    given += [(spec.api_key, "API_KEY")] if spec.api_key else []
+    exported = {value: name for name, value in os.environ.items()}
+    yield from ((value, exported.get(value, name)) for value, name in given)
+
+
+def with_references(value: Any, secrets: dict[str, str]) -> Any:
+    """For a config that still has to work: `${env.NAME}` takes the place of each secret."""
+    if isinstance(value, dict):
+        return {key: with_references(item, secrets) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_references(item, secrets) for item in value]
+    if not (secrets and isinstance(value, str)):
+        return value
+    longest_first = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
+    # Whole words only: a key such as "llama" must not be found in the path of the program.
+    return re.sub(rf"(?<![\w/.-])(?:{longest_first})(?![\w/.-])", lambda found: f"${{env.{secrets[found[0]]}}}", value)

@@ -1,0 +1,1 @@
+"""From llama-swap's YAML to our TOML."""

@@ -1,0 +1,80 @@
+"""Reads YAML into plain values, within bounds that anchors cannot get around."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+LARGEST_FILE = 512 << 10
+LARGEST_EXPANSION = 4 << 20
+"""In characters, once every anchor or macro is written out."""
+DEEPEST = 32
+_COST_OF_A_VALUE = 16
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_WHOLE = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
+_FRACTION = re.compile(r"-?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
+
+
+class Budget:
+    def __init__(self, spender: str) -> None:
+        self._spender, self._left = spender, LARGEST_EXPANSION
+
+    def spend(self, value: object) -> None:
+        self._left -= _COST_OF_A_VALUE + (len(value) if isinstance(value, str) else 0)
+        if self._left < 0:
+            raise ValueError(f"its {self._spender} expand to more than {LARGEST_EXPANSION >> 20} MiB")
+
+
+def read_document(path: Path) -> Any:
+    """Raises ValueError, which gives a line's number but not its text, since that may be a secret."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+        if len(content) > LARGEST_FILE:
+            raise ValueError(f"it is larger than {LARGEST_FILE >> 10} KiB, so it is not a config file")
+        root = yaml.compose(content, yaml.BaseLoader)
+        return root and _plain(root, Budget("anchors"))
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"line {line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise ValueError("it is not UTF-8 text, or holds a control character") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply, or an anchor contains itself") from None
+
+
+def _plain(node: yaml.Node, budget: Budget, depth: int = 0) -> Any:
+    budget.spend(node.value)
+    if depth > DEEPEST:
+        raise RecursionError
+    if isinstance(node, yaml.ScalarNode):
+        node.value.encode()  # an escape can spell half a surrogate pair
+        return node.value if node.style else _typed(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, budget, depth + 1) for item in node.value]
+    inherited: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, item in node.value:
+        line, value = key.start_mark.line + 1, _plain(item, budget, depth + 1)
+        if isinstance(_plain(key, budget, depth + 1), list | dict):
+            raise ValueError(f"line {line} has a list or a mapping as a key; put it in quotes")
+        if key.value in own:
+            raise ValueError(f"line {line} repeats the key {key.value!r}")
+        if key.value != "<<":
+            own[key.value] = value
+            continue
+        for parent in value if isinstance(value, list) else [value]:
+            if not isinstance(parent, dict):
+                raise ValueError(f"line {line} merges something that is not a mapping")
+            inherited = parent | inherited
+    return inherited | own
+
+
+def _typed(text: str) -> object:
+    """As in YAML 1.2. PyYAML's own rules are those of 1.1, where `no` is false, `1:30` is 90 and `1e-5` is text."""
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    return float(text) if _FRACTION.fullmatch(text) else _WORDS.get(text.lower(), text)

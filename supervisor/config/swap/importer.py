@@ -1,0 +1,136 @@
+"""Puts the config together: units, their names, which may run together, and what was left behind."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from supervisor.config.draft import Draft, Keys
+from supervisor.config.swap.document import Budget, read_document
+from supervisor.config.swap.models import model_keys, peer_units
+from supervisor.config.swap.section import Macros, Section
+from supervisor.config.tables import blaming, problem_with_keys
+
+Find = Callable[[list[str], str], list[Keys]]
+
+DEFAULT_GROUP = "one-at-a-time"
+_WHY_NOT = {
+    "matrix": "measured memory decides which units run together",
+    "profiles selectors": "give a unit the name as one of its aliases",
+    "healthCheckTimeout unloadTimeout timeouts": "see stall, deadline and queue_timeout",
+    "startPort": "units get private addresses",
+    "sendLoadingState": "a waiting stream gets keep-alive comments",
+    "globalConcurrencyLimit": "max_requests is for each unit",
+    "security": "see allowed_origins",
+    "logLevel logTimeFormat logToStdout logRequests": "the log has no settings in the config",
+    "store metricsMaxInMemory captureBuffer performance ui": "see history_age and history_size",
+    "upstream compat": "a unit's kind decides which requests wake it",
+    "includeAliasesInList metadata capabilities": "/v1/models takes only title, description and unlisted",
+}
+_REASONS = {key: f"it has no equivalent; {why}" for keys, why in _WHY_NOT.items() for key in keys.split()}
+_REASONS["groups"] = "the matrix is in use"
+
+
+def import_config(path: Path) -> Draft:
+    """Raises ConfigError, which names the file and the key."""
+    with blaming(str(path)):
+        document = read_document(path)
+        if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
+            raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')
+        source, draft = Section(document, "", Macros({}, Budget("macros"))), Draft()
+        source.define_macros()
+        _add_keys(source, draft)
+        _add_units(source, draft)
+        units, routing = partial(_find, _settle_names(draft), draft), source.section("routing")
+        _apply_preload(source, units)
+        _apply_priorities(routing.section("scheduler"), units, draft)
+        _apply_groups(source, routing.section("router"), units, draft)
+        for place, key in source.leftovers():
+            draft.warn(f"{place}: left out, since {_REASONS.get(key, 'the key is unknown')}")
+        draft.set_aside_invalid_units()
+        return draft
+
+
+def _add_keys(source: Section, draft: Draft) -> None:
+    if keys := source.texts("apiKeys"):
+        if problem := problem_with_keys(keys):
+            raise ValueError(f"apiKeys: {problem}")
+        draft.server["admin_keys"] = keys
+
+
+def _add_units(source: Section, draft: Draft) -> None:
+    global_ttl = source.number("globalTTL")
+    for name, model in source.sections("models").items():
+        draft.units[name] = model_keys(name, model, global_ttl, draft.warn)
+    for peer_name, peer in source.sections("peers").items():
+        for name, keys in peer_units(peer_name, peer, draft.warn):
+            if draft.units.setdefault(name, keys) is not keys:
+                draft.warn(f"{peer.place}: left out {name}, since a model has that name")
+
+
+def _settle_names(draft: Draft) -> dict[str, Keys]:
+    """The unit for each name. Of two claims to an alias, the first wins."""
+    owners = {name: name for name in draft.units}
+    for name, keys in draft.units.items():
+        claimed = (*keys.get("aliases", ()), *keys.get("alias_params", ()))
+        for alias in claimed:
+            if owners.setdefault(alias, name) != name:
+                draft.warn(f"{name}: left out the alias {alias}, which already names {owners[alias]}")
+        if aliases := [alias for alias in keys.pop("aliases", ()) if owners[alias] == name]:
+            keys["aliases"] = aliases
+        if params := {alias: item for alias, item in keys.pop("alias_params", {}).items() if owners[alias] == name}:
+            keys["alias_params"] = params
+    return {alias: draft.units[name] for alias, name in owners.items()}
+
+
+def _find(named: dict[str, Keys], draft: Draft, names: list[str], place: str) -> list[Keys]:
+    for name in names:
+        if name not in named:
+            draft.warn(f"{place}: left out {name}, since no model has that name")
+    return [named[name] for name in names if name in named]
+
+
+def _apply_preload(source: Section, units: Find) -> None:
+    startup = source.section("hooks").section("on_startup")
+    for keys in units(startup.texts("preload"), f"{startup.place}.preload"):
+        keys["preload"] = True
+
+
+def _apply_priorities(scheduler: Section, units: Find, draft: Draft) -> None:
+    scheduler.text("use")  # fifo is the only one
+    priorities = scheduler.section("settings").section("fifo").section("priority")
+    for name in priorities.names():
+        priority = priorities.number(name)
+        for keys in units([name], priorities.place):
+            keys["priority"] = priority
+            draft.warn(f"{priorities.place}: here it says which unit is evicted last, and does not order the queue")
+
+
+def _apply_groups(source: Section, router: Section, units: Find, draft: Draft) -> None:
+    settings, use = router.section("settings"), router.text("use")
+    if use == "matrix" or "matrix" in source or (not use and "matrix" in settings):
+        return
+    groups = source.sections("groups") | settings.sections("groups")
+    members = {name: units(group.texts("members"), group.place) for name, group in groups.items()}
+    grouped = {id(keys) for listed in members.values() for keys in listed}
+    others = [keys for keys in draft.units.values() if id(keys) not in grouped and keys.get("kind") != "remote"]
+    for name, group in groups.items():
+        _apply_group(name, group, members[name], draft)
+        if group.flag("exclusive", default=True) and (others or len(groups) > 1):
+            draft.warn(f"{group.place}: it is no longer exclusive; other units stay loaded if there is room")
+    if len(others) > 1:
+        for keys in others:
+            keys["group"] = DEFAULT_GROUP
+    if others and groups:
+        draft.warn("models in no group no longer unload the groups; those stay loaded if there is room")
+
+
+def _apply_group(name: str, group: Section, members: list[Keys], draft: Draft) -> None:
+    swaps, persists = group.flag("swap", default=True) and len(members) > 1, group.flag("persistent")
+    for keys in members:
+        if swaps:
+            keys["group"] = name
+        if persists and (swaps or keys.get("idle") != "never"):
+            keys.setdefault("priority", 1)
+            draft.warn(f"{group.place}: a pinned unit would neither swap nor idle, so persistent became a priority")
+        elif persists:
+            keys["pinned"] = True

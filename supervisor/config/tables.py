@@ -1,0 +1,96 @@
+"""From one TOML table to the typed fields of a spec, with errors that say where and what."""
+
+import difflib
+import functools
+import os
+import re
+import typing
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from supervisor.core.quantities import Duration, Size, parse_duration, parse_size
+
+VARIABLE = re.compile(r"\$\{env\.\w+\}")
+_ENV_REFERENCE = re.compile(r"\$\{env\.([^}]*)\}")
+_FAMILIAR_NAMES = {"cmd": "command", "ttl": "idle", "models": "units", "port": "listen", "host": "listen"}
+_TOML_WORDS = {"str": "text in quotes", "int": "a whole number", "bool": "true or false", "object": "a table"}
+
+
+class ConfigError(Exception):
+    pass
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{place}: {error}") from None
+
+
+def reject_unknown(keys: Iterable[str], valid: Iterable[str], what: str = "key") -> None:
+    names = list(valid)
+    for key in keys:
+        if key not in names:
+            familiar = [_FAMILIAR_NAMES[key]] if _FAMILIAR_NAMES.get(key) in names else []
+            nearest = familiar or difflib.get_close_matches(key.lower(), names, n=1, cutoff=0)
+            raise ValueError(f'unknown {what} "{key}"; the nearest valid one is "{nearest[0]}"')
+
+
+def expect_table(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("this must be a table, with its keys on the lines after a [header]")
+    return value
+
+
+def as_text(value: object) -> str:
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def problem_with_keys(keys: Iterable[str]) -> str | None:
+    is_sendable = all(key == key.strip() and key.isprintable() for key in keys)
+    return None if is_sendable else "no client can send a key with a line break, or a blank at its end"
+
+
+@functools.cache
+def keys_of(spec: type) -> dict[str, Any]:
+    return {key: hint for key, hint in typing.get_type_hints(spec, include_extras=True).items() if key != "name"}
+
+
+def convert(value: object, hint: Any) -> Any:
+    value = _with_environment(value)
+    if hint in (Duration, Duration | None):
+        return parse_duration(value)
+    if hint in (Size, Size | None):
+        return parse_size(value)
+    if hint == tuple[Size, ...] and isinstance(value, list):
+        return tuple(map(parse_size, value))
+    if typing.get_origin(hint) is typing.Literal:
+        reject_unknown([str(value)], typing.get_args(hint), "value")
+    try:
+        return msgspec.convert(value, hint, strict=False)
+    except msgspec.ValidationError as error:
+        expected, _, rest = str(error).replace(" | null", "").replace("`array`", "a [list]").partition(", got")
+        expected = re.sub(r"`(\w+)`", lambda word: _TOML_WORDS.get(word[1], word[1]), expected)
+        raise ValueError(expected[0].lower() + expected[1:] + "".join(rest.partition(" - at")[1:])) from None
+
+
+def _with_environment(value: Any) -> Any:
+    if isinstance(value, str):
+        if "\0" in value:
+            raise ValueError("it holds a NUL character")
+        return _ENV_REFERENCE.sub(_from_environment, value)
+    if isinstance(value, list):
+        return [_with_environment(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_environment(item) for key, item in value.items()}
+    return value
+
+
+def _from_environment(reference: re.Match[str]) -> str:
+    if reference[1] not in os.environ:
+        raise ValueError(f"the environment variable {reference[1]} is not set")
+    return os.environ[reference[1]]

@@ -1,0 +1,229 @@
+import json
+import math
+import os
+import tomllib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from supervisor.config.reader import load_config
+from supervisor.config.swap.importer import import_config
+from supervisor.config.tables import ConfigError
+from supervisor.core.spec import Params
+from tests.support import tools
+from tests.support.daemon import chat_body, ctl, free_port
+
+EVERY_FORM = r"""
+globalTTL: 600
+apiKeys: ["${env.SWAP_KEY}", 0123]
+macros:
+  ctx: 4096
+  heat: 0.25
+  server: >
+    /opt/llama-server --port ${PORT}
+  base: "${server} -c ${ctx}"
+x-shared: &shared {ttl: 0, unlisted: yes, env: ["A=b=c", "WHO=${MODEL_ID}"]}
+models:
+  org/chat.1:
+    macros: {ctx: 8192}
+    cmd: |
+      ${base} \
+      # it's off: ${gone}
+      -m "${env.SWAP_DIR}/a b.gguf" --alias '$HOME;'
+    proxy: http://127.0.0.1:9001
+    name: Chat
+    aliases: [no, "1:30"]
+    useModelName: inner
+    concurrencyLimit: "3"
+    filters:
+      stripParams: "top_k, model"
+      setParams: {temperature: "${heat}", min_p: 1e-2, "seed?": 7, stop: null}
+      setParamsByID:
+        "${MODEL_ID}:low": {chat_template_kwargs: {effort: low}}
+  boxed:
+    <<: *shared
+    ttl: 30
+    cmd: docker run --name ${MODEL_ID} -p 9002:8080 example/llama.cpp:server
+    cmdStop: docker stop ${MODEL_ID}
+    proxy: http://127.0.0.1:9002
+    checkEndpoint: /v1/models
+  ears: {<<: *shared, cmd: whisper-server -m w.bin, cmdStop: "kill ${PID}"}
+  paint: {cmd: "python /opt/ComfyUI/main.py --port ${PORT}"}
+  other: {cmd: "sd-server -m /opt/ComfyUI/models/x --port ${PORT}", colour: red}
+  portless: {cmd: some-server}
+hooks: {on_startup: {preload: [no, nobody]}}
+peers:
+  far: {proxy: "${env.SWAP_PEER}", apiKey: "${env.SWAP_KEY}", models: [big, boxed]}
+"""
+GROUPS = "{pair: {members: [a, b]}, always: {swap: false, persistent: true, exclusive: false, members: [c]}}"
+FIVE = "models: {a: &m {cmd: llama-server}, b: *m, c: *m, d: *m, e: *m}\n"
+
+
+def imported(folder, source):
+    (folder / "config.yaml").write_text(source)
+    draft = import_config(folder / "config.yaml")
+    (folder / "config.toml").write_text(draft.as_toml())
+    return draft, load_config(folder / "config.toml")
+
+
+def test_every_form_arrives_and_every_loss_is_told(tmp_path, monkeypatch):
+    for name, value in {"SWAP_KEY": "hush-hush", "SWAP_DIR": "/m", "SWAP_PEER": "http://127.0.0.1:9003"}.items():
+        monkeypatch.setenv(name, value)
+    draft, config = imported(tmp_path, EVERY_FORM)
+    assert "hush-hush" not in draft.as_toml()
+    assert tomllib.loads(draft.as_toml()).keys() == {"server", "units"}
+    assert config.server.admin_keys == ("hush-hush", "0123")
+    kinds = [unit.kind for unit in config.units.values()]
+    assert kinds == ["llama", "llama", "whisper", "comfyui", "generic", "remote", "remote"]
+    chat, boxed, ears, _, _, big, far_boxed = config.units.values()
+    assert "|".join(chat.command) == "/opt/llama-server|--port|${PORT}|-c|8192|-m|/m/a b.gguf|--alias|$HOME;"
+    assert (chat.url, chat.title, chat.model, chat.max_requests) == (None, "Chat", "inner", 3)
+    assert (chat.aliases, chat.idle, chat.preload) == (("no", "1:30", "org/chat.1:low"), 600, True)
+    assert chat.params == Params({"seed": 7}, {"temperature": 0.25, "min_p": 0.01}, ("top_k",))
+    assert chat.alias_params == {"org/chat.1:low": Params(set={"chat_template_kwargs": {"effort": "low"}})}
+    assert (boxed.url, boxed.health, boxed.idle, boxed.unlisted) == ("http://127.0.0.1:9002", "/v1/models", 30, True)
+    assert (boxed.stop_command, boxed.env) == (("docker", "stop", "boxed"), {"A": "b=c", "WHO": "boxed"})
+    assert (ears.idle, ears.stop_command) == (math.inf, ())
+    assert (big.name, big.model, big.aliases, big.api_key) == ("far/big", "big", ("big",), "hush-hush")
+    assert far_boxed.aliases == ()
+    losses = ["null", "out model", "cmdStop", "alias boxed", "nobody", "x-shared", "other.colour", "portless"]
+    for loss, warning in zip(losses, draft.warnings, strict=True):
+        assert loss in warning
+        assert f"# Warning: {warning}\n" in draft.as_toml()
+    assert "# [units.portless]" in draft.as_toml()
+
+
+@pytest.mark.parametrize(
+    ("command", "path", "health"),
+    [
+        ("llama-server", "none", None),
+        ("other-server ${PORT}", "none", "none"),
+        ("llama-server --api-prefix /x", "/x/health", None),
+        ("whisper-server --request-path /x", "/x/", None),
+        ("docker run -p ${PORT}:80 whisper.cpp:main --request-path /x", "/x/", "/x/"),
+    ],
+)
+def test_a_check_that_would_pass_too_early_or_never_gives_way_to_ours(tmp_path, command, path, health):
+    _, config = imported(tmp_path, json.dumps({"models": {"a": {"cmd": command, "checkEndpoint": path}}}))
+    assert config.units["a"].health == health
+
+
+def test_a_filters_key_with_dots_is_a_path(tmp_path):
+    filters = "{stripParams: a.b, setParams: {kwargs.think: false, kwargs: {effort: low}, 'x.y.z?': 1}}"
+    draft, config = imported(tmp_path, f"models: {{a: {{cmd: llama-server, filters: {filters}}}}}")
+    assert config.units["a"].params.set == {"kwargs": {"effort": "low", "think": False}}
+    assert config.units["a"].params.default == {"x": {"y": {"z": 1}}}
+    assert "a.b will not be stripped" in draft.as_toml()
+
+
+def test_a_no_break_space_from_a_web_page_parts_words(tmp_path):
+    _, config = imported(tmp_path, "models: {a: {cmd: llama-server\xa0-c\xa01}}")
+    assert config.units["a"].command == ("llama-server", "-c", "1")
+
+
+@pytest.mark.parametrize("groups", [f"groups: {GROUPS}", f"routing:\n router:\n  settings:\n   groups: {GROUPS}"])
+def test_groups_in_either_place(tmp_path, groups):
+    draft, config = imported(tmp_path, FIVE + groups)
+    assert [unit.group for unit in config.units.values()] == ["pair", "pair", None, "one-at-a-time", "one-at-a-time"]
+    assert [unit.name for unit in config.units.values() if unit.pinned] == ["c"]
+    assert "pair: it is no longer exclusive" in draft.as_toml()
+
+
+def test_persistent_units_that_swap_are_not_pinned(tmp_path):
+    _, config = imported(tmp_path, FIVE + "groups: {g: {persistent: true, members: [a, b]}}")
+    assert (config.units["a"].pinned, config.units["a"].priority, config.units["a"].group) == (False, 1, "g")
+
+
+def test_the_schedulers_priority_is_kept_with_a_warning(tmp_path):
+    draft, config = imported(tmp_path, FIVE + "routing: {scheduler: {settings: {fifo: {priority: {b: 5}}}}}")
+    assert (config.units["a"].priority, config.units["b"].priority) == (0, 5)
+    assert "does not order the queue" in draft.as_toml()
+
+
+def test_a_matrix_gives_way_to_measured_memory(tmp_path):
+    draft, config = imported(tmp_path, FIVE + "matrix: {sets: {both: a & b}}")
+    assert {unit.group for unit in config.units.values()} == {None}
+    assert "# Warning: matrix: left out, since it has no equivalent; measured memory" in draft.as_toml()
+    assert tomllib.loads(draft.as_toml()).keys() == {"units"}
+
+
+def tenfold(line):
+    return "".join(line(f"n{level + 1}", f"n{level}") for level in range(12))
+
+
+USE = "models: {a: {cmd: '${n12}'}}\nmacros:\n"
+REFUSED = {
+    "anchors expand": "n0: &n0 x\n" + tenfold(lambda new, old: f"{new}: &{new} [{f'*{old},' * 10}]\n"),
+    "its anchors": "n0: &n0 {}\n" + tenfold(lambda new, old: f"{new}: &{new} {{<<: [{f'*{old},' * 10}]}}\n"),
+    "macros expand": USE + " n0: ''\n" + tenfold(lambda new, old: f" {new}: {f'${{{old}}}' * 10}\n"),
+    "cycle: n12 -> b -> n12": USE + " n12: ${b}\n b: x ${n12}",
+    "models.a.cmd: there is no macro n12": USE,
+    "macro n12 has to be text": USE + " n12: [a]",
+    "contains itself": "models: &a {a: *a}",
+    "nested too deeply": "models:\n" + "- " * 5000,
+    "larger than": "#" * 600_000,
+    "line 2 is not valid YAML": "models:\n\ta: b",
+    "repeats the key 'a'": "models: {a: {}, a: {}}",
+    "not UTF-8": r'models: {a: {cmd: "\ud800"}}',
+    "not a llama-swap config": "",
+    "models: expected keys": "models: [a]",
+    "models.a.ttl: expected a whole number": "models: {a: {ttl: soon}}",
+    "never closed": "models: {a: {cmd: x 'y}}",
+    "no unit that could run": "models: {a: {}}",
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, cause):
+    with pytest.raises(ConfigError) as refusal:
+        imported(tmp_path, REFUSED[cause])
+    assert cause in str(refusal.value)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from([*"\n\r\0\x1b\x7f\x85\u2028\\\"'#é ", "'''", '"""', "[server]\n"]), min_size=1))
+def test_text_stays_text(tmp_path_factory, pieces):
+    text = "".join(pieces)
+    odd = {"cmd": "llama-server", "description": text, "filters": {"setParams": {text: text}}, text: 1}
+    source = json.dumps({"models": {"plain": {"cmd": "llama-server"}, "odd": odd, text: odd}})
+    draft, config = imported(tmp_path_factory.mktemp("text"), source)
+    assert tomllib.loads(draft.as_toml()).keys() == {"units"}
+    assert config.units.keys() <= {"plain", "odd", text}
+    if "\0" not in text:
+        assert (config.units["odd"].description, config.units["odd"].params.set) == (text, {text: text})
+
+
+def test_without_pyyaml_it_says_what_to_install(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['yaml'] = None")
+    result = ctl("import", "config.yaml", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "[import]" in result.stderr
+
+
+def test_an_imported_config_serves(tmp_path, new_daemon):
+    port = free_port()
+    (tmp_path / "config.yaml").write_text(f"""
+        startPort: 9000
+        apiKeys: ["${{env.SWAP_KEY}}"]
+        macros: {{server: "{tools.llama_server()} -m {tools.fast_model()} -t 1 -c 512"}}
+        models:
+          direct:
+            cmd: ${{server}} --port ${{PORT}}
+            filters: {{setParamsByID: {{short: {{max_tokens: 2}}}}}}
+          fixed:
+            cmd: sh -c 'exec ${{server}} --port {port}'
+            proxy: http://127.0.0.1:{port}
+    """)
+    result = ctl("import", tmp_path / "config.yaml")
+    assert result.stderr.startswith("warning: startPort")
+    assert json.loads(ctl("import", tmp_path / "config.yaml", "--json").stdout)["toml"] == result.stdout
+    daemon, key = new_daemon({"SWAP_KEY": "sesame"}), {"Authorization": "Bearer sesame"}
+    daemon.config.write_text(result.stdout)
+    assert daemon.ctl("check", daemon.config).returncode == 0
+    daemon.start("--config", daemon.config, "--listen", ":0")
+    assert daemon.chat("direct").status == 401
+    for model, unit, tokens in [("short", "direct", 2), ("fixed", "fixed", 4)]:
+        reply = daemon.post("/v1/chat/completions", chat_body(model), key)
+        assert reply.json["usage"]["completion_tokens"] == tokens
+        assert [running["model"] for running in daemon.get("/running", key).json["running"]] == [unit]
