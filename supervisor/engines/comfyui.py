@@ -1,0 +1,71 @@
+"""ComfyUI. A submission returns at once and the work goes on in its queue, so the queue says when it is busy."""
+
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from supervisor.core.events import Event, JobEvent, WarningEvent
+from supervisor.core.profile import Profile
+from supervisor.core.spec import PORT, UnitSpec
+from supervisor.engines.base import Access, Engine, Plan
+from supervisor.engines.crashes import CrashReader
+from supervisor.engines.flags import Flags, flag
+from supervisor.engines.launcher import ENCLOSURES
+from supervisor.engines.log import PlainLog
+from supervisor.host.shelf import Shelf
+from supervisor.host.upstream import Upstream, dig
+
+CUDA_DEVICE = flag("--cuda-device")
+CPU = flag("--cpu", takes_value=False)
+
+_EXECUTED = re.compile(r"Prompt executed in (?:(\d+(?:\.\d+)?) seconds|(\d+):(\d\d):(\d\d))")
+
+
+class ComfyLog(PlainLog):
+    def read(self, text: str) -> list[Event]:
+        if found := _EXECUTED.search(text):
+            seconds = float(found[1]) if found[1] else int(found[2]) * 3600 + int(found[3]) * 60 + int(found[4])
+            self.crashes = CrashReader()  # it lives on after a failed job, which says nothing of a later death
+            return [JobEvent(seconds=seconds)]
+        if "Got an OOM" in text:
+            return [WarningEvent(code="oom", message="a job ran out of memory, and ComfyUI unloaded its models")]
+        return []
+
+
+class ComfyEngine(Engine):
+    health = "/prompt"
+
+    def __init__(self, spec: UnitSpec) -> None:
+        names = {Path(word).name for word in spec.command}
+        self._runs_main = "main.py" in names and names.isdisjoint(ENCLOSURES)
+        super().__init__(spec)
+        self.env.setdefault("PYTHONUNBUFFERED", "1")
+        flags = Flags(spec.command)
+        card = flags.number(CUDA_DEVICE)
+        gpus = () if flags.has(CPU) else self.traits.gpus if card is None else (card,)
+        self.traits = replace(self.traits, elastic=True, opaque=not self._runs_main, gpus=gpus)
+
+    @property
+    def takes_our_address(self) -> bool:
+        return self._runs_main
+
+    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+        argv = [*self.spec.command, *(("--listen", "127.0.0.1", "--port", PORT) if self._runs_main else ())]
+        return self.on_a_port(argv, ComfyLog(), self.fallback_args(profile))
+
+    def access(self, method: str, path: str) -> Access:
+        """By method too: an open tab polls GET /prompt, and must not wake anything."""
+        path = path.removeprefix("/api")
+        if method == "POST" and path == "/prompt":
+            return Access.WORK
+        opens = path in ("/", "/index.html") if method == "GET" else method == "POST" and path.startswith("/upload/")
+        return Access.VISIT if opens else Access.LOOK
+
+    async def jobs_left(self, upstream: Upstream) -> int | None:
+        _, answer = await upstream.ask("/prompt")
+        left = dig(answer, "exec_info", "queue_remaining")
+        return left if isinstance(left, int) else None
+
+    async def give_memory_back(self, upstream: Upstream) -> None:
+        await upstream.ask("/free", {"unload_models": True, "free_memory": True})

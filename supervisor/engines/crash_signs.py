@@ -1,0 +1,185 @@
+"""What single lines of a ggml program's log say about its health. `crashes` weighs them together."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from supervisor.core.quantities import MIB
+from supervisor.engines.logline import decimal
+
+
+class Sign(Enum):
+    # The course of a run.
+    LOADING = auto()
+    READY = auto()
+    WORKING = auto()
+    SUCCEEDED = auto()
+    LEAVING = auto()
+    PROJECTOR_BUSY = auto()
+    PROJECTOR_DONE = auto()
+
+    # Alarming, and survived.
+    HARMLESS = auto()
+    RETRYING = auto()
+    FIT_GAVE_UP = auto()
+
+    # A lack of memory. Only the first three name the stage beyond doubt.
+    NO_WEIGHTS = auto()
+    NO_KV = auto()
+    NO_COMPUTE = auto()
+    NO_GRAPH = auto()
+    NO_SCRATCH = auto()
+    NO_HOST_MEMORY = auto()
+    METAL_EXHAUSTED = auto()
+    ALLOCATOR = auto()
+    NULL_BUFFER = auto()
+
+    # Other trouble.
+    MISCONFIGURED = auto()
+    LOAD_FAILED = auto()
+    """A load ended, for a reason that this line does not give."""
+    NOT_RUNNABLE = auto()
+    DEVICE_LOST = auto()
+    FAULT = auto()
+    BATCH_FAILED = auto()
+    ABORT = auto()
+    BACKEND_ABORT = auto()
+    """The same words end an out-of-memory error and a driver fault."""
+    ABORT_DETAIL = auto()
+    """Printed between a backend's error and its abort, and at no other time."""
+
+
+# Intel's drivers say OUT_OF_HOST_MEMORY of a full card too, where a smaller prompt cache would not help.
+_EXHAUSTED = (
+    r"(?:out of memory|OutOfDeviceMemory|OUT_OF_(?:DEVICE|HOST)_MEMORY|OUT_OF_RESOURCES|ALLOC(?:ATION)?_FAIL"
+    r"|resource allocation failed|OutOfMemory)"
+)
+_NO_ROOM = rf"(?:{_EXHAUSTED}|(?:unable|failed) to allocate|[Cc]annot allocate memory|bad.alloc|OutOfHostMemory)"
+
+# The first match wins.
+_TROUBLE = (
+    (Sign.RETRYING, r"retrying without pipeline parallelism"),
+    (Sign.FIT_GAVE_UP, r"error while trying to fit params"),
+    (Sign.HARMLESS, r"pinned memory|failed to (?:mlock|VirtualLock|fit params)|for prompt cache|memory slot"),
+    (Sign.HARMLESS, r"failed to initialize (?:CUDA|ROCm)|this (?:warning )?is normal|load_backend|graph, reserving"),
+    (Sign.DEVICE_LOST, r"DeviceLost|DEVICE_LOST|device lost|backend is in error state"),
+    (Sign.NO_WEIGHTS, rf"error loading model: .{{0,200}}{_NO_ROOM}|unable to allocate \S+ buffer"),
+    (Sign.NO_WEIGHTS, r"failed to allocate memory for the model"),
+    # With nothing at all free, sharing the layers among the cards divides by zero and picks a card past the last.
+    (Sign.NO_WEIGHTS, r"error loading model: vector::_M_range_check: __n \(which is (\d)\) >= \S+ \(which is \1\)"),
+    (Sign.NO_KV, r"failed to allocate (?:buffer|memory) for (?:the )?(?:\w+ )?(?:kv|rs|KV) cache"),
+    (Sign.NO_KV, r"kv_cache_init\(\) failed for"),
+    (Sign.NO_SCRATCH, r"(?:update(?:_impl)?|decode|ubatch|splits): failed to (?:allocate|reserve) (?:graph|compute)"),
+    (Sign.NO_COMPUTE, r"failed to allocate compute (?:\w+ )?buffers|failed to (?:reserve initial|allocate) output"),
+    (Sign.NO_COMPUTE, rf"failed to initialize the context: .{{0,200}}{_EXHAUSTED}|failed to init \w+ allocator"),
+    (Sign.NO_GRAPH, r"ggml_gallocr_\w+: failed to allocate"),
+    (Sign.METAL_EXHAUSTED, r"CommandBufferCallbackErrorOutOfMemory|error: Insufficient Memory|^out of memory$"),
+    (Sign.ALLOCATOR, r"[mM]alloc\w{0,9} failed|failed to allocate (?:\S+ )?buffer|insufficient memory \(attempted"),
+    (Sign.ALLOCATOR, rf"ggml_vulkan: .{{0,200}}(?:allocation of size|{_EXHAUSTED}|No suitable memory type)"),
+    (Sign.ALLOCATOR, r"alloc_buffer: can't (?:allocate|malloc)"),
+    (Sign.NO_HOST_MEMORY, r"std::bad_alloc|OutOfHostMemory|mem_buffer != NULL|Cannot allocate mem"),
+    (Sign.NO_HOST_MEMORY, r"Out of memory: Killed process|ggml_[mc]alloc: failed to allocate"),
+    (Sign.NO_SCRATCH, rf"(?:rror|RROR|xception|failed|vk::).{{0,200}}{_EXHAUSTED}|can't (?:allocate|malloc) \d+ Bytes"),
+    (Sign.NULL_BUFFER, r"GGML_ASSERT\(buf(?:fer)?(?: != (?:NULL|nullptr))?\) failed"),
+    (Sign.BATCH_FAILED, r"Compute error\.|\bdecode\(\) failed"),
+    (Sign.BACKEND_ABORT, r":\d+: (?:!\")?(?:CUDA|ROCm|MUSA) error\"?$"),
+    (Sign.FAULT, r"(?:CUDA|ROCm|MUSA|SYCL|cuBLAS) error|Memory access fault|HW Exception|HSA_STATUS_ERROR"),
+    (Sign.FAULT, r"command buffer \d+ failed|CommandBufferCallbackError|(?:UR_RESULT|PI)_ERROR_|Exception caught at"),
+    (Sign.ABORT, r"GGML_ASSERT|terminate called|terminating (?:due to|with)|^what\(\):|Assertion .{1,300} failed"),
+    (Sign.ABORT, r"^\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: \S|^(?:double free|\w+\(\): (?:invalid|corrupt))"),
+    (Sign.ABORT_DETAIL, r"current device: -?\d"),
+    (
+        Sign.MISCONFIGURED,
+        r"^error(?::| while handling) |unrecognized arguments|error loading model|unknown (?:argument|projector type)",
+    ),
+    (Sign.MISCONFIGURED, r"failed to open GGUF|invalid magic|couldn't bind|requires flash_attn|gguf_init\w*: "),
+    (Sign.MISCONFIGURED, r"whisper_\w+: (?:failed to open|invalid model data)"),
+    (Sign.MISCONFIGURED, r"failed to load (?:multimodal|draft|CLIP) model|failed to (?:apply|load) lora"),
+    (
+        Sign.MISCONFIGURED,
+        r"llama_\w{1,20}_model: (?!failed).{0,200}(?:cannot|must|does not)",
+    ),
+    (Sign.LOAD_FAILED, r"failed to (?:load model|create context|initialize (?:the|whisper) context)|exiting due to"),
+    (Sign.NOT_RUNNABLE, r"not found|No such file|Permission denied|error while loading shared lib|symbol lookup error"),
+    (Sign.NOT_RUNNABLE, r"failed to execute|cannot execute|Exec format error"),
+)
+_TROUBLE_PATTERNS = tuple((sign, re.compile(pattern)) for sign, pattern in _TROUBLE)
+# Only a line with one of these meets the patterns above, which keeps ordinary lines cheap.
+_TROUBLE_WORDS = (
+    *("fail", "Fail", "rror", "RROR", "xception", "ASSERT", "terminat", "what()", "fault by", "lost", "gguf_init"),
+    *("nsufficient", "unable", "annot", "n't ", "not found", "does not", "must", "No su", "denied", "invalid"),
+    *("unknown", "requires", "exiting due", "current device", "bad_alloc", "Killed", ".cpp:", ".cu:", ".c:"),
+    *(".h:", ".hpp:", ".cuh:", ".m:", "double free", "corrupt", "out of memory", "OutOf", "retrying", "NULL"),
+)
+
+_COURSE = (
+    ("load_model: loading model", Sign.LOADING),
+    ("log_info: verbosity", Sign.LOADING),
+    ("listening on", Sign.READY),
+    ("listening at", Sign.READY),
+    (": model loaded", Sign.READY),
+    ("launch_slot_", Sign.WORKING),
+    ("new prompt", Sign.WORKING),
+    ("operator(): processing", Sign.WORKING),
+    ("all slots are idle", Sign.WORKING),
+    ("eval time =", Sign.SUCCEEDED),
+    ("n_decoded =", Sign.SUCCEEDED),
+    ("n_gen =", Sign.SUCCEEDED),
+    ("cleaning up before exit", Sign.LEAVING),
+    ("fitting params to free memory took", Sign.RETRYING),
+    ("fitting params to device", Sign.PROJECTOR_DONE),
+    ("loaded multimodal model", Sign.PROJECTOR_DONE),
+    ("estimated worst-case", Sign.PROJECTOR_DONE),
+    ("loaded meta data", Sign.PROJECTOR_DONE),
+    ("encoded in", Sign.PROJECTOR_DONE),
+    ("processed in", Sign.PROJECTOR_DONE),
+    ("decoding image", Sign.PROJECTOR_DONE),
+    ("clip_", Sign.PROJECTOR_BUSY),
+    ("mtmd", Sign.PROJECTOR_BUSY),
+    ("alloc_compute_meta", Sign.PROJECTOR_BUSY),
+    ("processing image", Sign.PROJECTOR_BUSY),
+    ("encoding image", Sign.PROJECTOR_BUSY),
+)
+
+
+def trouble_in(text: str) -> Sign | None:
+    for word in _TROUBLE_WORDS:
+        if word in text:
+            return next((sign for sign, pattern in _TROUBLE_PATTERNS if pattern.search(text)), None)
+    return None
+
+
+def course_in(text: str) -> Sign | None:
+    for phrase, sign in _COURSE:
+        if phrase in text:
+            return sign
+    return None
+
+
+# A buffer's own name comes first: ROCm's allocator speaks of cudaMalloc.
+_DEVICES = (
+    (r"allocate (?:CPU\w*|\w+_Host) buffer", "CPU"),
+    (r"allocate ([A-Z][A-Za-z]+\d+|Metal)\w* buffer", r"\1"),
+    (r"(CUDA|ROCm|MUSA) error: .*current device: (\d+)", r"\1\2"),
+    (r"on device (\d+): cudaMalloc", r"CUDA\1"),
+    (r"(CUDA|ROCm|MUSA) error", r"\g<1>0"),
+    (r"ggml_aligned_malloc|backend_cpu|bad.alloc|annot allocate memory|HostMemory", "CPU"),
+    (r"ggml_vulkan|vk::", "Vulkan0"),
+    (r"ggml_metal|CommandBuffer|Insufficient Memory", "Metal"),
+    (r"sycl|SYCL|(?:UR_RESULT|PI)_ERROR|Bytes of memory", "SYCL0"),
+)
+_SIZE_IN_BYTES = re.compile(r"of size (\d{1,20})|(\d{1,20}) Bytes")
+_SIZE_IN_MIB = re.compile(r"(?:allocating|allocate|size =) +(\d{1,12}(?:[.,]\d+)?) Mi?B")
+
+
+def failed_device(lines: Sequence[str]) -> str | None:
+    text = " ".join(lines)
+    return next((found.expand(name) for pattern, name in _DEVICES if (found := re.search(pattern, text))), None)
+
+
+def failed_bytes(lines: Sequence[str]) -> int | None:
+    text = " ".join(lines)
+    if exact := _SIZE_IN_BYTES.search(text):
+        return int(exact[1] or exact[2])
+    rounded = _SIZE_IN_MIB.search(text)
+    return round(decimal(rounded[1]) * MIB) if rounded else None

@@ -1,0 +1,1 @@
+"""llama-server: its flags, its log and its crashes."""

@@ -1,0 +1,158 @@
+"""Runs llama-server: directly, with the flags that supervising needs, or inside a script that we cannot see into."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from supervisor.core.events import Event, WarningEvent
+from supervisor.core.fallback import CONTEXT_STEP
+from supervisor.core.profile import Observed, Profile
+from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
+from supervisor.engines.base import Access, Continues, Engine, Objection, Plan
+from supervisor.engines.flags import OFF
+from supervisor.engines.llama import flags as f
+from supervisor.engines.llama.build import Build, probe
+from supervisor.engines.llama.cache_key import cache_key
+from supervisor.engines.llama.flags import LlamaFlags
+from supervisor.engines.llama.log import LlamaLog
+from supervisor.engines.llama.slots import Slots
+from supervisor.engines.llama.warm import LlamaWarmth
+from supervisor.engines.log import Log
+from supervisor.engines.warmth import Warmth
+from supervisor.host.gguf import parts_of
+from supervisor.host.shelf import Shelf
+from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
+
+OURS_TO_SET = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
+SLOT_COUNTERS = ("id_task", "next_token", "n_prompt_tokens_processed")
+SLOWEST_PREFILL = 4.0
+"""Tokens a second, until a speed has been seen."""
+
+
+class LlamaEngine(Engine):
+    program = "llama-server"
+    default_stall = 120.0
+
+    def __init__(self, spec: UnitSpec) -> None:
+        super().__init__(spec)
+        self.flags = LlamaFlags(spec.command[len(self.launcher) :], self.env)
+        self.traits = self.flags.traits(msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile))
+        if self.traits.gpus == () and spec.gpus is None:
+            self.keep_off_the_cards()
+        self._hides_slots = self.flags.has(f.NO_SLOTS) or self.flags.value(f.SLOTS) in OFF
+        self.keeps_cache = spec.keep_cache and not self.flags.has(f.SLOT_SAVE_PATH)
+        if not (self.flags.has(f.GRAMMAR) or self.flags.has(f.NO_PREFILL)):
+            self.continues = Continues.PLAIN_TEXT
+        self.uses_mtp = any("mtp" in kinds for kinds in self.flags.values(f.SPECULATION))
+        limit = self.flags.number(f.PREDICT)
+        self.answer_limit = limit if limit and limit > 0 else None
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if not self.launcher:
+            notes.append("a script or container is opaque: it keeps no cache, and is measured by the card's change")
+            if not self.traits.adjustable:
+                notes.append(f"without {PROFILE_ARGS} in the command, it cannot fall back to a smaller profile")
+            return notes
+        if self.spec.keep_cache and not self.keeps_cache:
+            notes.append("with a --slot-save-path of your own, the supervisor does not keep the cache over a swap")
+        return notes
+
+    def overruled(self) -> list[str]:
+        if not self.launcher:
+            return []
+        notes = []
+        if ignored := [each.name for each in OURS_TO_SET if self.flags.value(each) not in (None, PORT)]:
+            notes.append(f"{', '.join(ignored)}: ignored, since clients reach the unit at [server] listen")
+        if self.flags.has(f.API_KEY) or self.flags.has(f.API_KEY_FILE):
+            notes.append("--api-key guards only the server's private address; clients are checked by [server] api_keys")
+        return notes
+
+    def model_files(self) -> list[Path]:
+        named = (self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ))
+        return [part for name in named if name and self.launcher for part in parts_of(self.resolve(name))]
+
+    def keys(self) -> list[str]:
+        """Those that the command's own flags make the server ask for."""
+        listed = [key for value in self.flags.values(f.API_KEY) for key in value.split(",")]
+        files = [self.resolve(name) for name in self.flags.values(f.API_KEY_FILE)]
+        filed = [line for file in files if self.launcher or file.exists() for line in file.read_text().splitlines()]
+        return [key.strip() for key in listed + filed if key.strip()]
+
+    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+        fallback_args = self.fallback_args(profile)
+        if self.launcher:
+            plan = await self._plan_direct(self.flags.in_profile(profile).plus(*fallback_args), socket, shelf)
+        else:
+            changes = LlamaFlags([]).in_profile(profile, self.flags.context_shares).plus(*fallback_args)
+            # The script's own -ngl cannot be removed, only overridden.
+            changes = changes.setting(f.GPU_LAYERS, "auto") if profile.offload else changes
+            plan = self.on_a_port(self.spec.command, LlamaLog(), changes.args)
+        return replace(plan, key=next(iter(self.keys()), plan.key))
+
+    async def build(self) -> Build:
+        if not (binary := self.locate(self.launcher[-1])):
+            raise FileNotFoundError(f"the program {self.launcher[-1]} was not found")
+        return await probe(binary.absolute(), self.env, self.spec.cwd)
+
+    async def _plan_direct(self, flags: LlamaFlags, socket: Path, shelf: Shelf | None) -> Plan:
+        build = await self.build()
+        log = LlamaLog()
+        log.observed.can_fit, log.observed.has_cache_ram = "--fit" in build.flags, "--cache-ram" in build.flags
+        log.observed.has_cache_ram &= flags.number(f.CACHE_RAM) != 0
+        if build.traces_without_prompts and self.continues is Continues.PLAIN_TEXT:
+            self.continues = Continues.ANY_TEXT
+        flags, warmth = flags.without(*OURS_TO_SET, f.NO_SLOTS), Warmth()
+        if (build.hides_slots or self._hides_slots) and not flags.has(f.SLOTS):
+            flags, self._hides_slots = flags.plus(f.SLOTS.name), True
+        if shelf and self.keeps_cache and "--slot-save-path" in build.flags:
+            warmth = LlamaWarmth(
+                shelf, log.observed, cache_key(self, flags), shares_cells=flags.context_shares == 1, stall=self.stall
+            )
+            flags = flags.setting(f.SLOT_SAVE_PATH, shelf.folder)
+        if build.traces_without_prompts and not (flags.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
+            flags = flags.setting(f.VERBOSITY, 4)
+        private = build.has_unix_sockets and len(bytes(socket)) <= LONGEST_SOCKET_PATH
+        flags = flags.plus("--host", str(socket)) if private else flags.plus("--host", "127.0.0.1", "--port", PORT)
+        plan = self.on_a_port([*self.launcher, *flags.args], log)
+        env = {name: value for name, value in plan.command.env.items() if name in flags.env}
+        return Plan(replace(plan.command, env=env), socket if private else plan.address, log, warmth=warmth)
+
+    def access(self, method: str, path: str) -> Access:
+        """We need the slots whatever the command says, and the saved caches are ours."""
+        is_ours = path.startswith("/slots/") and not self.flags.has(f.SLOT_SAVE_PATH)
+        if is_ours or (path == "/slots" and self._hides_slots):
+            return Access.FORBIDDEN
+        opens_its_page = path in ("/", "/index.html")
+        return Access.LOOK if method in ("GET", "HEAD") and not opens_its_page else Access.WORK
+
+    def objection(self, status: int, body: bytes) -> Objection | None:
+        is_fault = status == 500 and b'"message":"Compute error.' in body
+        return Objection(500, "Compute error.", is_fault=True) if is_fault else None
+
+    def is_beyond_hope(self, log: Log) -> bool:
+        return log.crashes.broken
+
+    async def work_done(self, upstream: Upstream) -> tuple[object, ...] | None:
+        if (slots := await Slots(upstream).read()) is None:
+            return None
+        return tuple([slot.get(key) for key in SLOT_COUNTERS] for slot in slots if slot.get("is_processing"))
+
+    def longest_silence(self, observed: Observed) -> float:
+        """One batch of a prefill, at a fraction of the speed last seen: it slows as the context fills."""
+        batch = self.flags.number(f.BATCH) or f.DEFAULT_BATCH
+        speed = observed.prefill_speed / 4 if observed.prefill_speed else SLOWEST_PREFILL
+        return min(observed.prompt_tokens or batch, batch) / speed
+
+    async def inspect(self, upstream: Upstream, profile: Profile, observed: Observed) -> list[Event]:
+        _, props = await upstream.ask("/props")
+        observed.props = props if isinstance(props, dict) and "error" not in props else None
+        context = dig(props, "default_generation_settings", "n_ctx")
+        observed.served_context = context if isinstance(context, int) and context > 0 else None
+        if profile.context and (observed.served_context or 0) >= profile.context + CONTEXT_STEP:
+            message = f"the profile asks for a context of {profile.context}, but the server has {context}"
+            return [
+                WarningEvent(code="profile_ignored", message=f"{message}; put {PROFILE_ARGS} after its other flags")
+            ]
+        return []

@@ -1,0 +1,108 @@
+"""The daemon's reading of a log, for one that was saved or pasted."""
+
+import re
+import signal
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
+
+from supervisor.core.crash import Cause, Crash
+from supervisor.core.events import Event
+from supervisor.engines.llama.log import LlamaLog
+from supervisor.engines.logline import LONGEST_LINE, strip_ansi
+
+MOST_EVENTS = 1000
+_ALIVE = "alive"
+_SHELL_SIGNAL_BASE = 128
+
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_ISO_TIME = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
+_JOURNAL_TIME = rf"(?:\S{{3,5}} +\d\d? {_CLOCK}|(?:\w{{3}} )?{_ISO_TIME}(?: [A-Z]{{3,5}})?|\[ *\d+\.\d+\])"
+_COLLECTOR_PREFIX = re.compile(
+    rf"(?:{_JOURNAL_TIME} \S+ (?P<sender>[^\s\[:]+)(?:\[\d+\]|(?<=kernel)): ?)?"  # journalctl, syslog
+    r"(?:[\w.-]+ +\| ?)?"  # docker compose
+    rf"(?:\[?{_ISO_TIME}\]?(?: std(?:out|err) [FP])?(?: \|)?(?: |$))?"  # docker logs -t, Kubernetes
+    r"(?:\[ *\d+\] )?"  # llama-server as a router
+)
+_SYSTEMD_EXIT = re.compile(r"\S+: Main process exited, code=(?:exited, status=(\d{1,3})|\w+, status=\d+/([A-Z]+))")
+_SERVER_LINE = re.compile(r"\b(?:srv|slot) ")
+_SHELL_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Killed": "SIGKILL",
+    "Illegal instruction": "SIGILL",
+    "Bus error": "SIGBUS",
+}
+_SHELL_EXIT = re.compile(rf"(?:\S+: line \d+: +\d+ )?({'|'.join(_SHELL_SIGNALS)})(?:$|  | \(core|: \d)")
+
+
+class Reading(msgspec.Struct):
+    crash: Crash | None
+    events: list[Event]
+    """The newest `MOST_EVENTS`, oldest first."""
+
+
+class _DockerRecord(msgspec.Struct):
+    log: str
+
+
+def explain(lines: Iterable[str], typed_exit: str | None) -> Reading:
+    """Read a whole log. `typed_exit` is a code, a signal, "alive", or None to go by the lines alone.
+
+    Raises ValueError if `typed_exit` is none of these.
+    """
+    given = None if typed_exit is None else _parse_exit(typed_exit)
+    log = LlamaLog()
+    events: deque[Event] = deque(maxlen=MOST_EVENTS)
+    logged_exit = None
+    for line in lines:
+        sender, text = _unwrap(line)
+        if ending := _exit_told_by(text):
+            logged_exit = ending
+        elif sender != "systemd":
+            events.extend(log.feed(text))
+            if logged_exit and _SERVER_LINE.search(text):
+                logged_exit = None
+    events.extend(log.close())
+    if given != _ALIVE:
+        return Reading(log.crashes.verdict(given or logged_exit), list(events))
+    crash = log.crashes.verdict(None)
+    return Reading(crash if crash and crash.cause is not Cause.UNKNOWN else None, list(events))
+
+
+def _parse_exit(typed: str) -> str:
+    word = typed.strip().upper()
+    if word == _ALIVE.upper():
+        return _ALIVE
+    if (name := "SIG" + word.removeprefix("SIG")) in signal.Signals.__members__:
+        return signal.Signals[name].name
+    if re.fullmatch(r"-?[0-9]{1,3}", word):
+        code = int(word)
+        # Python reports a signal as its negative, and a shell as 128 more.
+        number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
+        if number in set(signal.Signals):
+            return signal.Signals(number).name
+        if 0 <= code <= 255:
+            return str(code)
+    raise ValueError(f"{typed!r} is not an exit: give a code from 0 to 255, a signal such as SIGSEGV, or 'alive'")
+
+
+def _unwrap(line: str) -> tuple[str | None, str]:
+    """Who sent the line, if a journal says, and the line as it was printed."""
+    line = line.replace("\0", "").lstrip("\ufeff\ufffd")  # PowerShell saves a log as UTF-16
+    if line.startswith('{"log":'):
+        with suppress(ValueError, RecursionError):
+            line = msgspec.json.decode(line, type=_DockerRecord).log
+    line = strip_ansi(line).rstrip("\r\n")
+    prefix = _COLLECTOR_PREFIX.match(line[:LONGEST_LINE])
+    return (prefix["sender"], line[prefix.end() :]) if prefix else (None, line)
+
+
+def _exit_told_by(text: str) -> str | None:
+    """The exit that systemd or a shell reports on this line."""
+    if found := _SYSTEMD_EXIT.match(text):
+        return found[1] or f"SIG{found[2]}"
+    found = _SHELL_EXIT.match(text)
+    return _SHELL_SIGNALS[found[1]] if found else None

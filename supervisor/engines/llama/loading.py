@@ -1,0 +1,152 @@
+"""What llama.cpp says while it loads a model: sizes, and where everything ended up."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+from supervisor.core.events import BufferEvent, Event, WarningEvent
+from supervisor.core.profile import Observed
+from supervisor.core.quantities import MIB
+from supervisor.engines.logline import decimal
+
+_Kind = Literal["model", "kv", "compute", "output"]
+_KINDS: dict[str, _Kind] = {"KV": "kv", "RS": "kv", "compute": "compute", "output": "output"}
+_MOST_BUFFERS = 256
+
+
+def _is_host(device: str) -> bool:
+    return device.startswith(("CPU", "AMX", "BLAS")) or device.endswith("_Host")
+
+
+class Load:
+    """One load. `--fit` rehearses it first, printing the same lines with figures that are not real."""
+
+    def __init__(self, observed: Observed) -> None:
+        self._observed = observed
+        self._rehearsing = False
+        self._drafting = False
+        self._buffers: dict[tuple[str, _Kind, str], int] = {}
+        self._fit_placed_layers = False
+        self._fit_cut_context = False
+        self._split_layers = 0
+        self._gpu_listed = False
+        self._gpu_complaint: str | None = None
+        self._flash_attention_off = False
+
+    def read(self, text: str) -> None:
+        for phrase, pattern, take in _RULES:
+            if phrase in text and (found := pattern.search(text)):
+                take(self, found)
+                self._observed.squeezed = self._fit_cut_context or self._fit_spilled
+                return
+
+    def report(self, *, completed: bool) -> list[Event]:
+        """The real buffers, and whatever will make this run slower than its command suggests."""
+        events: list[Event] = [
+            BufferEvent(kind=kind, device=device, size_bytes=size) for (_, kind, device), size in self._buffers.items()
+        ]
+        if self._gpu_complaint and not self._has_gpu:
+            message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_complaint})"
+            events.append(WarningEvent(code="cpu_fallback", message=message))
+        elif completed and (spill := self._spill()):
+            events.append(WarningEvent(code="cpu_offload", message=spill))
+        if completed and self._flash_attention_off:
+            message = "flash attention was turned off, as a device does not support it for this model"
+            events.append(WarningEvent(code="flash_attention_off", message=message))
+        return events
+
+    @property
+    def _has_gpu(self) -> bool:
+        # The complaint can be spurious, and "offloaded N/N" is printed even with no GPU at all.
+        return any(not _is_host(device) for _, _, device in self._buffers) if self._buffers else self._gpu_listed
+
+    @property
+    def _layers_on_cpu(self) -> int:
+        return (self._observed.layers or 0) - (self._observed.gpu_layers or 0)
+
+    @property
+    def _fit_spilled(self) -> bool:
+        return self._fit_placed_layers and bool(self._layers_on_cpu or self._split_layers)
+
+    def _spill(self) -> str | None:
+        if self._fit_placed_layers and self._layers_on_cpu:
+            return f"{self._layers_on_cpu} of {self._observed.layers} layers did not fit the GPU and run on the CPU"
+        if self._fit_spilled:
+            return f"the experts of {self._split_layers} layers did not fit the GPU and run on the CPU"
+        caches = [device for part, kind, device in self._buffers if kind == "kv" and part != "draft"]
+        if caches and self._observed.gpu_weights and all(map(_is_host, caches)):
+            return "the KV cache is on the CPU, although the weights are on a GPU"
+        return None
+
+    def _on_buffer(self, found: re.Match[str]) -> None:
+        source, device, kind = found[1], found[2], _KINDS.get(found[3], "model")
+        size = round(decimal(found[4]) * MIB)
+        if self._rehearsing or not size or len(self._buffers) >= _MOST_BUFFERS:
+            return
+        key = ("draft" if self._drafting else source, kind, device)
+        # A model may have several caches, but a compute buffer that is printed again is the same one.
+        self._buffers[key] = size if kind == "compute" else self._buffers.get(key, 0) + size
+        if kind == "model" and not _is_host(device):
+            self._observed.gpu_weights += size
+        elif kind == "compute" and not self._has_gpu and self._observed.gpu_layers:
+            self._observed.gpu_layers = 0
+
+    def _on_weights(self, _: re.Match[str]) -> None:
+        if not self._drafting:
+            self._buffers.clear()
+            self._observed.gpu_weights = 0
+            self._flash_attention_off = False
+
+    def _on_figure(self, found: re.Match[str]) -> None:
+        if not self._drafting:
+            for name, value in found.groupdict().items():
+                setattr(self._observed, name, int(value))
+
+    def _on_draft(self, _: re.Match[str]) -> None:
+        self._drafting = True
+
+    def _on_fit_start(self, _: re.Match[str]) -> None:
+        self._rehearsing = True
+
+    def _on_fit_end(self, _: re.Match[str]) -> None:
+        self._rehearsing = False
+
+    def _on_fit_context(self, found: re.Match[str]) -> None:
+        self._fit_cut_context |= int(found[2]) < int(found[1]) and not self._drafting
+
+    def _on_fit_device(self, found: re.Match[str]) -> None:
+        # Each card overflows into the next, so only the last row tells what is left for the CPU.
+        if not self._drafting:
+            self._fit_placed_layers = True
+            self._split_layers = int(found[1] or 0)
+
+    def _on_device(self, found: re.Match[str]) -> None:
+        self._gpu_listed |= not _is_host(found[1])
+
+    def _on_gpu_complaint(self, found: re.Match[str]) -> None:
+        self._gpu_complaint = self._gpu_complaint or found[0]
+
+    def _on_flash_attention_off(self, _: re.Match[str]) -> None:
+        self._flash_attention_off = True
+
+
+_TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
+    ("buffer size =", r"^\.*(\w+): +(\S+) +(?:(\w+) )?buffer size = *(\d{1,12}(?:[.,]\d+)?) Mi?B", Load._on_buffer),
+    ("loading model tensors", r"", Load._on_weights),
+    ("offloaded", r"offloaded (?P<gpu_layers>\d+)/(?P<layers>\d+) layers", Load._on_figure),
+    ("n_ctx", r": n_ctx(?:_seq|_per_seq)? += (?P<context>\d+)$", Load._on_figure),
+    ("n_ctx_train", r"seq \((?P<context>\d+)\) [<>] n_ctx_train \((?P<trained_context>\d+)\)", Load._on_figure),
+    ("n_ctx_train", r"n_ctx_train += (?P<trained_context>\d+)", Load._on_figure),
+    ("n_ubatch", r": n_ubatch += (?P<ubatch>\d+)", Load._on_figure),
+    ("draft", r"loading draft model|creating \w+ draft context", Load._on_draft),
+    ("fit", r"fitting params to device memory", Load._on_fit_start),
+    ("fit", r"fit(?:ting)? params to free", Load._on_fit_end),
+    ("context size reduced", r"from (\d+) to (\d+)", Load._on_fit_context),
+    ("MiB used", r"\d layers(?: \( *(\d+) overflowing\))?, +-?\d+ MiB used", Load._on_fit_device),
+    ("MiB free)", r"^- (\w+) *: ", Load._on_device),
+    ("no usable GPU", r"no usable GPU found", Load._on_gpu_complaint),
+    ("failed to init", r"failed to initialize (?:CUDA|ROCm|MUSA).{0,120}", Load._on_gpu_complaint),
+    ("No devices found", r"ggml_\w+: No devices found", Load._on_gpu_complaint),
+    ("Flash Attention", r"set to disabled", Load._on_flash_attention_off),
+)
+_RULES = tuple((phrase, re.compile(pattern), take) for phrase, pattern, take in _TABLE)

@@ -1,0 +1,203 @@
+"""Warm swap: which conversations are saved and restored, and whether that is worth it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import anyio
+from anyio import current_time, to_thread
+
+from supervisor.core.events import CacheEvent, Event, WarningEvent
+from supervisor.core.profile import Observed
+from supervisor.core.quantities import MIB, format_size
+from supervisor.engines.llama.slots import SlotError, Slots
+from supervisor.engines.warmth import Turn, Warmth
+from supervisor.host.shelf import Manifest, Saved, Shelf
+from supervisor.host.upstream import Upstream, dig
+
+MOST_CONVERSATIONS = 4
+LARGEST_TURN = 8 * MIB
+FUTILE_RESTORES = 3
+SAME_LENGTH = 2
+"""A slot holds a token or two fewer than its reply counted."""
+NEGLIGIBLE = 0.05
+SHORTEST_PATIENCE, LONGEST_PATIENCE = 3.0, 120.0
+ASSUMED_PREFILL_SPEED = 50.0
+TELLING_SAVE = 256
+"""Tokens. The cost of a smaller save is mostly fixed, and says nothing of a large one."""
+PASSES = 3
+"""A saved byte is written, checksummed and read back."""
+
+T = TypeVar("T")
+_shelf_locks: defaultdict[Shelf, anyio.Lock] = defaultdict(anyio.Lock)
+"""A unit's next process may be loading while the files of its last are still being taken in."""
+
+
+class LlamaWarmth(Warmth):
+    def __init__(
+        self, shelf: Shelf, observed: Observed, key_of: Callable[[object], str], *, shares_cells: bool, stall: float
+    ) -> None:
+        """`key_of` takes the server's /props."""
+        self._shelf, self._observed, self._key_of, self._shares_cells = shelf, observed, key_of, shares_cells
+        self._longest_patience = min(stall, LONGEST_PATIENCE)
+        self._manifest: Manifest | None = None
+        self._changed = False
+        self._turns: list[Turn] = []
+        self._awaited: set[int | None] = set()
+        """Restored conversations, until one of them has come back and shown whether that helped."""
+        self._adapters_changed = False
+
+    async def open(self) -> list[Event]:
+        async with _shelf_locks[self._shelf]:
+            self._manifest, faults = await to_thread.run_sync(self._shelf.open)
+        self._changed = bool(faults)
+        return [_warning("cache_damaged", f"a saved cache is dropped, because {fault}") for fault in faults]
+
+    async def restore(self, upstream: Upstream) -> list[Event]:
+        assert self._manifest
+        began, (_, props) = current_time(), await upstream.ask("/props")
+        if self._manifest.key != (key := self._key_of(props)):
+            self._changed |= bool(self._manifest.saved)
+            self._manifest = Manifest(1, key)
+        manifest, slots, events = self._manifest, Slots(upstream), []
+        places = self._places(manifest.saved, dig(props, "total_slots") or 1)
+        # If a file kills the server, the next one must not be given it.
+        sound, manifest.saved, changed, self._changed = manifest.saved, [], self._changed, True
+        restored: list[Saved] = []
+        for slot, saved in places:
+            try:
+                if restored and slot == 0:
+                    await slots.stow()
+                await slots.restore(slot, saved.file)
+                restored.append(saved)
+            except SlotError as error:
+                sound.remove(saved)
+                events.append(_warning("cache_refused", f"a conversation starts cold; the server says: {error}"))
+        manifest.saved, self._changed = sound, changed or bool(events)
+        self._awaited = {saved.conversation for saved in restored}
+        return events + _report("restored", restored, began)
+
+    def _places(self, saved: list[Saved], slots: int) -> list[tuple[int, Saved]]:
+        """A slot each, newest first; or through the only slot into the RAM cache, so that the newest stays in it."""
+        room = self._observed.served_context or 0
+        fitting = [each for each in saved if each.tokens < room]
+        if slots == 1:
+            return [(0, each) for each in reversed(fitting if self._observed.has_cache_ram else fitting[:1])]
+        placed: list[Saved] = []
+        for each in fitting:
+            if len(placed) < slots and (each.tokens < room or not self._shares_cells):
+                placed.append(each)
+                room -= each.tokens
+        return list(enumerate(placed))
+
+    def note(self, turn: Turn) -> list[Event]:
+        self._adapters_changed |= turn.sets_adapters
+        if len(turn.body) > LARGEST_TURN:
+            turn = replace(turn, body=b"")
+        others = [other for other in self._turns if other.conversation != turn.conversation]
+        self._turns = _worth_keeping([turn, *others], _length)
+        if not self._manifest or turn.conversation not in self._awaited or turn.cached_tokens is None:
+            return []
+        self._awaited.clear()
+        futile = self._manifest.futile_restores = 0 if turn.cached_tokens else self._manifest.futile_restores + 1
+        self._changed = True
+        if futile < FUTILE_RESTORES:
+            return []
+        self._manifest.saved = []
+        message = f"{futile} restored caches were not reused, as with hybrid and sliding-window models; saving is off"
+        return [_warning("cache_useless", message)]
+
+    async def save(self, upstream: Upstream) -> list[Event]:
+        manifest, tokens = self._manifest, sum(map(_length, self._turns))
+        if not (manifest and tokens) or manifest.futile_restores >= FUTILE_RESTORES:
+            return []
+        if self._observed.dozing or self._adapters_changed:
+            return []
+        spared = tokens / (self._observed.prefill_speed or ASSUMED_PREFILL_SPEED)
+        if tokens * manifest.keeping_seconds_per_token > max(spared, NEGLIGIBLE):
+            manifest.keeping_seconds_per_token /= 2  # one slow save must not rule out all later ones
+            self._changed = True
+            return [
+                CacheEvent(action="skipped", conversations=len(self._turns), tokens=tokens, size_bytes=0, seconds=0)
+            ]
+        began, fresh = current_time(), list[Saved]()
+        self._changed = True
+        try:
+            with anyio.fail_after(min(max(spared, SHORTEST_PATIENCE), self._longest_patience)):
+                await self._save_all(Slots(upstream), manifest, fresh)
+            events: list[Event] = []
+        except (SlotError, OSError) as error:
+            reason = "saving took longer than a prefill would" if isinstance(error, TimeoutError) else error
+            events = [_warning("cache_not_saved", f"a conversation will start cold: {reason}")]
+        renewed = {saved.conversation for saved in fresh}
+        older = [saved for saved in manifest.saved if saved.conversation not in renewed]
+        manifest.saved = _worth_keeping(fresh + older, lambda saved: saved.tokens)
+        return events + _report("saved", fresh, began)
+
+    async def _save_all(self, slots: Slots, manifest: Manifest, fresh: list[Saved]) -> None:
+        limit = await to_thread.run_sync(self._shelf.limit)
+        unsaved = list(self._turns)
+
+        async def save_slot(slot: int, turn: Turn | None = None) -> None:
+            if _length(turn or self._turns[0]) * manifest.bytes_per_token > limit:
+                manifest.bytes_per_token /= 2  # it may have been judged from a file that was mostly its fixed part
+                raise SlotError(f"it is larger than the {format_size(limit)} that cache_size allows")
+            began, file = current_time(), self._shelf.new_name()
+            tokens, size = await slots.save(slot, file)
+            if tokens and (turn := turn or _turn_in_slot(unsaved, tokens)):
+                unsaved.remove(turn)
+                fresh.append(Saved(file, turn.conversation, tokens, size))
+            if fresh and fresh[0].file == file and tokens >= TELLING_SAVE:
+                manifest.bytes_per_token = size / tokens
+                manifest.keeping_seconds_per_token = PASSES * (current_time() - began) / tokens
+
+        for slot in await slots.used():
+            if unsaved:
+                await save_slot(slot)
+        for turn in [turn for turn in unsaved if turn.body and self._observed.has_cache_ram]:
+            # If the RAM cache has lost it, this is a whole prefill, which nobody has asked for yet.
+            with anyio.move_on_after(SHORTEST_PATIENCE / 2) as waiting:
+                recalled = await slots.recall(turn)
+            if waiting.cancelled_caught:
+                return
+            if recalled and (used := await slots.used()):
+                await save_slot(used[0], turn)
+
+    async def close(self) -> list[Event]:
+        if not (self._manifest and self._changed):
+            return []
+        async with _shelf_locks[self._shelf]:
+            try:
+                await to_thread.run_sync(self._shelf.close, self._manifest)
+            except OSError as error:
+                return [_warning("cache_not_saved", f"conversations will start cold: {error}")]
+        return []
+
+
+def _length(turn: Turn) -> int:
+    return turn.tokens or len(turn.body) // 4
+
+
+def _turn_in_slot(turns: list[Turn], tokens: int) -> Turn | None:
+    """The server does not say whose tokens a slot holds, but their number does."""
+    same = (turn for turn in turns if abs(turn.tokens - tokens) <= SAME_LENGTH)
+    return next(same, None) or next((turn for turn in turns if not turn.tokens), None)
+
+
+def _worth_keeping(newest_first: Sequence[T], length: Callable[[T], int]) -> list[T]:
+    """A client's small asides, such as a request for a title, must not push out the conversation itself."""
+    trifling = max(map(length, newest_first), default=0) // 20
+    kept = [each for age, each in enumerate(newest_first) if age == 0 or length(each) >= trifling]
+    return kept[:MOST_CONVERSATIONS]
+
+
+def _report(action: str, files: list[Saved], began: float) -> list[Event]:
+    tokens, size = sum(saved.tokens for saved in files), sum(saved.size for saved in files)
+    seconds = round(current_time() - began, 3)
+    event = CacheEvent(action=action, conversations=len(files), tokens=tokens, size_bytes=size, seconds=seconds)
+    return [event] if files else []
+
+
+def _warning(code: str, message: str) -> Event:
+    return WarningEvent(code=code, message=message)

@@ -1,0 +1,20 @@
+"""Which engine runs which kind of unit."""
+
+from supervisor.core.spec import Kind, UnitSpec
+from supervisor.engines.base import Engine
+from supervisor.engines.comfyui import ComfyEngine
+from supervisor.engines.llama.engine import LlamaEngine
+from supervisor.engines.remote import RemoteEngine
+from supervisor.engines.whisper import WhisperEngine
+
+ENGINES: dict[Kind, type[Engine]] = {
+    "llama": LlamaEngine,
+    "comfyui": ComfyEngine,
+    "whisper": WhisperEngine,
+    "generic": Engine,
+    "remote": RemoteEngine,
+}
+
+
+def engine_for(spec: UnitSpec) -> Engine:
+    return ENGINES[spec.kind](spec)

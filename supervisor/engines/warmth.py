@@ -1,0 +1,42 @@
+"""Carrying a server's prompt cache from one process to the next."""
+
+from dataclasses import dataclass
+
+from supervisor.core.events import Event
+from supervisor.host.upstream import Upstream
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request that left something in the cache. It is held in memory only."""
+
+    conversation: int
+    path: str
+    body: bytes
+    tokens: int
+    """Of prompt and answer; 0 if the reply did not end."""
+    cached_tokens: int | None = None
+    sets_adapters: bool = False
+
+
+class Warmth:
+    """For a server that has nothing to carry. The calls come in this order, and any may be the last before `close`."""
+
+    async def open(self) -> list[Event]:
+        """While the server loads."""
+        return []
+
+    async def restore(self, upstream: Upstream) -> list[Event]:
+        """Before it counts as ready."""
+        return []
+
+    def note(self, turn: Turn) -> list[Event]:
+        return []
+
+    async def save(self, upstream: Upstream) -> list[Event]:
+        """When it has drained, before it is stopped."""
+        return []
+
+    async def close(self) -> list[Event]:
+        """Once it is gone, and holds nobody up."""
+        return []

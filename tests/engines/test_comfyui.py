@@ -1,0 +1,158 @@
+"""A ComfyUI stand-in and the real llama-server, on a simulated card that cannot hold a render beside the model."""
+
+import asyncio
+import time
+
+import aiohttp
+import pytest
+
+from supervisor.core.spec import UnitSpec
+from supervisor.engines.comfyui import ComfyEngine, ComfyLog
+from tests.support import tools
+from tests.support.daemon import free_port, llama, standin, wait_for
+
+COMFY = "/upstream/comfy"
+
+
+@pytest.fixture
+def studio(serve, simgpu):
+    def start(free="works", card_mib=240, server=None, **keys):
+        comfy = {"kind": "comfyui", "command": standin("comfyui", "--free", free)} | keys
+        units = {"comfy": comfy, "llm": llama("-c 4096 -ngl 99", tools.tiny_model())}
+        daemon = serve(units, simgpu(card_mib), server=server)
+        assert daemon.chat("llm").status == 200  # so that its footprint is known
+        return daemon
+
+    return start
+
+
+def job(**inputs):
+    return {"prompt": {"1": {"class_type": "Lab", "inputs": inputs}}, "client_id": "tab"}
+
+
+def submit(daemon, **inputs):
+    reply = daemon.post(f"{COMFY}/api/prompt", job(**inputs))
+    assert reply.status == 200, reply.body
+    return reply.json["prompt_id"]
+
+
+def outcome(daemon, prompt_id):
+    return wait_for(lambda: daemon.get(f"{COMFY}/history/{prompt_id}").json)[prompt_id]["status"]["status_str"]
+
+
+@pytest.mark.parametrize(
+    ("free", "survives"), [("works", True), ("unheard-once", True), ("never", False), ("hangs", False)]
+)
+def test_a_render_is_never_cut_and_the_model_answers_after_it(studio, background, tmp_path, free, survives):
+    daemon, finish = studio(free, server={"max_wait": "0.1s"}), tmp_path / "finish"
+    render = submit(daemon, until=str(finish))
+    assert daemon.unit("llm")["state"] == "asleep"
+    answer = background(daemon.chat, "llm")
+    pid = daemon.until("comfy", state="draining")["pid"]
+    assert daemon.get(f"{COMFY}/prompt").json["exec_info"]["queue_remaining"] == 1
+    assert not answer.done()
+
+    finish.touch()
+    assert outcome(daemon, render) == "success"
+    assert answer.result().status == 200
+    assert daemon.unit("comfy")["pid"] == (pid if survives else None)
+    assert not daemon.events("crash")
+    if not survives:
+        (rendered,), (stopping,) = daemon.events("job"), daemon.events("state", unit="comfy", state="stopping")
+        assert stopping["time"] - rendered["time"] > 2.5, "clients need time to fetch their results"
+    assert outcome(daemon, submit(daemon)) == "success"
+    assert daemon.unit("llm")["state"] == "asleep"
+
+
+def test_a_render_that_falls_between_two_readings_is_counted(studio):
+    daemon = studio()
+    for _ in range(3):
+        submit(daemon)
+        assert daemon.chat("llm").status == 200
+    assert not daemon.events("crash")
+    assert not daemon.events("state", unit="comfy", state="stopping")
+
+
+def test_steady_submissions_do_not_starve_the_model(studio, background):
+    daemon = studio(server={"max_wait": "0.3s"})
+    renders = [submit(daemon, seconds=0.3)]
+    answer = background(daemon.chat, "llm")
+    while not answer.done():
+        assert len(renders) < 50
+        renders.append(submit(daemon, seconds=0.3))
+        time.sleep(0.1)  # faster than they are rendered, so the queue never empties by itself
+    assert answer.result().status == 200
+    assert {outcome(daemon, render) for render in renders} == {"success"}
+
+
+def test_the_page_starts_it_but_an_open_tab_keeps_nothing_awake(studio):
+    daemon = studio(idle="1s")
+    assert [daemon.get(f"{COMFY}/{path}").status for path in ("api/prompt", "ws", "api/queue")] == [503] * 3
+    assert daemon.unit("comfy")["state"] == "asleep"
+    assert b"ComfyUI" in daemon.get(f"{COMFY}/").body
+
+    async def tab():
+        async with (
+            asyncio.timeout(30),
+            aiohttp.ClientSession() as http,
+            http.ws_connect(f"{daemon.url}{COMFY}/ws") as ws,
+        ):
+            assert (await ws.receive_json())["type"] == "status"
+            await asyncio.to_thread(wait_for, lambda: daemon.get(f"{COMFY}/api/prompt").status == 503)
+            return (await ws.receive()).type
+
+    assert asyncio.run(tab()) is aiohttp.WSMsgType.CLOSE
+    assert "idle" in daemon.until("comfy", state="asleep")["why"]
+    assert not daemon.events("state", unit="llm", state="stopping")
+
+
+def test_with_no_room_the_page_names_the_holder(studio):
+    daemon = studio(card_mib=90)
+    page = daemon.get(f"{COMFY}/", {"Accept": "text/html,*/*"})
+    assert (page.status, page.headers.get_content_type()) == (503, "text/html")
+    assert b"no room for comfy beside llm" in page.body
+    assert [daemon.unit(name)["state"] for name in ("comfy", "llm")] == ["asleep", "ready"]
+
+
+@pytest.mark.parametrize("own_port", [False, True])
+def test_a_browser_gets_the_page_and_follows_its_job(studio, own_port):
+    address = f"127.0.0.1:{free_port()}"
+    daemon = studio(listen=address)
+    origin = f"http://{address}" if own_port else daemon.url
+    base = origin if own_port else origin + COMFY
+
+    async def browse():
+        async with asyncio.timeout(30), aiohttp.ClientSession(headers={"Origin": origin}) as http:
+            assert "ComfyUI" in await (await http.get(base)).text()
+            foreign = await http.post(f"{base}/prompt", json=job(), headers={"Origin": "http://127.0.0.1:1"})
+            assert foreign.status == 403
+            async with http.ws_connect(f"{base}/ws?clientId=tab") as ws:
+                assert (await ws.receive_json())["data"]["sid"] == "tab"
+                assert (await http.post(f"{base}/api/prompt", json=job())).status == 200
+                return [(await ws.receive_json())["type"] for _ in range(3)]
+
+    assert asyncio.run(browse()) == ["status", "execution_start", "execution_success"]
+
+
+def test_jobs_and_ooms_become_events_and_its_errors_stay_its_own(studio):
+    daemon = studio()
+    assert outcome(daemon, submit(daemon, seconds=0.05, oom=True)) == "error"
+    assert wait_for(lambda: daemon.events("job", unit="comfy"))[0]["seconds"] == 0.05
+    assert daemon.events("warning", unit="comfy", code="oom")
+    refused = daemon.post(f"{COMFY}/prompt", {})
+    assert (refused.status, refused.error["type"]) == (400, "no_prompt")
+    assert daemon.chat("comfy").error["code"] == "wrong_kind"
+    assert not daemon.events("crash")
+
+
+def test_a_long_job_in_a_coloured_log():
+    (event,) = ComfyLog().feed("\x1b[32m[INFO]\x1b[0m Prompt executed in 01:10:05")
+    assert event.seconds == 4205
+
+
+@pytest.mark.parametrize(
+    "command", [("sh", "-c", "python /app/main.py"), ("sudo", "/usr/bin/docker", "run", "comfy", "python", "main.py")]
+)
+def test_an_enclosed_main_has_to_be_given_the_port(command):
+    with pytest.raises(ValueError, match="PORT"):
+        ComfyEngine(UnitSpec("comfy", "comfyui", command))

@@ -1,0 +1,54 @@
+import pytest
+
+from supervisor.core.profile import Profile, Traits
+from supervisor.core.quantities import MIB
+from supervisor.engines.launcher import find_program
+from supervisor.engines.llama import flags as f
+from supervisor.engines.llama.build import read_help
+from supervisor.engines.llama.flags import LlamaFlags
+
+
+def flags(text, **env):
+    return LlamaFlags(text.split(), env)
+
+
+def test_the_last_spelling_wins_and_beats_the_environment():
+    assert flags("-c 1 --ctx_size 2", LLAMA_ARG_CTX_SIZE="3").number(f.CONTEXT) == 2
+    assert flags("", LLAMA_ARG_CTX_SIZE="3").number(f.CONTEXT) == 3
+
+
+@pytest.mark.parametrize(("text", "context", "reduced"), [("-np 4", 8192, "16384"), ("-np 4 -kvu", 32768, "4096")])
+def test_context_means_what_one_request_gets(text, context, reduced):
+    given = flags(f"-c 32768 {text}")
+    assert given.traits(Traits()).context == context
+    assert given.in_profile(Profile(context=4096)).values(f.CONTEXT) == [reduced]
+
+
+def test_offloading_removes_all_that_stops_fit():
+    given = flags("-m x -ngl 99 -ot a=CPU -ot b=CPU -cmoe --n-cpu-moe 3 --fit off", LLAMA_ARG_N_GPU_LAYERS="5")
+    offloaded = given.in_profile(Profile(offload=True, fit_target=512 * MIB))
+    assert (" ".join(offloaded.args), offloaded.env) == ("-m x -fit on -fitt 512", {})
+
+
+@pytest.mark.parametrize(
+    ("command", "index"),
+    [
+        ("/opt/bin/llama-server -m x", 0),
+        ("prlimit --core=0 taskset -c 0-3 llama-server -m x", 5),
+        ("docker run llama-server", None),
+        ("taskset -c 0 bash llama-server", None),
+        ("./run-llama-server.sh", None),
+    ],
+)
+def test_the_server_is_found_only_behind_wrappers_that_exec_it(command, index):
+    assert find_program(command.split(), "llama-server") == index
+
+
+def test_the_log_level_is_raised_only_where_it_logs_no_prompts():
+    assert not read_help("--log-prefix          Enable prefix").traces_without_prompts
+    assert read_help("--log-prefix, --no-log-prefix   Enable prefix").traces_without_prompts
+
+
+def test_a_flag_that_help_lists_as_removed_is_not_accepted():
+    text = "-c,    --ctx-size N    size\n--draft, --draft-max N   the argument has been removed. use --spec"
+    assert read_help(text).flags == {"-c", "--ctx-size"}
