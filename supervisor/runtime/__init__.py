@@ -1,0 +1,1 @@
+"""Carries out core's decisions with engines and the host."""

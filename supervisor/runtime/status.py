@@ -1,0 +1,202 @@
+"""The state of everything, as it is shown to people and programs."""
+
+from collections import Counter
+from typing import Literal
+
+from anyio import current_time
+from msgspec import Struct
+
+from supervisor.core import room
+from supervisor.core.ledger import Reading, Tenant
+from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.profile import FULL
+from supervisor.core.world import Lease, Unit
+from supervisor.runtime.supervisor import Supervisor
+
+
+class ProfileStatus(Struct):
+    """`context` is the tokens that one request gets. It may be under `full_context` while the unit is `reduced`."""
+
+    name: str
+    context: int | None
+    ubatch: int | None
+    reduced: bool
+    full_context: int | None
+
+
+class UnitStatus(Struct):
+    """One server. Its `name` or an alias is the `model` of a request.
+
+    A request wakes one that is `asleep`; one that is `stopped` needs a start. `why` explains the `state`, and
+    `waiting_for` what holds up the `queued` requests. `memory_bytes` is the GPU memory that it holds now, and
+    `footprint_bytes` the most that it is expected to. Nothing evicts it for `hold_seconds`. `restarts` counts crashes.
+    """
+
+    name: str
+    aliases: tuple[str, ...]
+    kind: str
+    state: State
+    why: str
+    seconds_in_state: float
+    pid: int | None
+    profile: ProfileStatus
+    in_flight: int
+    queued: int
+    waiting_for: str | None
+    restarts: int
+    memory_bytes: int | None
+    footprint_bytes: int | None
+    """The most that it is expected to hold."""
+    tokens_per_second: float | None
+    hold_seconds: float | None
+    last_error: str | None
+    last_line: str | None
+    """The server's latest output, while it starts."""
+
+
+class Holding(Struct):
+    """Memory in use on a card. The supervisor cannot free that of an `outside` process."""
+
+    name: str
+    kind: Literal["unit", "lease", "outside"]
+    memory_bytes: int
+    pid: int | None = None
+
+
+class GpuStatus(Struct):
+    """A card. `utilisation` is in percent, `temperature` in Celsius, and `throttled` lists why it is slowed down."""
+
+    index: int
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    utilisation: int | None
+    temperature: int | None
+    power_watts: float | None
+    throttled: tuple[str, ...]
+    holders: list[Holding]
+
+
+class LeaseStatus(Struct):
+    """Room for a job outside the supervisor. It lapses in `expires_in_seconds` unless it is renewed.
+
+    `memory_bytes` is null for the whole card. `gpu_uuid` is what to put in the job's CUDA_VISIBLE_DEVICES.
+    """
+
+    id: str
+    state: Literal["waiting", "granted", "ended"]
+    gpu: int
+    gpu_uuid: str | None
+    memory_bytes: int | None
+    used_bytes: int
+    ttl_seconds: float
+    expires_in_seconds: float | None
+    note: str
+
+
+class Status(Struct):
+    """`gpus` is empty where no card can be read."""
+
+    units: list[UnitStatus]
+    gpus: list[GpuStatus]
+    leases: list[LeaseStatus]
+
+
+def profile_name(unit: Unit) -> str:
+    return "squeezed" if unit.cramped and unit.profile == FULL else unit.profile.name
+
+
+def profile_status(unit: Unit) -> ProfileStatus:
+    profile, learned = unit.profile, unit.learned
+
+    def expected_context(name: str, asked: int | None) -> int | None:
+        limits = filter(None, (asked, learned.trained_context))
+        return learned.served_context.get(name) or min(limits, default=None)
+
+    running = unit.observed if unit.state in SERVING else None
+    return ProfileStatus(
+        name=profile_name(unit),
+        context=(running and running.served_context)
+        or expected_context(profile.name, profile.context or unit.traits.context),
+        ubatch=(running and running.ubatch) or profile.ubatch or unit.traits.ubatch,
+        reduced=unit.reduced,
+        full_context=expected_context(FULL.name, unit.traits.context),
+    )
+
+
+def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
+    now, run = current_time(), supervisor.runs.get(unit.name)
+    perf, output = supervisor.last_perf.get(unit.name), supervisor.output[unit.name]
+    footprint = room.footprint(supervisor.world, unit, parked=unit.parked)
+    return UnitStatus(
+        name=unit.name,
+        aliases=unit.spec.aliases,
+        kind=unit.spec.kind,
+        state=unit.state,
+        why=unit.why,
+        seconds_in_state=round(now - unit.since, 1),
+        pid=run.pid if run else None,
+        profile=profile_status(unit),
+        in_flight=len(unit.running),
+        queued=len(unit.waiting),
+        waiting_for=unit.waiting_for or None,
+        restarts=unit.crashes,
+        memory_bytes=sum(unit.held.values()) if supervisor.world.has_readings else None,
+        footprint_bytes=None if footprint is None else sum(footprint.values()),
+        tokens_per_second=perf.completion_tps if perf else None,
+        hold_seconds=round(min(unit.held_until - now, 1e9), 1) if unit.held_until > now else None,
+        last_error=unit.last_error,
+        last_line="".join(output.after(output.count - 1)) if unit.state is State.STARTING else None,
+    )
+
+
+def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
+    card = supervisor.world.cards.get(lease.card)
+    return LeaseStatus(
+        id=lease.id,
+        state="ended" if lease.ended else "waiting" if lease.expires is None else "granted",
+        gpu=lease.card,
+        gpu_uuid=(card and card.uuid) or None,
+        memory_bytes=lease.memory,
+        used_bytes=lease.held.get(lease.card, 0),
+        ttl_seconds=lease.ttl,
+        expires_in_seconds=None if lease.expires is None or lease.ended else round(lease.expires - current_time(), 1),
+        note=lease.note,
+    )
+
+
+def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
+    world, gpus, card = supervisor.world, supervisor.gpus, reading.index
+    tenants: list[Tenant] = [*world.units.values(), *world.leases.values()]
+    held = Counter({tenant: tenant.held[card] for tenant in tenants if card in tenant.held})
+    outsiders = []
+    for pid, size in reading.processes.items():
+        if (owner := gpus.owners.get(pid)) is None:
+            outsiders.append(Holding(gpus.latest.holders[pid].name, "outside", size, pid))
+        elif card not in owner.held:  # on its way out, and so no longer on the ledger
+            held[owner] += size
+    holders = [
+        Holding(tenant.name, "unit", size) if isinstance(tenant, Unit) else Holding(str(tenant), "lease", size)
+        for tenant, size in held.items()
+    ]
+    return GpuStatus(
+        card,
+        reading.uuid,
+        reading.name,
+        reading.total,
+        reading.free,
+        reading.utilisation,
+        reading.temperature,
+        reading.power_watts,
+        reading.throttled,
+        holders + outsiders,
+    )
+
+
+def status(supervisor: Supervisor) -> Status:
+    return Status(
+        [unit_status(supervisor, unit) for unit in supervisor.world.units.values()],
+        [gpu_status(supervisor, reading) for reading in supervisor.gpus.latest.readings],
+        [lease_status(supervisor, lease) for lease in supervisor.world.leases.values()],
+    )
