@@ -1,0 +1,154 @@
+"""Who gets in: keys, and a guard against web pages that use the owner's browser."""
+
+import base64
+import hmac
+import json
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from supervisor.config.reader import is_loopback, split_address
+from supervisor.core.spec import Config, ServerSpec
+from supervisor.gateway.errors import ApiError
+
+H = TypeVar("H")
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
+_FLAGS = {"allowed_origins": "--allow-origin", "allowed_hosts": "--allow-host"}
+_EXPOSED = "X-Supervisor-Unit, X-Supervisor-Profile, Retry-After"
+
+
+class Level(IntEnum):
+    PUBLIC = 0
+    INFERENCE = 1
+    CONTROL = 2
+
+
+def needs(level: Level) -> Callable[[H], H]:
+    """Marks a handler. One without a mark is a control route."""
+
+    def mark(handler: H) -> H:
+        vars(handler)["level"] = level
+        return handler
+
+    return mark
+
+
+def no_links(handler: H) -> H:
+    """Marks a GET that changes something, so that another site may not even link to it."""
+    vars(handler)["is_page"] = False
+    return handler
+
+
+class Door:
+    def __init__(self, config: Callable[[], Config], listen: str) -> None:
+        self._config = config
+        self._loopback = is_loopback(split_address(listen)[0])
+
+    @web.middleware
+    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        match = request.match_info
+        required = Level.INFERENCE if match.http_exception else getattr(match.handler, "level", Level.CONTROL)
+        if required is Level.PUBLIC or isinstance(request.get_extra_info("sockname"), str):
+            return await handler(request)
+        config = self._config()
+        server = config.server
+        if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
+            _refuse_foreign_page(request, server)
+            return _preflight(request)
+
+        keys, is_ambient = _presented_keys(request)
+        granted = _level_of(keys, server)
+        if (server.api_keys or server.admin_keys) and granted < required:
+            raise _key_error(granted)
+        if required is Level.CONTROL and config.stands_in_for and not self._loopback:
+            raise ApiError(403, "forbidden", "control is on the Unix socket only; use supervisorctl on that machine")
+        if not granted or is_ambient:
+            _refuse_foreign_page(request, server)
+        if not granted and self._loopback:
+            _refuse_foreign_host(request, server)
+        return await handler(request)
+
+    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        origin = request.headers.get("Origin")
+        if origin and _is_welcome(origin, request, self._config().server):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED
+            response.headers.add("Vary", "Origin")
+
+
+def _presented_keys(request: web.Request) -> tuple[list[bytes], bool]:
+    """The keys that came, and whether a browser may have added one unasked, as it does with Basic."""
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    is_basic = scheme.lower() == "basic"
+    keys = [text.strip().encode(errors="surrogateescape") for text in (value, request.headers.get("x-api-key", ""))]
+    if is_basic:
+        try:
+            keys[0] = base64.b64decode(keys[0]).partition(b":")[2]
+        except ValueError:
+            del keys[0]
+    return keys, is_basic
+
+
+def _level_of(presented: list[bytes], server: ServerSpec) -> Level:
+    def among(keys: Sequence[str]) -> bool:
+        return sum(hmac.compare_digest(offer, key.encode()) for offer in presented for key in keys) > 0
+
+    return Level.CONTROL if among(server.admin_keys) else Level.INFERENCE if among(server.api_keys) else Level.PUBLIC
+
+
+def _key_error(granted: Level) -> ApiError:
+    if granted:
+        return ApiError(403, "admin_key_needed", "this key is for inference only; use one of [server] admin_keys")
+    challenge = {"WWW-Authenticate": 'Basic realm="llama-supervisor"'}
+    return ApiError(401, "invalid_api_key", "send a valid key, as `Authorization: Bearer KEY`", challenge)
+
+
+def _is_welcome(origin: str, request: web.Request, server: ServerSpec) -> bool:
+    scheme, _, host = origin.lower().partition("://")
+    allowed = {allowed.lower().rstrip("/") for allowed in server.allowed_origins}
+    is_desktop_app = scheme not in ("http", "https", "null")
+    return is_desktop_app or host == request.headers.get("Host", "").lower() or bool({origin.lower(), "*"} & allowed)
+
+
+def _refuse_foreign_page(request: web.Request, server: ServerSpec) -> None:
+    headers = request.headers
+    if origin := headers.get("Origin"):
+        if not _is_welcome(origin, request, server):
+            raise _refusal(f"a web page at {origin}", "allowed_origins", origin)
+    elif not getattr(request.match_info.handler, "is_page", True):
+        # Over plain HTTP beyond loopback, a browser sends no Sec-Fetch-Site.
+        source = "/".join(headers.get("Referer", "").split("/")[:3])
+        is_foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site") or source
+        if is_foreign and not _is_welcome(source or "null", request, server):
+            raise _refusal("a link from another site", "allowed_origins", source or "*")
+    elif headers.get("Sec-Fetch-Site") == "cross-site":
+        is_link = request.method == "GET" and headers.get("Sec-Fetch-Dest", "document") == "document"
+        if not (is_link and headers.get("Sec-Fetch-Mode") == "navigate") and "*" not in server.allowed_origins:
+            raise _refusal("a page on another site", "allowed_origins", "*")
+
+
+def _refuse_foreign_host(request: web.Request, server: ServerSpec) -> None:
+    """A page can point its own name at 127.0.0.1, and is then of the same origin as the daemon."""
+    given = request.headers.get("Host", "localhost").lower()
+    host = given[1:].partition("]")[0] if given.startswith("[") else given.partition(":")[0].rstrip(".")
+    allowed = {name.lower() for name in server.allowed_hosts}
+    is_local = is_loopback(host) or host.endswith(".localhost") or host in ("0.0.0.0", *_CONTAINER_HOSTS)
+    if not (is_local or {host, given, "*"} & allowed):
+        raise _refusal(f"a request for the host {host}", "allowed_hosts", host)
+
+
+def _refusal(who: str, key: str, value: str) -> ApiError:
+    remedy = f"add to [server]: {key} = [{json.dumps(value)}], or start the daemon with {_FLAGS[key]}"
+    return ApiError(403, "foreign_page", f"refused {who}; to allow it, {remedy}")
+
+
+def _preflight(request: web.Request) -> web.Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE, OPTIONS",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=headers)

@@ -1,0 +1,69 @@
+"""Failures, in the shape that the caller's SDK understands."""
+
+import html
+import math
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from supervisor.core.world import Refusal
+from supervisor.runtime.ticket import RefusedError
+
+_STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409}
+_TYPE_OF_STATUS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+_WAITING_PAGE = """<!doctype html>
+<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
+<title>Not available</title>
+<body style="font: 1.1rem system-ui; max-width: 40rem; margin: 4rem auto; padding: 1rem">
+<h1>Not available now</h1>
+<p>{}</p>
+"""
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message, self.headers = status, code, message, headers or {}
+
+    @classmethod
+    def refused(cls, refusal: Refusal) -> "ApiError":
+        retry = {"Retry-After": str(max(math.ceil(refusal.retry_after), 1))}
+        return cls(_STATUS_OF_REFUSAL.get(refusal.code, 503), str(refusal.code), refusal.message, retry)
+
+    def body(self, path: str) -> dict[str, object]:
+        anthropic = "/v1/messages" in path
+        general = "invalid_request_error" if self.status < 500 else "api_error" if anthropic else "server_error"
+        # A message may quote a header or a path, which need not be UTF-8.
+        message = self.message.encode(errors="replace").decode()
+        error = {"message": message, "type": _TYPE_OF_STATUS.get(self.status, general), "code": self.code}
+        return {"type": "error", "error": error} if anthropic else {"error": error}
+
+
+def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(content), status=status, headers=headers, content_type="application/json"
+    )
+
+
+@web.middleware
+async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as raised:
+        error = raised
+    except RefusedError as refused:
+        error = ApiError.refused(refused.refusal)
+    except web.HTTPClientError as unrouted:
+        allow = {name: value for name, value in unrouted.headers.items() if name == "Allow"}
+        message = f"{request.method} {request.path}: {unrouted.reason}; /openapi.json lists the routes"
+        error = ApiError(unrouted.status, unrouted.reason.lower().replace(" ", "_"), message, allow)
+    if error.status == 503 and request.headers.get("Accept", "").startswith("text/html"):
+        page = _WAITING_PAGE.format(html.escape(error.message)).encode(errors="replace")
+        return web.Response(body=page, status=503, headers=error.headers, content_type="text/html", charset="utf-8")
+    return json_response(error.body(request.path), error.status, error.headers)

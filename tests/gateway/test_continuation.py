@@ -1,0 +1,140 @@
+"""Answers that go on after the server's death."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import tools
+from tests.support.daemon import Daemon, Reply, llama, standin, wait_for
+from tests.support.standins.llama import text_of
+
+CHAT = "/v1/chat/completions"
+every_route = pytest.mark.parametrize("route", [CHAT, "/v1/completions", "/completion"])
+COUNT = "Count on: 1, 2, 3, 4, 5, 6, 7,"
+THINKING_TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}
+{{ message.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+<think>{% endif %}"""
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    units = {"m": {"command": llama("-np 1 -c 512", tools.smol_model()), "stall": "2s"}}
+    daemon = Daemon(tmp_path_factory.mktemp("real")).configure(units)
+    yield daemon.start()
+    daemon.close()
+    assert "Traceback" not in daemon.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def cut(real, tmp_path_factory):
+    """Gets an answer of the real server that is cut after so many pieces of text."""
+    units = {"m": standin("llama", "--front", f"{real.url}/upstream/m")}
+    daemon = Daemon(tmp_path_factory.mktemp("front")).configure(units).start()
+
+    def answer(route, body, seam):
+        (daemon.folder / "cut").write_text(str(seam))
+        daemon.act("m", "reset")
+        reply = daemon.post(route, body)
+        daemon.until("m", in_flight=0)
+        assert daemon.events("request")[-1]["replays"] == 1, reply.body
+        return reply
+
+    yield answer
+    daemon.close()
+    assert "Traceback" not in daemon.log.read_text()
+
+
+def ask(route, prompt=COUNT, **fields):
+    question = {"messages": [{"role": "user", "content": prompt}]} if route == CHAT else {"prompt": prompt}
+    options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0, "max_tokens": 12}
+    return {"model": "m"} | question | options | fields
+
+
+def pieces(reply):
+    return [text for event in reply.events if (text := text_of(event))]
+
+
+def summary(reply):
+    """All that a seam must not change."""
+    events, last = reply.events, reply.events[-1]
+    assert "error" not in last
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    usage = last.get("usage", {})
+    return {
+        "text": "".join(pieces(reply)),
+        "ids": len({event.get("id") for event in events}),
+        "roles": sum("role" in choice.get("delta", ()) for choice in choices),
+        "endings": [choice["finish_reason"] for choice in choices if choice["finish_reason"]] or last["stop_type"],
+        "prompt": usage.get("prompt_tokens") or last["tokens_evaluated"],
+        "answer": usage.get("completion_tokens") or last["tokens_predicted"],
+        "timed": last["timings"]["predicted_n"],
+        "done": reply.body.count(b"[DONE]"),
+    }
+
+
+@every_route
+@pytest.mark.parametrize("seam", [4, 12], ids=["early", "at the last token"])
+def test_a_seam_changes_nothing(real, cut, route, seam):
+    body = ask(route, ignore_eos=True)
+    assert summary(cut(route, body, seam)) == summary(real.post(route, body))
+
+
+@every_route
+def test_a_seam_in_white_space(real, cut, route):
+    body = ask(route, "Write a list:\n1. one\n2. two\n3. three\n4.", max_tokens=16)
+    whole = real.post(route, body)
+    seam = next(n for n, piece in enumerate(pieces(whole), 1) if n > 1 and piece.isspace())
+    assert summary(cut(route, body, seam)) == summary(whole)
+
+
+@every_route
+def test_a_seam_between_characters_of_several_tokens(real, cut, route):
+    body = ask(route, "Repeat this: 猫犬猫犬猫犬猫犬猫犬猫犬猫犬", max_tokens=18)
+    if route == CHAT:
+        body["messages"].append({"role": "assistant", "content": "猫犬猫犬猫犬"})
+    whole = real.post(route, body)
+    assert not "".join(pieces(whole)[:2]).isascii()
+    assert summary(cut(route, body, 2)) == summary(whole)
+
+
+@every_route
+def test_a_stop_string_across_the_seam(real, cut, route):
+    free = pieces(real.post(route, ask(route)))
+    body = ask(route, stop=["".join(free[5:9])])
+    whole = real.post(route, body)
+    assert summary(whole)["endings"] in (["stop"], "word")
+    assert summary(cut(route, body, len(pieces(whole)))) == summary(whole)
+
+
+def test_a_seam_after_the_reasoning_has_ended(serve, tmp_path):
+    (template := tmp_path / "thinking.jinja").write_text(THINKING_TEMPLATE)
+    flags = f"-np 1 -c 512 --chat-template-file {template} --reasoning-budget 4"
+    daemon, body = serve({"m": llama(flags, tools.smol_model())}), ask(CHAT, max_tokens=60, ignore_eos=True)
+    whole, pid = daemon.post(CHAT, body), daemon.unit("m")["pid"]
+    with daemon.open("POST", CHAT, body) as reply:
+        beginning = b""
+        while b'"content":"' not in beginning:
+            beginning += reply.readline()
+        os.kill(pid, signal.SIGKILL)
+        mended = Reply(reply.status, reply.headers, beginning + reply.read())
+    assert wait_for(lambda: daemon.events("request")[1:])[0]["replays"] == 1
+    assert mended.body.count(b"reasoning_content") == whole.body.count(b"reasoning_content") > 0
+    assert summary(mended) == summary(whole)
+
+
+@pytest.mark.parametrize(
+    ("route", "how"), [(CHAT, signal.SIGKILL), ("/v1/completions", signal.SIGKILL), ("/completion", signal.SIGSTOP)]
+)
+def test_the_whole_answer_arrives_when_the_server_is_killed_or_frozen(real, route, how):
+    body = ask(route, max_tokens=24, ignore_eos=True)
+    real.act("m", "reset")
+    whole = real.post(route, body)
+    pid = real.unit("m")["pid"]
+    with real.open("POST", route, body) as reply:
+        beginning = b"".join(reply.readline() for _ in range(6))
+        os.kill(pid, how)
+        assert summary(Reply(reply.status, reply.headers, beginning + reply.read())) == summary(whole)
+    assert real.unit("m")["pid"] != pid

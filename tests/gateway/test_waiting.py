@@ -1,0 +1,91 @@
+"""Streams in which one end has nothing to say, or does not listen."""
+
+import http.client
+import subprocess
+from contextlib import contextmanager
+
+import openai
+import psutil
+import pytest
+
+from tests.support import tools
+from tests.support.daemon import chat_body, free_port, llama, standin, wait_for
+
+NGINX = """
+user root root; # ignored for anyone else; the default group is not on every system
+daemon off; master_process off; pid nginx.pid; events {{}}
+http {{
+    access_log off;
+    client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
+    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; proxy_read_timeout 1s; }} }}
+}}
+"""
+EAGER = {"keep_alive": "0.2s"}
+
+
+@contextmanager
+def through_nginx(daemon):
+    port, config = free_port(), daemon.folder / "nginx.conf"
+    config.write_text(NGINX.format(port=port, url=daemon.url))
+    with subprocess.Popen([tools.nginx(), "-p", daemon.folder, "-c", config, "-e", "stderr"]) as nginx:
+        try:
+            wait_for(psutil.Process(nginx.pid).net_connections)
+            with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client:
+                yield client
+        finally:
+            nginx.kill()
+
+
+def late(command):
+    return f"""sh -c 'sleep 1.5; exec "$@"' sh {command}"""
+
+
+def slow_load(flags=""):
+    return late(llama(f"{flags} --port ${{PORT}}"))
+
+
+def test_comments_keep_nginx_waiting_through_a_load_and_a_prefill(serve):
+    daemon = serve({"m": late(llama("--port ${PORT}", tools.smol_model()))}, server=EAGER)
+    with through_nginx(daemon) as gpt:
+        chunks = list(gpt.chat.completions.create(**chat_body("m", "word " * 400), stream=True))
+    assert chunks[-1].choices[0].finish_reason in ("length", "stop")
+
+
+def test_without_comments_nginx_gives_up(serve):
+    daemon = serve({"m": slow_load()}, server={"keep_alive": "never"})
+    with through_nginx(daemon) as gpt, pytest.raises(openai.InternalServerError, match="504"):
+        gpt.chat.completions.create(**chat_body("m"), stream=True)
+
+
+@pytest.mark.parametrize(("flags", "cause"), [("--nonsense", "invalid argument"), ("-c 256", "exceeds the available")])
+def test_a_failure_after_a_comment_is_an_error_event(serve, flags, cause):
+    with through_nginx(serve({"m": slow_load(flags)}, server=EAGER)) as gpt:
+        stream = gpt.chat.completions.create(**chat_body("m", "cat " * 600), stream=True)
+        with pytest.raises(openai.APIError, match=cause):
+            list(stream)
+
+
+def test_streamed_audio_gets_no_comments(serve):
+    unit = {"command": late(standin("generic", "voice")), "kind": "generic", "health": "/ready"}
+    reply = serve({"m": unit}, server=EAGER).post("/v1/audio/speech", {"model": "m", "input": "a", "stream": True})
+    assert (reply.status, reply.headers["Content-Type"]) == (200, "audio/wav")
+
+
+def test_a_client_that_stops_reading_is_dropped_and_is_no_stall(serve):
+    daemon = serve({"m": {"command": llama(), "stall": "1s"}}, server={"queue_timeout": "3s"})
+    daemon.act("m", "start")
+    body = chat_body("m", stream=True, max_tokens=1500, ignore_eos=True, n_probs=100)
+    with daemon.open("POST", "/v1/chat/completions", body) as reply:
+        assert wait_for(lambda: daemon.events("request"))[0]["status"] == 499
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            reply.read()
+    assert daemon.unit("m")["in_flight"] == 0
+    assert not daemon.events("crash")
+
+
+def test_a_dropped_connection_is_tried_once_more_and_is_no_crash(serve):
+    daemon = serve({"m": standin("llama")})
+    assert daemon.chat("m", "hang up").status == 200
+    assert daemon.chat("m", "always hang up").status == 502
+    assert not daemon.events("crash")
+    assert [event["replays"] for event in daemon.events("request")] == [0, 0]
