@@ -1,0 +1,1 @@
+"""The history of requests, events and GPU samples, and what can be learned from it."""

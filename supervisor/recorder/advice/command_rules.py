@@ -1,0 +1,152 @@
+"""Rules that need only the command and the machine."""
+
+import re
+from difflib import get_close_matches
+
+from supervisor.core.quantities import format_size
+from supervisor.engines.flags import OFF
+from supervisor.engines.llama import flags as f
+from supervisor.recorder.advice.facts import Advice, Facts
+
+BYTES_PER_LOGIT = 4
+MYTHS = {
+    "--max-tokens": "-n",
+    "--stop": "-r, or the request field stop",
+    "--llama-fit-dry-run": "the program llama-fit-params",
+    "--kv-cache-dtype": "-ctk and -ctv",
+}
+MYTHICAL_VARIABLES = {"LLAMA_SET_ROPE": "--rope-scaling and --rope-scale"}
+MYTHICAL_CACHE_TYPES = ("turbo3", "iso3")
+SUCCESSORS = {
+    **dict.fromkeys(("--draft", "--draft-n", "--draft-max"), "--spec-draft-n-max"),
+    **dict.fromkeys(("--draft-min", "--draft-n-min"), "--spec-draft-n-min"),
+}
+
+
+def too_many_threads(facts: Facts) -> Advice | None:
+    asked = {flag.name: facts.flags.number(flag) or 0 for flag in (f.THREADS, f.THREADS_BATCH)}
+    if not facts.cores or not (over := [name for name, threads in asked.items() if threads > facts.cores]):
+        return None
+    return Advice(
+        "There are more threads than physical cores, so they wait for each other.",
+        f"{' '.join(f'{name} {asked[name]}' for name in over)} on {facts.cores} physical cores",
+        f"Set {' '.join(f'{name} {facts.cores}' for name in over)}, or fewer.",
+    )
+
+
+def large_ubatch(facts: Facts) -> Advice | None:
+    ubatch, model = facts.traits.ubatch or 0, facts.model
+    if ubatch <= f.DEFAULT_UBATCH or not facts.cards or not model.layers or _moves_tensors(facts):
+        return None
+    weights = model.size * (model.layers - _layers_left_out(facts)) // model.layers
+    room = max(sum(card.total for card in facts.cards) - weights, 0)
+    buffer = ubatch * model.vocabulary * BYTES_PER_LOGIT
+    if buffer <= room / 2:
+        return None
+    return Advice(
+        "The micro-batch's compute buffer leaves too little GPU memory for the context.",
+        f"-ub {ubatch} needs about {format_size(buffer)}, and the weights leave {format_size(room)}",
+        f"Set -ub {f.DEFAULT_UBATCH}.",
+    )
+
+
+def first_layers_experts(facts: Facts) -> Advice | None:
+    moved, layers = facts.flags.number(f.N_CPU_MOE) or 0, facts.model.layers
+    if moved <= 0 or 0 < layers <= moved or not (facts.cards and facts.model.has_experts):
+        return None
+    last = "|".join(map(str, range(layers - moved, layers)[-256:])) or f"<the last {moved} layers>"
+    return Advice(
+        "--n-cpu-moe moves the experts of the first layers to the CPU; moving the last ones can be quicker.",
+        f"--n-cpu-moe {moved}" + (f" of {layers} layers" if layers else ""),
+        rf"Try -ot 'blk\.({last})\.ffn_.*_exps=CPU' in place of --n-cpu-moe, and compare with `report --by flags`.",
+    )
+
+
+def flash_attention_off(facts: Facts) -> Advice | None:
+    setting, build = facts.flags.value(f.FLASH_ATTENTION), facts.build
+    message = "Flash attention is off, so long prompts take more time and memory."
+    if setting in OFF:
+        return Advice(message, f"-fa is {setting}", "Set -fa auto.")
+    if warning := facts.load_warning("flash_attention_off"):
+        return Advice(message, warning, "Give -ctk and -ctv the same type, or choose another device with -dev.")
+    if setting is None and facts.cards and build and "-fa" in build.flags - build.flags_with_values:
+        return Advice(message, "this build leaves it off unless asked", "Add -fa.")
+    return None
+
+
+def i_quant_on_cpu(facts: Facts) -> Advice | None:
+    reasons = (
+        _layers_left_out(facts) and f"-ngl leaves out {_layers_left_out(facts)} layers",
+        _moves_tensors(facts) and "the command moves tensors to the CPU",
+        facts.load_warning("cpu_fallback"),
+        not facts.flags.has(f.NO_KV_OFFLOAD) and facts.load_warning("cpu_offload"),
+        not facts.cards and "it has no GPU",
+    )
+    if not facts.model.i_quant or not (reason := next(filter(None, reasons), None)):
+        return None
+    return Advice(
+        "I-quants are slow to unpack on a CPU.",
+        f"the model is {facts.model.i_quant}, and {reason}",
+        "Point -m at a K-quant of about the same size, such as Q2_K or Q3_K_M, or fit it all on a GPU with -ngl.",
+    )
+
+
+def row_split_on_mixed_cards(facts: Facts) -> Advice | None:
+    cards = facts.cards
+    if devices := facts.flags.value(f.DEVICE):
+        named = re.findall(r"\d+", devices)
+        cards = [card for place, card in enumerate(cards) if str(place) in named]
+    kinds = sorted({f"{card.name} ({format_size(card.total)})" for card in cards})
+    if facts.flags.value(f.SPLIT_MODE) != "row" or len(kinds) < 2:
+        return None
+    return Advice(
+        "Split by rows, every layer waits for the slowest card.", f"-sm row on {', '.join(kinds)}", "Set -sm layer."
+    )
+
+
+def rejected_flags(facts: Facts) -> Advice | None:
+    if not (build := facts.build):
+        return None
+    fixes = {name: _replacement(name, build.flags) for name in build.rejected(facts.flags.args) if name not in MYTHS}
+    value = facts.flags.value(f.FLASH_ATTENTION)
+    if "-fa" in build.flags_with_values and value is not None and value != "-1" and value[:1] in ("", "-"):
+        fixes["-fa without a value"] = "Write -fa on."
+    if not fixes:
+        return None
+    return Advice(
+        "This build of llama-server will not start with these flags.", ", ".join(fixes), " ".join(fixes.values())
+    )
+
+
+def mythical_flags(facts: Facts) -> Advice | None:
+    rejected = facts.build.rejected(facts.flags.args) if facts.build else facts.flags.args
+    real = {name: MYTHS[name] for name in rejected if name in MYTHS}
+    real |= {name: instead for name, instead in MYTHICAL_VARIABLES.items() if name in facts.flags.env}
+    for flag in (f.CACHE_TYPE_K, f.CACHE_TYPE_V):
+        if (kind := facts.flags.value(flag)) in MYTHICAL_CACHE_TYPES:
+            real[f"{flag.name} {kind}"] = f"{flag.name} q8_0"
+    if not real:
+        return None
+    return Advice(
+        "These settings go round in guides, but llama.cpp does not have them.",
+        ", ".join(real),
+        " ".join(f"In place of {name}, use {instead}." for name, instead in real.items()),
+    )
+
+
+def _replacement(name: str, known: frozenset[str]) -> str:
+    if name.endswith("=") and name[:-1] in known:
+        return f"Write {name[:-1]} and its value with a space between."
+    meant = [SUCCESSORS[name]] if SUCCESSORS.get(name) in known else get_close_matches(name, known, 1, 0.8)
+    return f"In place of {name}, try {meant[0]}." if meant else f"Remove {name}."
+
+
+def _layers_left_out(facts: Facts) -> int:
+    on_gpu = facts.flags.number(f.GPU_LAYERS)
+    return 0 if on_gpu is None or on_gpu < 0 else max(facts.model.layers - on_gpu, 0)
+
+
+def _moves_tensors(facts: Facts) -> bool:
+    flags = facts.flags
+    moves_experts = facts.model.has_experts and (flags.has(f.CPU_MOE) or bool(flags.number(f.N_CPU_MOE)))
+    return moves_experts or any("=CPU" in rule for rule in flags.values(f.OVERRIDE_TENSOR))

@@ -1,0 +1,88 @@
+"""Collects the facts, off the event loop and without waking a unit, and has them judged."""
+
+import math
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import psutil
+from anyio import to_thread
+
+from supervisor.core.events import StateEvent, WarningEvent
+from supervisor.core.ledger import Reading
+from supervisor.core.spec import UnitSpec
+from supervisor.core.world import Unit
+from supervisor.engines.llama.build import Build
+from supervisor.engines.llama.engine import LlamaEngine
+from supervisor.engines.llama.flags import LlamaFlags
+from supervisor.host.gpu.sensor import Sensor
+from supervisor.recorder.advice.facts import Facts
+from supervisor.recorder.advice.history import History, read_history
+from supervisor.recorder.advice.model import model_of
+from supervisor.recorder.advice.rules import Finding, judge
+
+
+async def examine_commands(specs: Iterable[UnitSpec]) -> list[Finding]:
+    cards = (await Sensor().sample()).readings
+    return judge({spec.name: await _command_facts(spec, cards) for spec in specs if spec.kind == "llama"})
+
+
+async def examine(units: Iterable[Unit], cards: Sequence[Reading], path: Path, period: float) -> list[Finding]:
+    """`path` is the history, of which the last `period` seconds count."""
+    llamas = [unit.successor or unit for unit in units if unit.spec.kind == "llama"]
+    subjects = {unit.name: await _command_facts(unit.spec, cards) for unit in llamas}
+    have_run = {unit.name for unit in llamas if _has_run(unit)}
+    return await to_thread.run_sync(_judge_with_history, subjects, have_run, path, time.time() - period)
+
+
+def _has_run(unit: Unit) -> bool:
+    """Under today's command: a change to it wipes both what was observed and what was learned."""
+    return bool(unit.observed.served_context or unit.learned.served_context or unit.learned.footprints)
+
+
+async def _command_facts(spec: UnitSpec, cards: Sequence[Reading]) -> Facts:
+    engine, build = LlamaEngine(spec), None
+    if engine.launcher:
+        with suppress(OSError):
+            build = await engine.build()
+    return await to_thread.run_sync(_read_files, engine, build if build and build.flags else None, cards)
+
+
+def _read_files(engine: LlamaEngine, build: Build | None, cards: Sequence[Reading]) -> Facts:
+    facts = Facts(
+        cores=psutil.cpu_count(logical=False),
+        cards=[card for card in cards if engine.may_use_card(card.index, card.uuid)],
+        version=(engine.flags_fingerprint(), engine.build_fingerprint()),
+    )
+    if not engine.launcher:  # the words of a script or a container are not the server's
+        return replace(facts, flags=LlamaFlags([], engine.env))
+    return replace(facts, flags=engine.flags, build=build, model=model_of(engine))
+
+
+def _judge_with_history(subjects: dict[str, Facts], have_run: set[str], path: Path, since: float) -> list[Finding]:
+    history, problems = History(), []
+    try:
+        history = read_history(path, subjects, since) if path.exists() else history
+    except (sqlite3.Error, msgspec.MsgspecError) as error:
+        message = "The history cannot be read, so only the commands were examined."
+        fix = f"Close whatever holds {path.name}, or move the file aside if it is damaged."
+        problems.append(Finding("history_unreadable", None, "info", message, str(error), fix))
+    units = {name: _with_history(facts, name, history, since, name in have_run) for name, facts in subjects.items()}
+    return judge({None: Facts(samples=history.samples)} | units) + problems
+
+
+def _with_history(facts: Facts, unit: str, history: History, since: float, has_run: bool) -> Facts:
+    events = [event for event in history.events if event.unit == unit]
+    starts = [event.time for event in events if isinstance(event, StateEvent) and event.state == "starting"]
+    started = starts[-1] if starts and has_run else math.inf
+    return replace(
+        facts,
+        all_requests=history.requests.get(unit, []),
+        events=[event for event in events if event.time >= since],
+        load_warnings=[event for event in events if isinstance(event, WarningEvent) and event.time >= started],
+        samples=[sample for sample in history.samples if sample.time >= started and unit in sample.holders],
+    )

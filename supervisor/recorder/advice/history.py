@@ -1,0 +1,63 @@
+"""The newest rows of recorder.sqlite, as the rules want them."""
+
+import sqlite3
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
+from supervisor.recorder.advice.facts import GpuSample
+from supervisor.recorder.schema import reading
+
+MOST_ROWS = 3000
+ROWS_SEARCHED = 100_000
+"""For one unit's requests, among those of all units."""
+
+_REQUESTS = f"""
+    SELECT * FROM (SELECT * FROM requests WHERE start_time >= ? ORDER BY start_time DESC LIMIT {ROWS_SEARCHED})
+    WHERE unit = ? AND flags IS NOT NULL LIMIT {MOST_ROWS}"""
+_EVENTS = f"SELECT time, unit, data FROM events WHERE type = ? ORDER BY time DESC LIMIT {MOST_ROWS}"
+_SAMPLES = f"SELECT * FROM gpu_samples WHERE time >= ? AND total_bytes > 0 ORDER BY time DESC LIMIT {MOST_ROWS}"
+
+
+@dataclass(frozen=True)
+class History:
+    """Oldest first."""
+
+    requests: dict[str, list[RequestEvent]] = field(default_factory=dict)
+    events: list[StateEvent | WarningEvent] = field(default_factory=list)
+    """Also from before `since`: a unit that has run for weeks still runs as it was loaded."""
+    samples: list[GpuSample] = field(default_factory=list)
+
+
+def read_history(path: Path, units: Iterable[str], since: float) -> History:
+    """Raises sqlite3.Error, or msgspec's errors for rows that were changed by hand."""
+    with reading(path) as database:
+        database.row_factory = sqlite3.Row
+
+        def rows(query: str, *values: object) -> list[dict[str, Any]]:
+            found = database.execute(query, values).fetchall()
+            return [{key: value for key, value in dict(row).items() if value is not None} for row in reversed(found)]
+
+        events = [_event(row, kind) for kind in ("state", "warning") for row in rows(_EVENTS, kind)]
+        return History(
+            {unit: msgspec.convert(rows(_REQUESTS, since, unit), list[RequestEvent], strict=False) for unit in units},
+            sorted(events, key=lambda event: event.time),
+            [_sample(row) for row in rows(_SAMPLES, since)],
+        )
+
+
+def _event(row: dict[str, Any], kind: str) -> StateEvent | WarningEvent:
+    fields = msgspec.json.decode(row["data"], type=dict) | row | {"type": kind}
+    event: StateEvent | WarningEvent = msgspec.convert(fields, StateEvent | WarningEvent)
+    return event
+
+
+def _sample(row: dict[str, Any]) -> GpuSample:
+    holders = [
+        holder.get("name", "") for holder in msgspec.json.decode(row.get("holders", "[]"), type=list[dict[str, Any]])
+    ]
+    return msgspec.convert(row | {"holders": holders, "throttled": row.get("throttled", "").split(",")}, GpuSample)

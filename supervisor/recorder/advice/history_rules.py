@@ -1,0 +1,218 @@
+"""Rules that read what has happened. Each wants enough cases that one odd request cannot set it off."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+
+from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
+from supervisor.core.quantities import MIB, format_duration, format_size
+from supervisor.engines.llama import flags as f
+from supervisor.recorder.advice.facts import Advice, Facts
+
+A_FEW, SEVERAL, MANY = 3, 5, 20
+AMPLE_FREE = 768 * MIB
+"""--fit leaves 1 GiB by default, which is under 5% of a large card and is no fault."""
+PROMPT_WORTH_CACHING = 256
+SIDE_REQUESTS = 4
+"""How many may come between two turns: chat apps also ask for titles, tags and suggestions."""
+TELLING_ANSWER = 16
+THRASH_EVICTIONS, THRASH_WINDOW = 6, 3600.0
+CUT_SHORT = ("length", "max_tokens", "deadline", "loop")
+
+
+def cpu_offload(facts: Facts) -> Advice | None:
+    warning = facts.load_warning("cpu_offload")
+    if not warning or (facts.flags.has(f.NO_KV_OFFLOAD) and "KV cache" in warning):
+        return None
+    return Advice(
+        "Part of the model is quietly on the CPU, which slows every token.",
+        warning,
+        "Lower -c, shrink the cache with -ctk q8_0 -ctv q8_0, or lower --fit-target.",
+    )
+
+
+def cpu_fallback(facts: Facts) -> Advice | None:
+    if facts.traits.gpus == () or not (warning := facts.load_warning("cpu_fallback")):
+        return None
+    return Advice(
+        "The whole model is on the CPU, although the command asks for a GPU.",
+        warning,
+        "Check the driver and the build with `llama-server --list-devices`, or set -ngl 0 if this is meant.",
+    )
+
+
+def vram_nearly_full(facts: Facts) -> Advice | None:
+    full = [sample for sample in facts.samples if sample.free_bytes < min(sample.total_bytes * 0.05, AMPLE_FREE)]
+    if not _common(len(full), len(facts.samples), 0.25):
+        return None
+    worst = min(full, key=lambda sample: sample.free_bytes)
+    return Advice(
+        "GPU memory is over 95% full, so a long prompt may crash the server.",
+        f"{len(full)} of {len(facts.samples)} readings; at worst GPU {worst.gpu} had {format_size(worst.free_bytes)}"
+        f" of {format_size(worst.total_bytes)} free",
+        "Lower -c or -ub, or raise --fit-target.",
+    )
+
+
+def kv_cache_full(facts: Facts) -> Advice | None:
+    times = sum(
+        isinstance(event, WarningEvent) and event.code == "kv_cache_full" for event in facts.events_since_change
+    )
+    if not times:
+        return None
+    return Advice(
+        "Requests that run together fill the KV cache, so the server halves its batch and may fail them all.",
+        f"times that the cache filled up: {times}",
+        "Raise -c, or run fewer at once with -np.",
+    )
+
+
+def prompt_cache_missed(facts: Facts) -> Advice | None:
+    turns = list(_successive_turns(facts.requests))
+    missed = sum((after.cached_tokens or 0) < (before.prompt_tokens or 0) / 2 for before, after in turns)
+    if missed < SEVERAL or not _common(missed, len(turns), 0.8):
+        return None
+    return Advice(
+        "Conversations are read again from the start, turn after turn.",
+        f"{missed} of {len(turns)} follow-up turns reused under half of the previous prompt",
+        "Keep the start of the prompt the same (no clock in the system prompt), remove --no-cache-prompt, and try"
+        " --cache-reuse 256, or --swa-full for a sliding-window model.",
+    )
+
+
+def context_nearly_full(facts: Facts) -> Advice | None:
+    fix = "Raise -c, or lower -np if that divides it."
+    own = facts.current_requests
+    refused = sum(each.error == "exceed_context_size_error" for each in own)
+    if _common(refused, len(own), 0.05):
+        return Advice("Prompts do not fit the context.", f"{refused} of {len(own)} were refused as too long", fix)
+    used = [((each.prompt_tokens or 0) + (each.completion_tokens or 0), each.context) for each in facts.requests]
+    full = [(tokens, context) for tokens, context in used if context and tokens >= 0.9 * context]
+    if not _common(len(full), len(used), 0.05):
+        return None
+    tokens, context = max(full)
+    return Advice(
+        "Requests come close to the end of the context.",
+        f"{len(full)} of {len(used)} used over 90% of it; the longest had {tokens} of {context} tokens",
+        fix,
+    )
+
+
+def drafts_rarely_accepted(facts: Facts) -> Advice | None:
+    drafting = [each for each in facts.requests if each.draft_tokens and each.draft_accepted is not None]
+    offered = sum(each.draft_tokens or 0 for each in drafting)
+    accepted = sum(each.draft_accepted or 0 for each in drafting)
+    if len(drafting) < SEVERAL or offered < 200 or accepted >= 0.3 * offered:
+        return None
+    return Advice(
+        "Speculation is rarely right, so it probably costs more than it saves.",
+        f"{accepted} of {offered} draft tokens were accepted ({accepted / offered:.0%})",
+        "Lower --spec-draft-n-max (--draft-max on older builds), or remove -md and --spec-type.",
+    )
+
+
+def only_thinking(facts: Facts) -> Advice | None:
+    # Only the latest: the cure may be in `params` or in the client, which no fingerprint covers.
+    latest = facts.requests[-MANY:]
+    spent = [each for each in latest if each.thinking_tokens and each.answer_tokens == 0]
+    cut = sum(each.stop_reason in CUT_SHORT for each in spent)
+    if cut < A_FEW:
+        return None
+    return Advice(
+        "Replies run out while the model is still thinking, so the client gets no answer.",
+        f"{cut} of the last {len(latest)} replies were all thinking",
+        "Set --reasoning-budget below the requests' max_tokens, or raise max_tokens.",
+    )
+
+
+def unused_mmproj(facts: Facts) -> Advice | None:
+    if not facts.flags.has(f.MMPROJ) or len(facts.requests) < MANY or any(r.has_media for r in facts.all_requests):
+        return None
+    return Advice(
+        "The projector takes memory, but no request has used it.",
+        f"none of {len(facts.requests)} requests had an image or audio",
+        "Remove --mmproj, or keep it off the GPU with --no-mmproj-offload.",
+    )
+
+
+def swap_thrash(facts: Facts) -> Advice | None:
+    stops = (
+        event for event in facts.events_since_change if isinstance(event, StateEvent) and event.state == "stopping"
+    )
+    times = [event.time for event in stops if event.why.startswith("making room")]
+    spans = [last - first for first, last in zip(times, times[THRASH_EVICTIONS - 1 :], strict=False)]
+    if not spans or min(spans) > THRASH_WINDOW:
+        return None
+    loading = sum(request.loading_seconds for request in facts.requests)
+    return Advice(
+        "The unit keeps being swapped out and loaded again.",
+        f"evicted {len(times)} times, {THRASH_EVICTIONS} of them within {format_duration(min(spans))};"
+        f" its requests waited {format_duration(loading)} for loads",
+        "Lower -c until the units fit together, or raise [server] max_wait so that each turn lasts longer.",
+    )
+
+
+def speed_drop(facts: Facts) -> Advice | None:
+    if not facts.earlier_requests:
+        return None
+    last = facts.earlier_requests[-1]
+    before = _speeds(each for each in facts.earlier_requests if (each.flags, each.build) == (last.flags, last.build))
+    now = _speeds(facts.requests)
+    comparable = [size for size in now if min(len(now[size]), len(before[size])) >= SEVERAL]
+    if not comparable:
+        return None
+    size = max(comparable, key=lambda size: len(now[size]))
+    old, new = median(before[size]), median(now[size])
+    if new >= 0.8 * old:
+        return None
+    pairs = zip(("flags", "binary"), (last.flags, last.build), facts.version, strict=True)
+    changed = " and ".join(name for name, was, today in pairs if was != today)
+    return Advice(
+        f"Generation has been slower since the {changed} changed.",
+        f"the median fell from {old:.1f} to {new:.1f} tokens a second, on prompts of like length",
+        f"Go back to the previous {changed}; `report --by flags` compares them.",
+    )
+
+
+def thermal_throttling(facts: Facts) -> Advice | None:
+    hot = [sample for sample in facts.samples if "thermal" in sample.throttled]
+    if len(hot) < SEVERAL:
+        return None
+    cards = ", ".join(map(str, sorted({sample.gpu for sample in hot})))
+    peak = max(sample.temperature or 0 for sample in hot)
+    return Advice(
+        "A card slows itself down because it is too hot.",
+        f"GPU {cards} was throttled in {len(hot)} readings" + (f", at up to {peak} °C" if peak else ""),
+        "Improve the airflow, or lower the power limit with `nvidia-smi -pl`.",
+    )
+
+
+def _common(count: int, among: int, share: float) -> bool:
+    return count >= max(A_FEW, share * among)
+
+
+def _successive_turns(requests: Sequence[RequestEvent]) -> Iterator[tuple[RequestEvent, RequestEvent]]:
+    chats = [request for request in requests if request.messages and request.prompt_tokens]
+    for place, after in enumerate(chats):
+        recent = reversed(chats[max(place - SIDE_REQUESTS - 1, 0) : place])
+        if earlier := [before for before in recent if _is_next_turn(before, after)]:
+            yield max(earlier, key=lambda before: before.messages or 0), after
+
+
+def _is_next_turn(before: RequestEvent, after: RequestEvent) -> bool:
+    """The history has no text, so a conversation shows only as a prompt that grows by a few messages."""
+    return (
+        2 <= (after.messages or 0) - (before.messages or 0) <= 4
+        and PROMPT_WORTH_CACHING <= (before.prompt_tokens or 0) < (after.prompt_tokens or 0)
+        and after.cached_tokens is not None
+        and not after.loading_seconds
+    )
+
+
+def _speeds(requests: Iterable[RequestEvent]) -> defaultdict[int, list[float]]:
+    """By the prompt's order of size, since generation slows as the context fills."""
+    speeds = defaultdict(list)
+    for each in requests:
+        if each.generation_seconds and (tokens := each.completion_tokens or 0) >= TELLING_ANSWER:
+            speeds[((each.prompt_tokens or 0) // 2048).bit_length()].append(tokens / each.generation_seconds)
+    return speeds

@@ -1,0 +1,107 @@
+"""The writer's side of recorder.sqlite. Everything here blocks, and raises sqlite3.Error or OSError."""
+
+import sqlite3
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from supervisor.recorder.schema import MIGRATIONS
+
+TIME_COLUMNS = {"requests": "start_time", "events": "time", "gpu_samples": "time"}
+LOCK_PATIENCE = 0.25
+PRUNED_AT_ONCE = 5000
+LOG_SHARE = 1 / 8
+"""Of the size limit, the part that is left for the write-ahead log."""
+
+
+class Row(NamedTuple):
+    table: str
+    values: dict[str, object]
+
+
+def is_corruption(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._log = Path(f"{path}-wal")
+        self._connection: sqlite3.Connection | None = None
+
+    def write(self, rows: Iterable[Row], oldest: float, size: int) -> None:
+        """All of the rows or none. What is from before `oldest`, or does not fit in `size`, is dropped."""
+        if not self._path.exists():
+            self.close()
+        connection = self._connection = self._connection or self._open()
+        self._keep_log_short(connection, size)
+        with connection:
+            for table, values in rows:
+                names, places = ", ".join(values), ", ".join("?" * len(values))
+                connection.execute(f"INSERT INTO {table} ({names}) VALUES ({places})", tuple(values.values()))
+            for table, column in TIME_COLUMNS.items():
+                connection.execute(f"DELETE FROM {table} WHERE {column} < ?", (oldest,))
+            _shrink(connection, size * (1 - LOG_SHARE))
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def set_aside(self) -> Path:
+        """Takes the place of the file that was last set aside, so that a bad disk does not fill up with them."""
+        self.close()
+        aside = self._path.replace(f"{self._path}.corrupt")
+        for suffix in ("-wal", "-shm"):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        return aside
+
+    def _open(self) -> sqlite3.Connection:
+        if not self._path.exists():
+            self._path.touch(mode=0o600)
+        with ExitStack() as on_failure:
+            connection = sqlite3.connect(self._path, LOCK_PATIENCE, check_same_thread=False)
+            on_failure.callback(connection.close)
+            _migrate(connection)
+            on_failure.pop_all()
+        return connection
+
+    def _keep_log_short(self, connection: sqlite3.Connection, size: int) -> None:
+        if self._log.stat().st_size > size * LOG_SHARE:
+            blocked = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            if blocked and self._log.stat().st_size > size:
+                raise sqlite3.OperationalError("another program is keeping a transaction open")
+
+
+def _number(connection: sqlite3.Connection, query: str) -> int:
+    return int(connection.execute(query).fetchone()[0])
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    version = _number(connection, "PRAGMA user_version")
+    if version > len(MIGRATIONS):
+        raise sqlite3.NotSupportedError(
+            f"it has version {version}, from a newer llama-supervisor, and is left as it is"
+        )
+    if not _number(connection, "PRAGMA auto_vacuum"):
+        connection.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
+    connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT")
+    connection.execute("SELECT count(*) FROM sqlite_schema").fetchone()  # the first read creates the log
+
+
+def _shrink(connection: sqlite3.Connection, size: float) -> None:
+    """The longest table gives way, so that a sample every second does not push out the requests."""
+    used = """SELECT (page_count - freelist_count) * page_size
+        FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+    if _number(connection, used) <= size:
+        return
+    counts = {table: _number(connection, f"SELECT count(*) FROM {table}") for table in TIME_COLUMNS}
+    while any(counts.values()) and _number(connection, used) > size:
+        table = max(counts, key=counts.__getitem__)
+        oldest = f"SELECT rowid FROM {table} ORDER BY {TIME_COLUMNS[table]} LIMIT ?"
+        dropped = min(counts[table] // 20 + 1, PRUNED_AT_ONCE)
+        connection.execute(f"DELETE FROM {table} WHERE rowid IN ({oldest})", (dropped,))
+        counts[table] -= dropped

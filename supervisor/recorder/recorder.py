@@ -1,0 +1,182 @@
+"""Writes the history. It only listens, so no trouble with the file can reach a request."""
+
+import json
+import math
+import sqlite3
+import time
+from collections import deque
+
+import anyio
+import msgspec
+from anyio import current_time
+from msgspec.structs import asdict, replace
+
+from supervisor.core.events import Event, PerfEvent, ProgressEvent, RequestEvent
+from supervisor.recorder.database import Database, Row, is_corruption
+from supervisor.recorder.schema import FILE_NAME
+from supervisor.runtime.feed import Signal
+from supervisor.runtime.status import GpuStatus, gpu_status
+from supervisor.runtime.supervisor import Supervisor
+
+BACKLOG = 5000
+BATCH_SECONDS = 0.3
+"""Also the least time that a request waits for the timings in its server's log."""
+RETRY_SECONDS = 2.0
+SAMPLES_APART = 1.0
+UNCHANGED_SAMPLES_APART = 10.0
+
+
+class Recorder:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.path = supervisor.store.folder / FILE_NAME
+        self.opened = anyio.Event()
+        """Set after the first write, which creates or upgrades the file, whether or not it worked."""
+        self._supervisor, self._bus = supervisor, supervisor.bus
+        self._database = Database(self.path)
+        self._unsettled: deque[RequestEvent] = deque(maxlen=BACKLOG)
+        self._timings: deque[PerfEvent] = deque(maxlen=256)
+        self._backlog: deque[Row] = deque(maxlen=BACKLOG)
+        self._arrived = Signal()
+        self._writing = anyio.Lock()
+        self._failing = False
+        for event in self._bus.history.after(0):
+            self._take(event)
+        self._bus.listen(self._take)
+
+    async def keep_recording(self) -> None:
+        """Runs for as long as the daemon does."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_sampling)
+            while True:
+                with anyio.CancelScope(shield=True):
+                    await self._write()
+                self.opened.set()
+                if not (self._backlog or self._unsettled):
+                    await self._arrived.wait()
+                waited = self._bus.history.count
+                await anyio.sleep(RETRY_SECONDS if self._failing else BATCH_SECONDS)
+                self._settle(waited)
+
+    async def close(self) -> None:
+        """Write what is left."""
+        with anyio.CancelScope(shield=True):
+            self._settle(self._bus.history.count)
+            await self._write()
+            async with self._writing:
+                await anyio.to_thread.run_sync(self._database.close)
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, ProgressEvent):
+            return
+        if isinstance(event, PerfEvent):
+            self._timings.append(event)
+        if isinstance(event, RequestEvent):
+            self._unsettled.append(event)
+            self._arrived.fire()
+        else:
+            self._add("events", {"time": event.time, "type": event.type, "unit": event.unit, "data": _json(event)})
+
+    def _add(self, table: str, values: dict[str, object]) -> None:
+        self._backlog.append(Row(table, {name: _storable(value) for name, value in values.items()}))
+        self._arrived.fire()
+
+    def _settle(self, last_id: int) -> None:
+        while self._unsettled and self._unsettled[0].id <= last_id:
+            values = asdict(self._with_timings(self._unsettled.popleft()))
+            del values["id"], values["time"]
+            self._add("requests", values)
+
+    def _with_timings(self, request: RequestEvent) -> RequestEvent:
+        """Some APIs leave the timings out of their replies, but the server logs them all the same."""
+        matches = [perf for perf in self._timings if _is_same_task(request, perf)]
+        if not matches:
+            return request
+        perf = min(matches, key=lambda perf: abs(perf.time - request.end_time))
+        self._timings.remove(perf)
+        logged = {
+            "prefill_seconds": perf.prompt_ms / 1000,
+            "generation_seconds": perf.completion_ms / 1000,
+            "draft_tokens": perf.draft_tokens,
+            "draft_accepted": perf.draft_accepted,
+            "first_token_time": max(request.end_time - perf.completion_ms / 1000, request.start_time),
+        }
+        return replace(request, **{name: value for name, value in logged.items() if getattr(request, name) is None})
+
+    async def _keep_sampling(self) -> None:
+        gpus = self._supervisor.gpus
+        recorded: list[GpuStatus] = []
+        recorded_at, seen = -math.inf, None
+        while True:
+            if gpus.latest is seen:
+                await gpus.sampled.wait()
+            seen, cards = gpus.latest, [gpu_status(self._supervisor, reading) for reading in gpus.latest.readings]
+            if cards != recorded or current_time() - recorded_at >= UNCHANGED_SAMPLES_APART:
+                recorded, recorded_at = cards, current_time()
+                for card in cards:
+                    self._add("gpu_samples", _sample(card))
+                await anyio.sleep(SAMPLES_APART)
+
+    async def _write(self) -> None:
+        async with self._writing:
+            server, batch = self._supervisor.config.server, list(self._backlog)
+            self._backlog.clear()
+            try:
+                aside = await anyio.to_thread.run_sync(
+                    self._write_or_start_afresh, batch, time.time() - server.history_age, server.history_size
+                )
+            except (sqlite3.Error, OSError) as error:
+                self._backlog = deque([*batch, *self._backlog], maxlen=BACKLOG)
+                if not self._failing:
+                    self._bus.warn("history_not_saved", f"{self.path} cannot be written: {error}")
+                self._failing = True
+                return
+            self._failing = False
+            if aside:
+                self._bus.warn("history_unreadable", f"{self.path} is corrupt; it is kept as {aside}")
+
+    def _write_or_start_afresh(self, batch: list[Row], oldest: float, size: int) -> str | None:
+        """Blocks. Returns the new name of a corrupt file."""
+        try:
+            self._database.write(batch, oldest, size)
+        except sqlite3.Error as error:
+            if not is_corruption(error):
+                raise
+            aside = self._database.set_aside()
+            self._database.write(batch, oldest, size)
+            return aside.name
+        return None
+
+
+def _is_same_task(request: RequestEvent, perf: PerfEvent) -> bool:
+    return (
+        perf.unit == request.unit
+        and perf.time >= request.start_time
+        and perf.completion_tokens == request.completion_tokens
+        and perf.prompt_tokens + (request.cached_tokens or 0) == request.prompt_tokens
+    )
+
+
+def _sample(card: GpuStatus) -> dict[str, object]:
+    holders = [{"name": each.name, "kind": each.kind, "memory_bytes": each.memory_bytes} for each in card.holders]
+    return {
+        "time": time.time(),
+        "gpu": card.index,
+        "total_bytes": card.total_bytes,
+        "free_bytes": card.free_bytes,
+        "utilisation": card.utilisation,
+        "temperature": card.temperature,
+        "power_watts": card.power_watts,
+        "throttled": ",".join(card.throttled),
+        "holders": _json(holders),
+    }
+
+
+def _json(content: object) -> str:
+    return json.dumps(msgspec.to_builtins(content), separators=(",", ":"))
+
+
+def _storable(value: object) -> object:
+    """SQLite refuses text that is not Unicode, as a path may be, and numbers beyond 64 bits."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return None if isinstance(value, int) and value.bit_length() > 63 else value

@@ -1,0 +1,168 @@
+"""How fast the requests were, and where their time went.
+
+SQLite does the work on every row, since it lets go of the GIL meanwhile. Python sees only totals and samples.
+"""
+
+import json
+import math
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean, quantiles
+from typing import Any, Literal
+
+from msgspec import Struct
+
+By = Literal["model", "profile", "flags", "mtp"]
+
+SLOWEST = 10
+SAMPLE_SIZE = 20_000
+"""Shared among the groups."""
+SMALLEST_SAMPLE = 200
+
+PHASES = ("queued", "loading", "recovery", "prefill", "generation")
+_KIND = ("model", "unit", "profile", "flags", "mtp_enabled", "stop_reason", "status")
+_SUMMED = (
+    *(f"{phase}_seconds" for phase in PHASES),
+    *(f"{kind}_tokens" for kind in ("prompt", "cached", "completion", "thinking", "answer", "draft")),
+    "draft_accepted",
+)
+_CHOSEN = "start_time >= :start AND (:name IS NULL OR :name IN (unit, model))"
+_KINDS = f"""
+    SELECT {", ".join(_KIND)}, count(*) AS requests, {", ".join(f"total({name}) AS {name}" for name in _SUMMED)}
+    FROM requests INDEXED BY requests_by_kind WHERE {_CHOSEN} GROUP BY {", ".join(_KIND)}
+"""
+# Multiples of the golden ratio pick ids evenly, and do not fall into step with a client's habits as every nth would.
+_SAMPLE = f"""
+    SELECT json_group_array(first_token_time - start_time), json_group_array(
+        iif(completion_tokens > 1, completion_tokens / coalesce(generation_seconds, end_time - first_token_time), NULL)
+    )
+    FROM requests INDEXED BY requests_by_kind
+    WHERE {" AND ".join(f"{name} IS :{name}" for name in _KIND)} AND start_time >= :start
+        AND (id * 2654435769) & 0xFFFFFFFF < :share * 0x100000000
+"""
+_SLOWEST = f"""
+    SELECT id, start_time, model, route, status, stop_reason, prompt_tokens, cached_tokens, completion_tokens,
+        thinking_tokens, end_time - start_time AS seconds, {", ".join(f"{phase}_seconds" for phase in PHASES)}
+    FROM requests INDEXED BY requests_by_duration
+    WHERE {_CHOSEN} AND end_time IS NOT NULL ORDER BY end_time - start_time DESC LIMIT {SLOWEST}
+"""
+
+
+class Distribution(Struct):
+    p50: float | None = None
+    p95: float | None = None
+    stdev: float | None = None
+
+
+class Group(Struct):
+    model: str | None
+    key: str | None
+    """Its value of what the report is grouped by."""
+    requests: int
+    errors: int
+    sampled: bool
+    first_token_seconds: Distribution
+    tokens_per_second: Distribution
+    prompt_tokens: int
+    completion_tokens: int
+    cache_hit_rate: float | None
+    thinking_to_answer: float | None
+    draft_acceptance: float | None
+    stop_reasons: dict[str, int]
+    seconds: dict[str, float]
+
+
+class Report(Struct):
+    by: By
+    requests: int
+    groups: list[Group]
+    slowest: list[dict[str, Any]]
+
+
+def report(connection: sqlite3.Connection, start: float, name: str | None, by: By) -> Report:
+    """Of the requests since `start` that went to the unit, or asked for the alias, with that name. Blocks."""
+    connection.row_factory = sqlite3.Row
+    connection.execute("BEGIN")
+    chosen = {"start": start, "name": name}
+    kinds: defaultdict[tuple[str | None, str | None], list[sqlite3.Row]] = defaultdict(list)
+    for kind in connection.execute(_KINDS, chosen):
+        kinds[kind["model"], ("on" if kind["mtp_enabled"] else "off") if by == "mtp" else kind[by]].append(kind)
+    groups = []
+    for (model, key), members in kinds.items():
+        count = sum(kind["requests"] for kind in members)
+        share = min(max(SAMPLE_SIZE / len(kinds), SMALLEST_SAMPLE) / count, 1.0)
+        groups.append(_group(model, key, members, *_sample(connection, members, start, share), sampled=share < 1))
+    groups.sort(key=lambda group: (group.model or "", -group.requests))
+    slowest = [_breakdown(row) for row in connection.execute(_SLOWEST, chosen)]
+    return Report(by, sum(group.requests for group in groups), groups, slowest)
+
+
+def _sample(
+    connection: sqlite3.Connection, kinds: Sequence[sqlite3.Row], start: float, share: float
+) -> tuple[list[float], list[float]]:
+    waits: list[float] = []
+    speeds: list[float] = []
+    for kind in kinds:
+        columns = connection.execute(_SAMPLE, {**kind, "start": start, "share": share}).fetchone()
+        for values, column in zip((waits, speeds), columns, strict=True):
+            values += (value for value in json.loads(column) if value is not None)
+    return waits, speeds
+
+
+def _group(
+    model: str | None,
+    key: str | None,
+    kinds: Sequence[sqlite3.Row],
+    waits: list[float],
+    speeds: list[float],
+    *,
+    sampled: bool,
+) -> Group:
+    total = {name: sum(kind[name] for kind in kinds) for name in ("requests", *_SUMMED)}
+    stop_reasons: Counter[str] = Counter()
+    for kind in kinds:
+        if kind["stop_reason"]:
+            stop_reasons[kind["stop_reason"]] += kind["requests"]
+
+    def ratio(part: str, whole: str) -> float | None:
+        return round(total[part] / total[whole], 4) if total[whole] else None
+
+    return Group(
+        model=model,
+        key=key,
+        requests=total["requests"],
+        errors=sum(
+            kind["requests"] for kind in kinds if (kind["status"] or 0) >= 400 or kind["stop_reason"] == "error"
+        ),
+        sampled=sampled,
+        first_token_seconds=_distribution(waits),
+        tokens_per_second=_distribution(speeds),
+        prompt_tokens=int(total["prompt_tokens"]),
+        completion_tokens=int(total["completion_tokens"]),
+        cache_hit_rate=ratio("cached_tokens", "prompt_tokens"),
+        thinking_to_answer=ratio("thinking_tokens", "answer_tokens"),
+        draft_acceptance=ratio("draft_accepted", "draft_tokens"),
+        stop_reasons=dict(stop_reasons.most_common()),
+        seconds={phase: round(total[f"{phase}_seconds"], 3) for phase in PHASES},
+    )
+
+
+def _distribution(values: list[float]) -> Distribution:
+    if not values:
+        return Distribution()
+    cuts = quantiles(values, n=20, method="inclusive") if len(values) > 1 else values * 19
+    mean = fmean(values)
+    stdev = math.sqrt(fmean((value - mean) ** 2 for value in values))
+    return Distribution(round(cuts[9], 4), round(cuts[18], 4), round(stdev, 4))
+
+
+def _breakdown(row: sqlite3.Row) -> dict[str, Any]:
+    request = dict(row)
+    seconds = {phase: request.pop(f"{phase}_seconds") or 0.0 for phase in PHASES}
+    seconds["other"] = max(request["seconds"] - sum(seconds.values()), 0.0)
+    return request | {
+        "total_seconds": round(request["seconds"], 3),
+        "seconds": {phase: round(spent, 3) for phase, spent in seconds.items()},
+        "mostly": max(seconds, key=seconds.__getitem__),
+    }
