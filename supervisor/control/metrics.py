@@ -1,0 +1,177 @@
+"""`/metrics`, for Prometheus. No label holds text that a client or another process chose."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from supervisor.core.events import CrashEvent, Event, ReloadEvent, RequestEvent, StateEvent, WarningEvent
+from supervisor.core.lifecycle import State
+from supervisor.gateway.door import Level, needs
+from supervisor.runtime.status import GpuStatus, LeaseStatus, UnitStatus, status
+from supervisor.runtime.supervisor import Supervisor
+
+PREFIX = "llama_supervisor"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+T = TypeVar("T")
+_Gauges = Sequence[tuple[str, str, Callable[[T], float | None]]]
+
+
+class MetricsRoutes:
+    def __init__(self, supervisor: Supervisor) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self._registry.register(_Present(supervisor))
+        self._registry.register(_Totals(supervisor))
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/metrics", self.show)]
+
+    @needs(Level.INFERENCE)
+    async def show(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE})
+
+
+class _Totals(Collector):
+    """What has happened since the daemon started."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._world = supervisor.world
+        self._units_seen: set[str] = set()
+        self._metrics: list[Counter | Histogram] = []
+        self._requests = self._counter("requests", "Requests that have ended, by HTTP status.", "status")
+        self._tokens = self._counter("tokens", "Tokens. Those of kind prompt include the cached ones.", "kind")
+        self._generating = self._counter("generation_seconds", "Time spent generating tokens.")
+        self._starts = self._counter("starts", "Starts of a unit's process.")
+        self._crashes = self._counter("crashes", "Crashes of a unit's process.", "cause")
+        self._warnings = self._counter("warnings", "Warning events.", "code")
+        self._first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival to its output.")
+        self._queued = self._histogram("request_queued_seconds", "A request's wait for its turn.")
+        self._loading = self._histogram("request_loading_seconds", "A request's wait for a load, if it had one.")
+        for event in supervisor.bus.history.after(0):
+            self._count(event)
+        supervisor.bus.listen(self._count)
+
+    def collect(self) -> Iterator[Metric]:
+        self._forget_the_departed()
+        for metric in self._metrics:
+            yield from metric.collect()
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        counter = Counter(name, description, ("unit", *labels), PREFIX, registry=None)
+        self._metrics.append(counter)
+        return counter
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        histogram = Histogram(name, description, ("unit",), PREFIX, registry=None, buckets=SECONDS)
+        self._metrics.append(histogram)
+        return histogram
+
+    def _count(self, event: Event) -> None:
+        unit = event.unit or ""
+        if unit:
+            self._units_seen.add(unit)
+        match event:
+            case RequestEvent():
+                self._count_request(unit, event)
+            case StateEvent(state=State.STARTING):
+                self._starts.labels(unit).inc()
+            case CrashEvent():
+                self._crashes.labels(unit, event.cause).inc()
+            case WarningEvent():
+                self._warnings.labels(unit, event.code).inc()
+            case ReloadEvent():
+                self._forget_the_departed()
+
+    def _count_request(self, unit: str, request: RequestEvent) -> None:
+        self._requests.labels(unit, request.status).inc()
+        self._queued.labels(unit).observe(request.queued_seconds)
+        if request.loading_seconds:
+            self._loading.labels(unit).observe(request.loading_seconds)
+        if request.first_token_time:
+            self._first_token.labels(unit).observe(max(request.first_token_time - request.start_time, 0))
+        # The figures below are the server's, and a counter raises on a negative one.
+        self._generating.labels(unit).inc(max(request.generation_seconds or 0, 0))
+        for kind, tokens in (
+            ("prompt", request.prompt_tokens),
+            ("cached", request.cached_tokens),
+            ("completion", request.completion_tokens),
+            ("thinking", request.thinking_tokens),
+            ("draft", request.draft_tokens),
+            ("draft_accepted", request.draft_accepted),
+        ):
+            if tokens and tokens > 0:
+                self._tokens.labels(unit, kind).inc(tokens)
+
+    def _forget_the_departed(self) -> None:
+        for unit in self._units_seen - self._world.units.keys():
+            self._units_seen.remove(unit)
+            for metric in self._metrics:
+                metric.remove_by_labels({"unit": unit})
+
+
+class _Present(Collector):
+    """How things stand at the moment of a scrape."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        now = status(self._supervisor)
+        yield from _unit_gauges(now.units)
+        yield from _gpu_gauges(now.gpus)
+        yield _lease_gauge(now.leases)
+
+
+def _gauge(name: str, description: str, labels: Sequence[str], rows: Iterable[Sequence[Any]]) -> GaugeMetricFamily:
+    """A row is the labels' values and then the figure, which is None if it is not known."""
+    gauge = GaugeMetricFamily(f"{PREFIX}_{name}", description, labels=labels)
+    for *values, figure in rows:
+        if figure is not None:
+            gauge.add_metric(list(map(str, values)), figure)
+    return gauge
+
+
+def _unit_gauges(units: list[UnitStatus]) -> Iterator[GaugeMetricFamily]:
+    states = ((unit.name, state, unit.state is state) for unit in units for state in State)
+    yield _gauge("unit_state", "1 for the state that a unit is in.", ("unit", "state"), states)
+    gauges: _Gauges[UnitStatus] = (
+        ("unit_reduced", "1 while a unit has a reduced profile.", lambda unit: unit.profile.reduced),
+        ("unit_context_tokens", "The context of a unit's profile.", lambda unit: unit.profile.context),
+        ("requests_running", "Requests that a unit is working on.", lambda unit: unit.in_flight),
+        ("requests_waiting", "Requests in a unit's queue.", lambda unit: unit.queued),
+    )
+    for name, description, read in gauges:
+        yield _gauge(name, description, ("unit",), ((unit.name, read(unit)) for unit in units))
+
+
+def _gpu_gauges(gpus: list[GpuStatus]) -> Iterator[GaugeMetricFamily]:
+    gauges: _Gauges[GpuStatus] = (
+        ("gpu_memory_total_bytes", "A card's memory.", lambda gpu: gpu.total_bytes),
+        ("gpu_memory_free_bytes", "A card's free memory.", lambda gpu: gpu.free_bytes),
+        ("gpu_utilisation_ratio", "How busy a card is.", lambda gpu: gpu.utilisation and gpu.utilisation / 100),
+        ("gpu_temperature_celsius", "A card's temperature.", lambda gpu: gpu.temperature),
+        ("gpu_power_watts", "A card's power draw.", lambda gpu: gpu.power_watts),
+        ("gpu_throttled", "1 while a card is being slowed down.", lambda gpu: bool(gpu.throttled)),
+    )
+    for name, description, read in gauges:
+        yield _gauge(name, description, ("gpu",), ((gpu.index, read(gpu)) for gpu in gpus))
+    held = (row for gpu in gpus for row in _tenants(gpu))
+    yield _gauge("gpu_memory_held_bytes", "A card's memory, by tenant.", ("gpu", "kind", "unit"), held)
+
+
+def _tenants(gpu: GpuStatus) -> Iterator[tuple[int, str, str, int]]:
+    """Leases and outside processes come and go without limit, so each kind is one sum."""
+    yield from ((gpu.index, "unit", each.name, each.memory_bytes) for each in gpu.holders if each.kind == "unit")
+    for kind in ("lease", "outside"):
+        yield gpu.index, kind, "", sum(each.memory_bytes for each in gpu.holders if each.kind == kind)
+
+
+def _lease_gauge(leases: list[LeaseStatus]) -> GaugeMetricFamily:
+    counts = ((state, sum(lease.state == state for lease in leases)) for state in ("waiting", "granted"))
+    return _gauge("leases", "Leases of GPU memory.", ("state",), counts)

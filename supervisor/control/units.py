@@ -1,0 +1,105 @@
+"""Status, and the actions on a unit."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from supervisor.control.endpoint import endpoint
+from supervisor.control.inputs import UnitName, unit_named
+from supervisor.core.quantities import parse_duration
+from supervisor.gateway.door import Level, needs
+from supervisor.gateway.errors import json_response
+from supervisor.runtime import operations
+from supervisor.runtime.operations import Operation, Options
+from supervisor.runtime.status import Status, UnitStatus, status, unit_status
+from supervisor.runtime.supervisor import Supervisor
+
+
+def _hold(given: object) -> float:
+    return parse_duration(given or 0)
+
+
+class ActionArguments(Struct):
+    force: Annotated[bool, Meta(description="Do not wait for running work, which gets an error.")] = False
+    hold: Annotated[float | None, _hold, Meta(description="For swap: how long nothing may evict the unit.")] = None
+
+    def options(self) -> Options:
+        return Options(self.force, self.hold or 0.0)
+
+
+class UnitRoutes:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/health", self.health), web.get("/v1/health", self.health)]
+
+    @needs(Level.PUBLIC)
+    async def health(self, request: web.Request) -> web.Response:
+        if self._supervisor.world.closing:
+            return json_response({"status": "shutting down"}, 503)
+        return json_response({"status": "ok"})
+
+    @endpoint("GET", "/control/status")
+    async def get_status(self) -> Status:
+        """Every unit's state and why, who holds each card's memory, and the leases. Wakes nothing: start here."""
+        await self._supervisor.gpus.look()
+        return status(self._supervisor)
+
+    @endpoint("POST", "/control/units/all/sleep")
+    async def sleep_all(self, given: ActionArguments) -> Status:
+        """Put every unit to sleep. The next request wakes its unit, so take a lease to keep the room."""
+        return await self._act_on_all(operations.sleep, given)
+
+    @endpoint("POST", "/control/units/all/stop")
+    async def stop_all(self, given: ActionArguments) -> Status:
+        """Stop every unit. Each refuses requests until it is started."""
+        return await self._act_on_all(operations.stop, given)
+
+    @endpoint("POST", "/control/units/{name:.+}/swap")
+    async def swap_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
+        """Give a unit its GPUs, and return when it is ready.
+
+        Units on those cards that are not pinned finish their work and sleep. An inference request loads its unit by
+        itself, so swap only to load ahead of time or to `hold`. 409 `conflict` names the lease in the way: release it
+        if it is yours, or wait for it to end.
+        """
+        return await self._act(operations.swap, name, given)
+
+    @endpoint("POST", "/control/units/{name:.+}/sleep")
+    async def sleep_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
+        """End a unit's process and free its memory, once its work is done. The next request wakes it."""
+        return await self._act(operations.sleep, name, given)
+
+    @endpoint("POST", "/control/units/{name:.+}/start")
+    async def start_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
+        """Start a unit, also one that is stopped or has failed, and return when it is ready."""
+        return await self._act(operations.start, name, given)
+
+    @endpoint("POST", "/control/units/{name:.+}/stop")
+    async def stop_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
+        """End a unit's process, and refuse its requests until it is started. To free memory only, use sleep."""
+        return await self._act(operations.stop, name, given)
+
+    @endpoint("POST", "/control/units/{name:.+}/restart")
+    async def restart_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
+        """End a unit's process and start it again. Returns when it is ready."""
+        return await self._act(operations.restart, name, given)
+
+    @endpoint("POST", "/control/units/{name:.+}/reset")
+    async def reset_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
+        """Forget a unit's reduced profile, footprint and failures. One that was up is restarted."""
+        return await self._act(operations.reset, name, given)
+
+    async def _act(self, operation: Operation, name: str, given: ActionArguments) -> UnitStatus:
+        supervisor, unit = self._supervisor, unit_named(self._supervisor, name)
+        await operation(supervisor, unit, given.options())
+        await supervisor.store.save()
+        return unit_status(supervisor, unit)
+
+    async def _act_on_all(self, operation: Operation, given: ActionArguments) -> Status:
+        supervisor = self._supervisor
+        await operations.for_all(operation, supervisor, supervisor.world.units.values(), given.options())
+        await supervisor.store.save()
+        return status(supervisor)
