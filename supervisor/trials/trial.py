@@ -1,0 +1,182 @@
+"""One server, started for measuring by a supervisor of its own that never falls back."""
+
+import math
+import shlex
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+from anyio import current_time
+from msgspec import Struct
+from msgspec.structs import replace
+
+from supervisor.core import room
+from supervisor.core.crash import Crash
+from supervisor.core.spec import PROFILE_ARGS, Config, ServerSpec, UnitSpec
+from supervisor.engines.registry import engine_for
+from supervisor.host.upstream import dig
+from supervisor.runtime.bus import Bus
+from supervisor.runtime.run import Run
+from supervisor.runtime.store import Store
+from supervisor.runtime.supervisor import Supervisor
+from supervisor.runtime.ticket import RefusedError
+
+SEED = 42
+SAMPLE_EVERY = 0.2
+T = TypeVar("T")
+Progress = Callable[[str], None]
+
+
+class TrialError(Exception):
+    """The server crashed, or refused a request."""
+
+    def __init__(self, reason: Crash | str) -> None:
+        super().__init__(str(reason))
+        self.crash = reason if isinstance(reason, Crash) else None
+
+
+class Answer(Struct, frozen=True):
+    prompt_tokens: int
+    """Without cached ones."""
+    tokens: int
+    first_token_seconds: float
+    seconds_per_token: float
+    ended_by_itself: bool
+    draft_tokens: int
+    draft_accepted: int
+
+
+class Cards(Struct, frozen=True):
+    """Those that a unit may use."""
+
+    pinning: dict[str, str] = {}
+    smallest_bytes: int | None = None
+
+
+class Server:
+    def __init__(self, supervisor: Supervisor, run: Run) -> None:
+        self._supervisor, self.run = supervisor, run
+        self.context = run.unit.observed.served_context or 4096
+        self.peak_bytes: int | None = None
+        self.least_free_bytes: int | None = None
+
+    async def memory(self) -> int | None:
+        """What it holds on the cards now; None without readings."""
+        await self._supervisor.gpus.refresh()
+        world, unit = self._supervisor.world, self.run.unit
+        if not world.has_readings:
+            return None
+        held = sum(unit.held.values())
+        self.peak_bytes = max(self.peak_bytes or 0, held)
+        for card in (world.cards[index] for index in room.cards_of(world, unit) & world.cards.keys()):
+            self.least_free_bytes = (
+                card.free if self.least_free_bytes is None else min(self.least_free_bytes, card.free)
+            )
+        return held
+
+    async def count_tokens(self, text: str) -> int:
+        return len((await self._ask("/tokenize", {"content": text}))["tokens"])
+
+    async def chat(self, messages: Sequence[object], max_tokens: int, **fields: object) -> Answer:
+        request = {
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "seed": SEED,
+            "temperature": 0,
+            "cache_prompt": False,
+        }
+        began = current_time()
+        reply = await self._ask("/v1/chat/completions", request | fields)
+        timings = reply["timings"]
+        tokens, generating = timings["predicted_n"], timings["predicted_ms"] / 1000
+        return Answer(
+            prompt_tokens=timings["prompt_n"],
+            tokens=tokens,
+            first_token_seconds=current_time() - began - generating,
+            seconds_per_token=generating / max(tokens - 1, 1),  # the first token comes of the prefill
+            ended_by_itself=reply["choices"][0]["finish_reason"] != "length",
+            draft_tokens=timings.get("draft_n", 0),
+            draft_accepted=timings.get("draft_n_accepted", 0),
+        )
+
+    async def _ask(self, path: str, body: object) -> Any:
+        status, reply = await self.run.upstream.ask(path, body)
+        if status == 200:
+            return reply
+        if await self.run.has_died() and self.run.crash:
+            raise TrialError(self.run.crash)
+        raise TrialError(dig(reply, "error", "message") or f"the server answered {path} with HTTP {status}")
+
+
+def with_args(spec: UnitSpec, args: Sequence[str]) -> UnitSpec:
+    """Of a repeated flag the last wins, so these override the unit's own. Raises ValueError."""
+    engine = engine_for(spec)
+    if spec.kind != "llama":
+        raise ValueError(f"{spec.name} is a {spec.kind} unit; trials are for llama-server")
+    if engine.launcher or not args:
+        return replace(spec, command=(*spec.command, *args))
+    if not any(PROFILE_ARGS in word for word in spec.command):
+        raise ValueError(f"{spec.name} runs a script or a container, which needs {PROFILE_ARGS} to take other flags")
+    words = (
+        [*args, word] if word == PROFILE_ARGS else [word.replace(PROFILE_ARGS, f"{shlex.join(args)} {PROFILE_ARGS}")]
+        for word in spec.command
+    )
+    return replace(spec, command=tuple(part for parts in words for part in parts))
+
+
+async def trial(config: Config, spec: UnitSpec, args: Sequence[str], work: Callable[[Server], Awaitable[T]]) -> T:
+    """Raises TrialError. However it ends, the server is gone."""
+    async with _supervising(config, with_args(spec, args)) as supervisor:
+        outcome = await _measure(supervisor, spec.name, work)
+    if isinstance(outcome, TrialError):
+        raise outcome
+    return outcome
+
+
+async def survey(config: Config, spec: UnitSpec) -> Cards:
+    async with _supervising(config, spec) as supervisor:
+        await supervisor.gpus.refresh()
+        world, unit = supervisor.world, supervisor.world.units[spec.name]
+        sizes = [world.cards[index].total for index in room.cards_of(world, unit) & world.cards.keys()]
+        return Cards(supervisor.gpus.pinning(unit), min(sizes, default=None))
+
+
+@asynccontextmanager
+async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[Supervisor]:
+    spec = replace(spec, fallbacks=(), keep_cache=False, preload=False, idle=math.inf)
+    alone = Config({spec.name: spec}, ServerSpec(), config.gpu)
+    with tempfile.TemporaryDirectory(prefix="trial") as folder:
+        async with anyio.create_task_group() as tasks:
+            bus = Bus()
+            supervisor = Supervisor(alone, bus, Store(Path(folder), bus), Path(folder), tasks)
+            tasks.start_soon(supervisor.keep_time)
+            tasks.start_soon(supervisor.gpus.keep_reading)
+            yield supervisor
+            await supervisor.shut_down(force=True)
+            # The next trial's readings must not include this one's memory.
+            while supervisor.world.returning:
+                await anyio.sleep(SAMPLE_EVERY / 4)
+                await supervisor.gpus.refresh()
+            tasks.cancel_scope.cancel()
+
+
+async def _measure(supervisor: Supervisor, name: str, work: Callable[[Server], Awaitable[T]]) -> T | TrialError:
+    async def sample(server: Server) -> None:
+        while await server.memory() is not None:
+            await anyio.sleep(SAMPLE_EVERY)
+
+    async with anyio.create_task_group() as tasks:
+        try:
+            with supervisor.claim(name) as ticket:
+                tasks.start_soon(sample, server := Server(supervisor, await ticket.granted()))
+                return await work(server)
+        except RefusedError as refused:
+            return TrialError(supervisor.world.units[name].last_crash or refused.refusal.message)
+        except TrialError as error:
+            return error
+        finally:
+            tasks.cancel_scope.cancel()
+    raise AssertionError("the task group swallows no cancellation but its own")

@@ -1,0 +1,213 @@
+"""`tune`: the fastest flags that hold, found by changing one thing at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import psutil
+from msgspec import Struct
+
+from supervisor.core.quantities import MIB, format_size
+from supervisor.core.spec import Config, Fallback, UnitSpec
+from supervisor.engines.llama import flags as f
+from supervisor.engines.llama.engine import LlamaEngine
+from supervisor.trials.placement import fitted_placement
+from supervisor.trials.trial import Cards, Progress, Server, TrialError, survey, trial, with_args
+from supervisor.trials.workload import TEMPLATE_ROOM, asking, document
+
+UBATCHES, QUICK_UBATCHES = (128, 256, 512, 1024, 2048, 4096), (128, 256, 512)
+TYPICAL_PROMPT, TYPICAL_ANSWER = 2000, 200
+"""Candidates are ranked by the time that they would take for a request of so many tokens."""
+WORTH_CHANGING = 0.03
+SCRATCH_PER_TOKEN = 128 << 10
+"""What a micro-batch takes during a prefill, beyond the compute buffer that fit allows for. Doubled if too little."""
+PLACEMENT_TRIES = 3
+
+
+class Attempt(Struct):
+    args: list[str]
+    result: str
+    """"ok", "no_headroom", "refused", or the cause of the crash."""
+    detail: str = ""
+    prefill_tps: float | None = None
+    generation_tps: float | None = None
+    seconds: float | None = None
+    peak_vram_bytes: int | None = None
+    free_vram_bytes: int | None = None
+
+    @property
+    def holds(self) -> bool:
+        return self.result == "ok"
+
+    @property
+    def lacks_memory(self) -> bool:
+        return self.result.startswith("oom_") or self.result in ("no_headroom", "unknown")
+
+
+class Tuning(Struct):
+    unit: str
+    context: int | None
+    headroom_bytes: int
+    tried: list[Attempt]
+    args: list[str] | None
+    """To append to the command; None if nothing held."""
+    fallbacks: list[Fallback]
+
+
+@dataclass
+class Tuner:
+    config: Config
+    spec: UnitSpec
+    progress: Progress
+    context: int | None = None
+    cache_types: Sequence[str] = ()
+    quick: bool = False
+    tried: list[Attempt] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._engine = LlamaEngine(with_args(self.spec, ()))
+        self._headroom = self.config.gpu.headroom
+        self._is_squeezed = False
+        self._cards = Cards()
+        self._asked_context = self.context or 0
+        self._best: Attempt | None = None
+
+    async def tune(self) -> Tuning:
+        """Raises TrialError if the command itself is wrong."""
+        self._cards = await survey(self.config, self.spec)
+        if (card := self._cards.smallest_bytes) and self._headroom > card // 4:
+            self._headroom = card // 20  # the default would rule out everything on a very small card
+        base = ["-c", str(self.context * self._engine.flags.context_shares)] if self.context else []
+        self.context = self.context or self._engine.traits.context
+        first = await self._attempt(base)
+        if not (first.holds or first.lacks_memory):
+            raise TrialError(f"{self.spec.name} does not work as it is: {first.detail}")
+        for types in ([], *(["-ctk", name, "-ctv", name, "-fa", "on"] for name in self.cache_types)):
+            await self._search_memory([*base, *types])
+        for changes in self._refinements() if self._best else ():
+            assert self._best
+            await self._attempt([*self._best.args, *changes])
+        winner = await self._confirmed_winner()
+        args = _without_repeats(winner.args) if winner else None
+        return Tuning(self.spec.name, self.context, self._headroom, self.tried, args, self._ladder(args))
+
+    async def _search_memory(self, args: list[str]) -> None:
+        """The micro-batch, with the unit's own placement; and if the model does not fit, with a placement for each."""
+        ubatches = [size for size in (QUICK_UBATCHES if self.quick else UBATCHES) if size <= (self.context or size)]
+        sized = [(size, self._with_ubatch(args, size)) for size in ubatches or UBATCHES[:1]]
+        fits = False
+        for _, candidate in sized:
+            if not (await self._attempt(candidate)).holds:
+                break
+            fits = True
+        if self._is_squeezed or not fits:
+            for size, candidate in sized:
+                if not await self._place(candidate, size * SCRATCH_PER_TOKEN):
+                    break
+
+    async def _place(self, args: list[str], scratch: int) -> bool:
+        for _ in range(PLACEMENT_TRIES):
+            spec = with_args(self.spec, self._with_context(args))
+            self.progress("asking llama-fit-params")
+            placement = await fitted_placement(spec, self._headroom + scratch, self._cards.pinning)
+            if placement is None:
+                return False
+            if not (attempt := await self._attempt([*args, *placement])).lacks_memory:
+                return attempt.holds
+            scratch = 2 * max(scratch, 16 * MIB)
+        return False
+
+    def _refinements(self) -> list[list[str]]:
+        assert self._best
+        cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+        threads = sorted({max(cores // 2, 1), max(cores - 1, 1), cores} - {self._engine.flags.number(f.THREADS)})
+        ubatch = self._ubatch(self._best.args)
+        return [*(["-t", str(count), "-tb", str(count)] for count in threads), ["-b", str(ubatch)]]
+
+    async def _confirmed_winner(self) -> Attempt | None:
+        """Scratch memory also grows as the context fills, so the winner has to get through all of it."""
+        ranked = sorted(
+            (each for each in self.tried if each.holds), key=lambda each: (each is not self._best, each.seconds)
+        )
+        for candidate in ranked:
+            if self.quick or (await self._attempt(candidate.args, to_the_limit=True)).holds:
+                return candidate
+        return None
+
+    async def _attempt(self, args: list[str], *, to_the_limit: bool = False) -> Attempt:
+        known = next((each for each in self.tried if each.args == _without_repeats(self._with_context(args))), None)
+        if known and not to_the_limit:
+            return known  # timed again, it could only win by chance
+        shown = _without_repeats(args)
+        self.progress(f"{'filling the context with' if to_the_limit else 'trying'} {' '.join(shown) or 'it as it is'}")
+        attempt = Attempt(shown, "ok", "with the context full" if to_the_limit else "")
+
+        async def work(server: Server) -> None:
+            await self._measure(server, attempt, to_the_limit=to_the_limit)
+
+        try:
+            await trial(self.config, self.spec, self._with_context(args), work)
+        except TrialError as error:
+            attempt.result, attempt.detail = error.crash.cause if error.crash else "refused", str(error)
+        attempt.args = _without_repeats(self._with_context(args))
+        self.tried.append(attempt)
+        is_faster = self._best is None or (attempt.seconds or 0) < (self._best.seconds or 0) * (1 - WORTH_CHANGING)
+        if attempt.holds and is_faster and not to_the_limit:
+            self._best = attempt
+        return attempt
+
+    async def _measure(self, server: Server, attempt: Attempt, *, to_the_limit: bool) -> None:
+        if server.context < self._asked_context:
+            raise TrialError(f"it serves a context of {server.context}, not the {self._asked_context} asked for")
+        self.context = self.context or server.context
+        self._is_squeezed |= server.run.unit.observed.squeezed
+        answer_tokens = 24 if self.quick else 128
+        # One length for all, so that their speeds compare, and enough for full micro-batches of the largest size.
+        largest = max(self._ubatch([]), QUICK_UBATCHES[-1] if self.quick else 2 * UBATCHES[-1])
+        room = max(server.context - answer_tokens - TEMPLATE_ROOM, 1)
+        prompt = await document(server, room if to_the_limit else min(room, largest + 32))
+        await server.chat(asking("Say hello."), 2)
+        answer = await server.chat(asking(prompt), answer_tokens, ignore_eos=True)
+        await server.memory()
+
+        per_prompt_token = answer.first_token_seconds / answer.prompt_tokens
+        attempt.prefill_tps, attempt.generation_tps = (
+            round(1 / per_prompt_token, 1),
+            round(1 / answer.seconds_per_token, 1),
+        )
+        attempt.seconds = round(TYPICAL_PROMPT * per_prompt_token + TYPICAL_ANSWER * answer.seconds_per_token, 3)
+        attempt.peak_vram_bytes, attempt.free_vram_bytes = server.peak_bytes, server.least_free_bytes
+        if server.least_free_bytes is not None and server.least_free_bytes < self._headroom:
+            attempt.result, attempt.detail = "no_headroom", f"less than {format_size(self._headroom)} was left free"
+
+    def _with_context(self, args: list[str]) -> list[str]:
+        """A unit that names no context keeps the first that it was served with, or fit would trade it for speed."""
+        if self._engine.traits.context or not self.context:
+            return args
+        return ["-c", str(self.context * self._engine.flags.context_shares), *args] if "-c" not in args else args
+
+    def _with_ubatch(self, args: list[str], size: int) -> list[str]:
+        batch = max(size, f.DEFAULT_BATCH)
+        own = (self._engine.flags.number(f.BATCH) or f.DEFAULT_BATCH, self._ubatch([]))
+        return args if (batch, size) == own else [*args, "-b", str(batch), "-ub", str(size)]
+
+    def _ubatch(self, args: list[str]) -> int:
+        return LlamaEngine(with_args(self.spec, args)).traits.ubatch or f.DEFAULT_UBATCH
+
+    def _ladder(self, args: list[str] | None) -> list[Fallback]:
+        """Each step needs less than the one before, and the context goes last."""
+        if args is None:
+            return []
+        ubatch, floor, steps = self._ubatch(args), self.spec.min_ubatch, []
+        while ubatch > floor:
+            ubatch = max(ubatch // 2, floor)
+            steps.append(Fallback(f"ub{ubatch}", ("-ub", str(ubatch))))
+        for context in (self.context // 2, self.context // 4) if self.context else ():
+            if context >= (self.spec.min_context or 1024):
+                total = context * self._engine.flags.context_shares
+                steps.append(Fallback(f"c{context}", ("-ub", str(ubatch), "-c", str(total))))
+        return steps
+
+
+def _without_repeats(args: list[str]) -> list[str]:
+    """Each of ours is a flag and its value."""
+    return [word for pair in dict(zip(args[::2], args[1::2], strict=True)).items() for word in pair]

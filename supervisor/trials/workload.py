@@ -1,0 +1,104 @@
+"""The prompts of a trial: the same every time, and sized to the model's own tokens."""
+
+import random
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from supervisor.core.spec import Positive
+from supervisor.trials.trial import SEED, Answer, Server
+
+LARGEST_FILE = 64 << 20
+TEMPLATE_ROOM = 128
+"""Tokens left for the chat template and the question."""
+Message = dict[str, Any]
+
+_THINGS = ("pump", "valve", "boiler", "conveyor", "crane", "filter", "turbine", "press")
+_DEEDS = ("cleaned", "inspected", "repaired", "replaced", "restarted", "tested")
+_PLACES = ("north hall", "cellar", "loading bay", "workshop", "roof")
+_PUZZLE = (
+    "A tank holds 240 litres. One pipe fills it in 6 hours and another in 4, while a leak empties it in 12. "
+    "Both pipes are opened on the empty tank. Think step by step: when is it full?"
+)
+_TALK = (
+    ("I want to grow tomatoes on a balcony that faces east. Will that work?", "Yes, if it gets five hours of sun."),
+    ("What size of pot do they need?", "About twenty litres a plant, with holes for drainage."),
+    ("And how often should I water them in July?", ""),
+)
+
+
+class Prompt(Struct, frozen=True):
+    kind: str
+    turns: tuple[list[Message], ...]
+    """Requests in order. Each but the first may reuse the cache of the one before, as a conversation does."""
+    max_tokens: int
+
+    async def run(self, server: Server) -> list[Answer]:
+        return [await server.chat(turn, self.max_tokens, cache_prompt=at > 0) for at, turn in enumerate(self.turns)]
+
+
+class _Line(Struct):
+    prompt: Annotated[str, Meta(min_length=1)] | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    kind: str = "own"
+    max_tokens: Positive = 256
+
+
+def asking(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
+
+
+async def document(server: Server, tokens: int) -> str:
+    """A maintenance log of about so many tokens, and not more."""
+    dice = random.Random(SEED)
+    lines = [
+        f"On day {day} the {dice.choice(_THINGS)} in the {dice.choice(_PLACES)} was {dice.choice(_DEEDS)}.\n"
+        for day in range(1, tokens // 8 + 2)
+    ]
+    while len(lines) > 1 and (length := await server.count_tokens("".join(lines))) > tokens:
+        del lines[max(min(len(lines) * tokens // length, len(lines) - 1), 1) :]
+    return "".join(lines)
+
+
+async def standard_workload(server: Server, context: int, *, quick: bool) -> list[Prompt]:
+    short, long = (16, 32) if quick else (128, 512)
+    long = min(long, context // 4)
+    room = max(context - long - TEMPLATE_ROOM, 1)
+    turns, history = [], list[Message]()
+    for question, answer in _TALK:
+        turns.append(history := [*history, *asking(question)])
+        history = [*history, {"role": "assistant", "content": answer}]
+    log = await document(server, min(room // 2, 192 if quick else 4096))
+    full_log = await document(server, min(room, 512) if quick else room)
+    return [
+        Prompt("chat", (asking("Suggest three names for a bakery, with a line about each."),), short),
+        Prompt("reasoning", (asking(_PUZZLE),), long),
+        Prompt("document", (asking(f"{log}\nCopy out this log word for word, from day 1."),), long),
+        Prompt("multi_turn", tuple(turns), short // 2),
+        Prompt("near_limit", (asking(f"Here is a log.\n{full_log}\nWhat was done on day 2?"),), min(short // 2, long)),
+    ]
+
+
+def read_workload(path: Path) -> list[Prompt]:
+    """Raises ValueError, which names the line."""
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB")
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    prompts = []
+    for number, text in enumerate(lines, 1):
+        try:
+            if text.strip():
+                line = msgspec.json.decode(text, type=_Line)
+                if not (messages := line.messages or (line.prompt and asking(line.prompt))):
+                    raise ValueError('it needs "prompt" or "messages"')
+                prompts.append(Prompt(line.kind, (messages,), line.max_tokens))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if not prompts:
+        raise ValueError(f'{path} has no prompt; write one object a line, such as {{"prompt": "Hello"}}')
+    return prompts
