@@ -1,0 +1,28 @@
+"""The options and arguments that commands share. To start quickly, each verb imports what is heavy when it runs."""
+
+from typing import Annotated
+
+import typer
+
+
+def command_line(description: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("llama-supervisor"))
+        raise SystemExit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+UnitName = Annotated[str, typer.Argument(metavar="UNIT")]

@@ -1,0 +1,59 @@
+"""`llama-supervisor`: from a command line to a config, and from that to the daemon."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import typer
+from msgspec.structs import replace
+
+from supervisor.cli.common import Version, command_line
+from supervisor.cli.exits import FAILED, USAGE, fail
+from supervisor.cli.log import set_up_log
+from supervisor.cli.serve import serve
+from supervisor.config.reader import load_config
+from supervisor.config.standalone import standalone_config
+from supervisor.config.tables import ConfigError
+from supervisor.core.spec import Config
+
+app = command_line()
+
+
+@app.command(no_args_is_help=True)
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="One llama-server command, with no config.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file, or a folder of them.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="In place of the configured address.")] = None,
+    state_dir: Annotated[Path | None, typer.Option(help="In place of the configured state folder.")] = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(metavar="ORIGIN", help="Adds to allowed_origins.")] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(metavar="HOST", help="Adds to allowed_hosts.")] = None,
+    version: Version = False,
+) -> None:
+    """Keep llama.cpp servers answering through crashes, swaps and sleeps."""
+    if bool(command) == bool(config):
+        fail("give either --config PATH, or a command after --", USAGE)
+
+    def load() -> Config:
+        loaded = load_config(config, listen) if config else standalone_config(command or (), listen)
+        server = replace(
+            loaded.server,
+            state_dir=os.fspath(state_dir.absolute()) if state_dir else loaded.server.state_dir,
+            allowed_origins=(*loaded.server.allowed_origins, *(allow_origin or ())),
+            allowed_hosts=(*loaded.server.allowed_hosts, *(allow_host or ())),
+        )
+        return replace(loaded, server=server)
+
+    set_up_log()
+    try:
+        anyio.run(serve, load)
+    except* ConfigError as errors:
+        fail(str(errors.exceptions[0]), USAGE)
+    except* OSError as errors:
+        fail(str(errors.exceptions[0]), FAILED)
+
+
+def main() -> None:
+    app()

@@ -1,0 +1,50 @@
+"""The verb that says what to change."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from supervisor.cli.common import AsJson
+from supervisor.cli.exits import FAILED
+from supervisor.cli.show import Json, print_json, printable
+
+app = typer.Typer()
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    unit: Annotated[str | None, typer.Argument()] = None,
+    since: Annotated[str | None, typer.Option(help="How much history counts; 7d by default.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Examine this config's commands, with no daemon.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find what slows the units down, and the flag to change."""
+    unit = None if unit == "all" else unit
+    report = _examine_config(config, unit) if config else context.obj.get("/control/advice", unit=unit, since=since)
+    if as_json:
+        print_json(report)
+    else:
+        print("\n\n".join(map(_paragraph, report["findings"])) or "no findings")
+
+
+def _paragraph(finding: Json) -> str:
+    lines = (
+        f"{finding['severity']}: {finding['unit'] or 'this machine'}: {finding['message']} [{finding['rule']}]",
+        f"  evidence: {finding['evidence']}",
+        f"  fix: {finding['fix']}",
+    )
+    return "\n".join(map(printable, lines))
+
+
+def _examine_config(path: Path, unit: str | None) -> Json:
+    import anyio
+    import msgspec
+
+    from supervisor.cli.local_config import load_or_fail, spec_named
+    from supervisor.recorder.advice.gather import examine_commands
+
+    config = load_or_fail(path, FAILED)
+    specs = [spec_named(config, unit)] if unit else list(config.units.values())
+    return {"findings": msgspec.to_builtins(anyio.run(examine_commands, specs))}

@@ -1,0 +1,102 @@
+"""`supervisorctl lease`: makes room for a command, and holds it for as long as the command runs."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from supervisor.cli.client import Client, DaemonError
+from supervisor.cli.exits import fail
+from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_card, visible_cards
+
+app = typer.Typer()
+
+CANNOT_RUN = 127
+RENEWALS_PER_TTL = 3
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def lease(
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As in 8GiB. The whole card if not given.")] = None,
+    gpu: Annotated[int | None, typer.Option(min=0, help="The card, which the command is then confined to.")] = None,
+    ttl: Annotated[str, typer.Option(metavar="TIME", help="How long it lasts if this process is killed.")] = "15s",
+) -> None:
+    """Make room on a card, run a command, and give the room back."""
+    if not shutil.which(command[0]):
+        fail(f"the program {command[0]} was not found", CANNOT_RUN)
+    card = _card_of_the_job(context.obj) if gpu is None else gpu
+    with leased(context.obj, memory=memory, gpu=card, ttl=ttl, note=Path(command[0]).name[:200]) as granted:
+        confined = {} if gpu is None else {VISIBLE_DEVICES: granted["gpu_uuid"] or str(gpu)}
+        try:
+            job = subprocess.Popen(command, env=os.environ | confined)
+        except OSError as error:
+            fail(f"{command[0]} cannot be run: {error.strerror}", CANNOT_RUN)
+        for number in _PASSED_ON:
+            signal.signal(number, lambda received, _: _pass_on(received, job))
+        status = job.wait()
+    raise SystemExit(status if status >= 0 else 128 - status)
+
+
+def _card_of_the_job(client: Client) -> int:
+    """The first that it can see, which is where a program goes unless it is told otherwise."""
+    first, *_ = visible_cards(os.environ.get(VISIBLE_DEVICES)) or (0,)
+    if isinstance(first, int):
+        return first
+    cards = client.call("GET", "/control/status")["gpus"]
+    return next((card["index"] for card in cards if names_card(first, card["index"], card["uuid"])), 0)
+
+
+@contextmanager
+def leased(client: Client, **terms: object) -> Iterator[dict[str, Any]]:
+    """Renewed in the background, and taken anew if the daemon restarts."""
+    terms |= {"pid": os.getpid()}
+    held = client.call("POST", "/control/leases", terms)
+    done = threading.Event()
+
+    def keep() -> None:
+        last_problem = None
+        while not done.wait(held["ttl_seconds"] / RENEWALS_PER_TTL):
+            try:
+                _renew(client, held, terms)
+                last_problem = None
+            except DaemonError as error:
+                if str(error) != last_problem:
+                    print(f"warning: the lease could not be renewed: {error}", file=sys.stderr)
+                last_problem = str(error)
+
+    threading.Thread(target=keep, daemon=True).start()
+    try:
+        yield held
+    finally:
+        done.set()
+        with suppress(DaemonError):
+            client.call("DELETE", f"/control/leases/{held['id']}")
+
+
+def _renew(client: Client, held: dict[str, Any], terms: dict[str, object]) -> None:
+    try:
+        client.call("PUT", f"/control/leases/{held['id']}")
+    except DaemonError as error:
+        if error.code != "lease_not_found":
+            raise
+        held.update(client.call("POST", "/control/leases", terms))
+
+
+def _pass_on(number: int, job: subprocess.Popen[bytes]) -> None:
+    """The terminal has sent Ctrl-C to the job already, and many programs take a second one as an order to quit now."""
+    with suppress(OSError), Path("/dev/tty").open("rb") as terminal:
+        if number in _FROM_THE_KEYBOARD and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+            return
+    job.send_signal(number)

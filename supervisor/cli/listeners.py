@@ -1,0 +1,92 @@
+"""The sockets that the daemon answers on."""
+
+import os
+import shutil
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import anyio
+from aiohttp import web
+
+from supervisor.config.reader import split_address
+from supervisor.core.spec import ServerSpec
+from supervisor.host.paths import make_runtime_dir
+
+BACKLOG = 1024
+READ_BUFFER = 1 << 20
+"""An agent's request then arrives without the socket being paused on the way."""
+LAST_BYTES_TIMEOUT = 0.25
+
+
+def listen_on(address: str) -> socket.socket:
+    host, port = split_address(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        raise OSError(f"cannot listen on {address}: {error.strerror}") from None
+
+
+@contextmanager
+def daemon_sockets(server: ServerSpec) -> Iterator[tuple[socket.socket, socket.socket, Path]]:
+    """The TCP socket comes first: whoever has the address owns the files named after it, stale or not."""
+    with listen_on(server.listen) as tcp, socket.socket(socket.AF_UNIX) as control:
+        stem = make_runtime_dir() / "{}-{}".format(*tcp.getsockname())
+        control_path, unit_sockets = Path(server.socket or f"{stem}.sock"), Path(f"{stem}.units")
+        shutil.rmtree(unit_sockets, ignore_errors=True)
+        unit_sockets.mkdir(mode=0o700)
+        if control_path.is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
+                if probe.connect_ex(str(control_path)) == 0:
+                    raise OSError(
+                        f"another program answers at {control_path}; give this daemon its own [server] socket"
+                    )
+            control_path.unlink()
+        try:
+            control.bind(str(control_path))
+        except OSError as error:
+            raise OSError(
+                f"cannot make the control socket {control_path}: {error}; set [server] socket or XDG_RUNTIME_DIR"
+            ) from None
+        try:
+            control_path.chmod(0o600 if server.socket or "RUNTIME_DIRECTORY" not in os.environ else 0o660)
+            yield tcp, control, unit_sockets
+        finally:
+            control_path.unlink(missing_ok=True)
+            shutil.rmtree(unit_sockets, ignore_errors=True)
+
+
+def tls_context(server: ServerSpec) -> ssl.SSLContext | None:
+    if not server.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(server.tls_cert, server.tls_key)
+    except OSError as error:
+        raise OSError(f"cannot use {server.tls_cert} and {server.tls_key} for TLS: {error}") from None
+    return context
+
+
+@asynccontextmanager
+async def web_server(app: web.Application, tls: ssl.SSLContext | None, *sockets: socket.socket) -> AsyncIterator[None]:
+    # Without handler_cancellation, a handler would not notice that its client has left until it next wrote.
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        auto_decompress=False,
+        access_log=None,
+        read_bufsize=READ_BUFFER,
+        shutdown_timeout=LAST_BYTES_TIMEOUT,
+    )
+    await runner.setup()
+    try:
+        for each in sockets:
+            context = None if each.family == socket.AF_UNIX else tls
+            await web.SockSite(runner, each, ssl_context=context, backlog=BACKLOG).start()
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()

@@ -1,0 +1,163 @@
+"""The MCP tools. Each is one call of the control API, and its docstring is what the agent reads."""
+
+import inspect
+import json
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from anyio import to_thread
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from supervisor.cli.client import Client, DaemonError, unit_path, with_query
+
+LONGEST_REPLY = 30_000
+INSTRUCTIONS = (
+    "llama-supervisor runs model servers, called units, that take turns on the GPUs. An inference request loads its "
+    "unit by itself. Before a GPU job of your own, take a lease; release it when the job has freed its memory."
+)
+_KEY_ADVICE = "Ask the owner to set LLAMA_SUPERVISOR_KEY, for this MCP server, to one of the daemon's admin_keys."
+_NEXT_STEP = {
+    "conflict": "Call status to see what holds the card. Wait for that to end, or lease less memory.",
+    "invalid_api_key": _KEY_ADVICE,
+    "admin_key_needed": _KEY_ADVICE,
+    "unreachable": "Ask the owner to start llama-supervisor, or to set LLAMA_SUPERVISOR_URL for this MCP server.",
+}
+_OTHERWISE = "If that does not say what to change, call status and recent_events: a crash event has a remedy."
+
+Unit = Annotated[str, Field(min_length=1, description="The name or an alias of a unit, as status lists them.")]
+OnlyUnit = Annotated[str | None, Field(description="Only this unit.")]
+LeaseId = Annotated[str, Field(min_length=1, description="The id from take_lease.")]
+Since = Annotated[str, Field(description='How far back, as in "1h" or "7d".')]
+Force = Annotated[bool, Field(description="Do not wait for running requests, which then fail.")]
+
+
+@dataclass
+class Tools:
+    client: Client
+
+    async def status(self) -> str:
+        """Every unit's state and why, who holds each card's memory, and the leases. Wakes nothing: start here."""
+        return await self._answer("GET", "/control/status")
+
+    async def recent_events(
+        self,
+        types: Annotated[
+            str, Field(description="Comma-separated. There are also request, perf, cache, job, progress and buffer.")
+        ] = "state,crash,profile,lease,warning,reload",
+        unit: OnlyUnit = None,
+        limit: Annotated[int, Field(ge=1, le=200)] = 30,
+    ) -> str:
+        """What has happened lately, newest first. A crash has its cause, evidence and remedy."""
+        path = with_query("/control/events", type=types.replace(" ", ""), unit=unit, limit=limit)
+        reply = await self._call("GET", path)
+        return _bounded({"events": reply["events"][::-1]})
+
+    async def report(
+        self, since: Since = "24h", unit: OnlyUnit = None, by: Literal["model", "profile", "flags", "mtp"] = "model"
+    ) -> str:
+        """How fast past requests were, where their time went, and the slowest. `by` compares within each model."""
+        return await self._answer("GET", with_query("/control/report", since=since, unit=unit, by=by))
+
+    async def advice(self, since: Since = "7d", unit: OnlyUnit = None) -> str:
+        """What makes llama units slow or unreliable, gravest first, each with evidence and a fix for the owner."""
+        return await self._answer("GET", with_query("/control/advice", since=since, unit=unit))
+
+    async def swap(
+        self,
+        unit: Unit,
+        hold: Annotated[str | None, Field(description='How long nothing may evict it, as in "30m".')] = None,
+        force: Force = False,
+    ) -> str:
+        """Load a unit now, and put the others on its cards to sleep. Returns when it is ready, maybe in minutes."""
+        return await self._answer("POST", unit_path(unit, "swap"), hold=hold, force=force)
+
+    async def sleep(self, unit: Unit, force: Force = False) -> str:
+        """Free the memory of a unit, or of "all". The next request wakes it, so to keep the room use take_lease."""
+        return await self._answer("POST", unit_path(unit, "sleep"), force=force)
+
+    async def take_lease(
+        self,
+        note: Annotated[str, Field(description="What it is for. Those who wait are told.")],
+        memory: Annotated[str | None, Field(description='As in "8GiB". Without it, the whole card.')] = None,
+        ttl: Annotated[str, Field(description="It lapses after this long, so cover the whole job.")] = "10m",
+        gpu: Annotated[int, Field(description="The index of a card.")] = 0,
+    ) -> str:
+        """Take GPU memory for a job of your own. Returns once the units in the way have finished and gone to sleep.
+
+        They cannot answer until release_lease. If your own model is one of them, you cannot go on until the lease
+        lapses: run `supervisorctl lease -- COMMAND` in a shell instead, which gives the room back by itself.
+        """
+        return await self._answer("POST", "/control/leases", note=note, memory=memory, ttl=ttl, gpu=gpu)
+
+    async def renew_lease(
+        self,
+        lease_id: LeaseId,
+        ttl: Annotated[str | None, Field(description='From now, as in "10m". Without it, as before.')] = None,
+    ) -> str:
+        """Keep a lease for longer. Call it before expires_in_seconds have passed."""
+        return await self._answer("PUT", _lease_path(lease_id), ttl=ttl)
+
+    async def release_lease(self, lease_id: LeaseId) -> str:
+        """Give the room back, once the job has freed its memory. Units wake by themselves when they are asked for."""
+        return await self._answer("DELETE", _lease_path(lease_id))
+
+    async def _answer(self, method: str, path: str, **body: object) -> str:
+        return _bounded(await self._call(method, path, **body))
+
+    async def _call(self, method: str, path: str, **body: object) -> Any:
+        client = replace(self.client)
+        try:
+            return await to_thread.run_sync(client.call, method, path, body or None, abandon_on_cancel=True)
+        except DaemonError as error:
+            raise ToolError(f"{error}. {_NEXT_STEP.get(error.code, _OTHERWISE)}") from None
+        finally:
+            client.hang_up()  # or a cancelled call would still get its lease, and nobody would release it
+
+
+def server(client: Client, *, read_only: bool) -> MCPServer:
+    tools = Tools(client)
+    looks = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+
+    def acts(*, destructive: bool, idempotent: bool) -> ToolAnnotations:
+        return ToolAnnotations(
+            read_only_hint=False, destructive_hint=destructive, idempotent_hint=idempotent, open_world_hint=False
+        )
+
+    offered: list[tuple[Any, ToolAnnotations]] = [
+        (tools.status, looks),
+        (tools.recent_events, looks),
+        (tools.report, looks),
+        (tools.advice, looks),
+        (tools.swap, acts(destructive=True, idempotent=True)),
+        (tools.sleep, acts(destructive=True, idempotent=True)),
+        (tools.take_lease, acts(destructive=False, idempotent=False)),
+        (tools.renew_lease, acts(destructive=False, idempotent=False)),
+        (tools.release_lease, acts(destructive=True, idempotent=True)),
+    ]
+    served = MCPServer(
+        "llama-supervisor", instructions=INSTRUCTIONS, version=version("llama-supervisor"), log_level="WARNING"
+    )
+    for tool, hints in offered:
+        if hints.read_only_hint or not read_only:
+            served.add_tool(tool, description=inspect.getdoc(tool), annotations=hints, structured_output=False)
+    return served
+
+
+def _lease_path(lease_id: str) -> str:
+    return f"/control/leases/{quote(lease_id, safe='')}"
+
+
+def _bounded(reply: dict[str, Any]) -> str:
+    """As JSON. The longest lists lose their ends until it fits, and `omitted` counts what each has lost."""
+    lists = {name: value for name, value in reply.items() if isinstance(value, list)}
+    while len(text := json.dumps(reply, ensure_ascii=False)) > LONGEST_REPLY and any(lists.values()):
+        longest = max(lists, key=lambda name: len(json.dumps(lists[name])))
+        lists[longest].pop()
+        omitted = reply.setdefault("omitted", {})
+        omitted[longest] = omitted.get(longest, 0) + 1
+    return text

@@ -1,0 +1,122 @@
+"""`supervisorctl report`: how fast the requests were, and where their time went."""
+
+import csv
+import sys
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from supervisor.cli.common import AsJson
+from supervisor.cli.exits import USAGE, fail
+from supervisor.cli.show import Json, print_json, printable, table
+from supervisor.core.quantities import format_duration
+
+app = typer.Typer()
+
+_PHASES = {"queued": "QUEUE", "loading": "LOAD", "recovery": "CRASH", "prefill": "PREFILL", "generation": "GENERATE"}
+
+
+@app.command()
+def report(
+    context: typer.Context,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="How far back to look, as in 24h.")] = None,
+    unit: Annotated[str | None, typer.Option(help="Only this unit, or this alias.")] = None,
+    by: Annotated[str, typer.Option(metavar="model|profile|flags|mtp", help="What to compare.")] = "model",
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the groups as CSV.")] = False,
+) -> None:
+    """Show how fast the requests were, and where their time went."""
+    if as_json and as_csv:
+        fail("give either --json or --csv", USAGE)
+    answer = context.obj.get("/control/report", since=since, unit=unit, by=by)
+    if as_json:
+        print_json(answer)
+    elif as_csv:
+        _print_csv(answer["groups"])
+    else:
+        print(_text(answer) if answer["requests"] else "No requests are on record for that time.")
+
+
+def _text(answer: Json) -> str:
+    groups, by = answer["groups"], answer["by"]
+    heading = "MODEL" if by == "model" else f"MODEL, {by.upper()}"
+    speed = (heading, "REQUESTS", "ERRORS", "FIRST p50", "p95", "STDEV", "TOKENS/S p50", "p95", "STDEV")
+    speed_rows = [(_name(group, by), *_speed_cells(group)) for group in groups]
+    time_rows = [(_name(group, by), *_time_cells(group), _stop_reasons(group)) for group in groups]
+    slowest = ("STARTED", "MODEL", "TOTAL", *_PHASES.values(), "PROMPT", "CACHED", "OUTPUT", "MOSTLY")
+    parts = [
+        "Time to the first token, and speed\n" + table([(*speed, "CACHED", "THINK", "DRAFT"), *speed_rows]),
+        "Where the time went\n" + table([(heading, *_PHASES.values(), "STOP REASONS"), *time_rows]),
+        "The slowest requests\n" + table([slowest, *map(_slow_row, answer["slowest"])]),
+    ]
+    if any(group["sampled"] for group in groups):
+        parts.append("~ p50, p95 and STDEV are estimated from a sample of these requests. The rest is exact.")
+    return "\n\n".join(parts)
+
+
+def _name(group: Json, by: str) -> str:
+    return ", ".join(part or "-" for part in ([group["model"]] if by == "model" else [group["model"], group["key"]]))
+
+
+def _shown(value: float | None, form: str) -> str | None:
+    return None if value is None else format(value, form)
+
+
+def _duration(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(round(seconds, 3))
+
+
+def _speed_cells(group: Json) -> Sequence[object]:
+    return (
+        f"{group['requests']}{' ~' * group['sampled']}",
+        group["errors"],
+        *map(_duration, group["first_token_seconds"].values()),
+        *(_shown(speed, ".1f") for speed in group["tokens_per_second"].values()),
+        _shown(group["cache_hit_rate"], ".0%"),
+        _shown(group["thinking_to_answer"], ".2f"),
+        _shown(group["draft_acceptance"], ".0%"),
+    )
+
+
+def _time_cells(entry: Json) -> Sequence[object]:
+    return [_duration(entry["seconds"][phase] or None) for phase in _PHASES]
+
+
+def _stop_reasons(group: Json) -> str:
+    return ", ".join(f"{reason} {count}" for reason, count in group["stop_reasons"].items())
+
+
+def _slow_row(request: Json) -> Sequence[object]:
+    return (
+        time.strftime("%m-%d %H:%M", time.localtime(request["start_time"])),
+        request["model"],
+        _duration(request["total_seconds"]),
+        *_time_cells(request),
+        request["prompt_tokens"],
+        request["cached_tokens"],
+        request["completion_tokens"],
+        _PHASES.get(request["mostly"], "other").lower(),
+    )
+
+
+def _print_csv(groups: list[Json]) -> None:
+    rows = [_flattened(group | {"stop_reasons": _stop_reasons(group)}) for group in groups]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows(rows[:1])
+    writer.writerows(map(_inert, row.values()) for row in rows)
+
+
+def _flattened(group: Json) -> Json:
+    cells: Json = {}
+    for name, value in group.items():
+        cells |= {f"{name}_{part}": each for part, each in value.items()} if isinstance(value, dict) else {name: value}
+    return cells
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return printable(f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell)

@@ -1,0 +1,98 @@
+"""Wires the parts into a running daemon, and takes it down in order."""
+
+import gc
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+
+from supervisor.cli.listeners import daemon_sockets, listen_on, tls_context, web_server
+from supervisor.cli.log import log, log_event
+from supervisor.config.tables import ConfigError
+from supervisor.control.app import applications
+from supervisor.core.events import Event, StateEvent
+from supervisor.core.spec import Config
+from supervisor.host.paths import default_state_dir
+from supervisor.host.systemd import Notifier
+from supervisor.recorder.recorder import Recorder
+from supervisor.runtime.bus import Bus
+from supervisor.runtime.reload import Reloader
+from supervisor.runtime.store import Store, locked
+from supervisor.runtime.supervisor import Supervisor
+
+
+async def serve(load: Callable[[], Config]) -> None:
+    """Raises OSError if the state folder or an address cannot be had."""
+    config = load()
+    state_dir = Path(config.server.state_dir or default_state_dir())
+    tls, bus, notifier = tls_context(config.server), Bus(), Notifier(os.environ)
+    bus.listen(log_event)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(locked(state_dir))
+        tcp, control, unit_sockets = stack.enter_context(daemon_sockets(config.server))
+        signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        stack.callback(tasks.cancel_scope.cancel)
+
+        store = Store(state_dir, bus)
+        supervisor = Supervisor(config, bus, store, unit_sockets, tasks)
+        reloader, recorder = Reloader(supervisor, load), Recorder(supervisor)
+        stack.push_async_callback(recorder.close)
+        stack.push_async_callback(store.save)
+
+        main, of_units = applications(supervisor, reloader, recorder)
+        await stack.enter_async_context(web_server(main, tls, tcp, control))
+        for address, app in of_units.items():
+            await stack.enter_async_context(web_server(app, tls, listen_on(address)))
+        host, port = tcp.getsockname()[:2]
+        log.info("listening", host=host, port=port, socket=control.getsockname(), state_dir=str(state_dir))
+        _report_to_systemd(supervisor, notifier)
+
+        gc.freeze()  # or each full collection walks every imported module, while all streams wait
+        for chore in (
+            supervisor.keep_time,
+            supervisor.gpus.keep_reading,
+            store.keep_saved,
+            recorder.keep_recording,
+            notifier.keep_watchdog_fed,
+        ):
+            tasks.start_soon(chore)
+        await _until_told_to_stop(signals, supervisor, reloader, notifier)
+
+
+async def _until_told_to_stop(
+    signals: AsyncIterator[signal.Signals], supervisor: Supervisor, reloader: Reloader, notifier: Notifier
+) -> None:
+    async def shut_down(tasks: TaskGroup, force: bool) -> None:
+        await supervisor.shut_down(force=force)
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        async for number in signals:
+            closing = supervisor.world.closing
+            if number is not signal.SIGHUP:
+                how = "at once" if closing else "when running work has ended; signal again not to wait"
+                log.info("stopping", how=how)
+                notifier.stopping()
+                tasks.start_soon(shut_down, tasks, closing)
+            elif not closing:
+                notifier.reloading()
+                with suppress(ConfigError):  # it has become a warning event
+                    await reloader.reload()
+                notifier.ready()
+
+
+def _report_to_systemd(supervisor: Supervisor, notifier: Notifier) -> None:
+    def report(event: Event | None = None) -> None:
+        if event is None or isinstance(event, StateEvent):
+            awake = [unit for unit in supervisor.world.units.values() if unit.state != "asleep"]
+            words = [f"{unit.name} {unit.state}{' (reduced)' if unit.reduced else ''}" for unit in awake]
+            notifier.status(", ".join(words) or "all units asleep")
+
+    supervisor.bus.listen(report)
+    report()
+    notifier.ready()

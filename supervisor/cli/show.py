@@ -1,0 +1,90 @@
+"""The daemon's answers, as text for a terminal."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from supervisor.core.quantities import format_duration, format_size
+
+Json = dict[str, Any]
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def printable(text: str) -> str:
+    """A server's output must not be able to steer the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() or c == "\t" else "?" for c in text)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def units_table(units: list[Json]) -> str:
+    header = ("UNIT", "STATE", "PROFILE", "CONTEXT", "MEMORY", "SPEED", "WHY")
+    errors = [printable(f"{unit['name']}: last error: {unit['last_error']}") for unit in units if unit["last_error"]]
+    return "\n".join([table([header, *map(_unit_row, units)]), *([""] if errors else []), *errors])
+
+
+def _unit_row(unit: Json) -> Sequence[object]:
+    profile, speed = unit["profile"], unit["tokens_per_second"]
+    facts = (
+        f"{unit['why']}, {format_duration(unit['seconds_in_state'])} ago",
+        unit["in_flight"] and f"{unit['in_flight']} running",
+        unit["queued"] and f"{unit['queued']} waiting" + (f" for {unit['waiting_for']}" if unit["waiting_for"] else ""),
+        unit["hold_seconds"] and f"held for {format_duration(unit['hold_seconds'])}",
+    )
+    return (
+        unit["name"],
+        unit["state"],
+        profile["name"] + (" (reduced)" if profile["reduced"] else ""),
+        profile["context"],
+        format_size(unit["memory_bytes"]) if unit["memory_bytes"] else None,
+        speed and f"{speed:.1f} t/s",
+        "; ".join(filter(None, facts)),
+    )
+
+
+def sharing_lines(report: Json) -> str:
+    lines = []
+    for gpu in report["gpus"]:
+        holders = ", ".join(
+            f"{_holder_name(holder)} {format_size(holder['memory_bytes'])}" for holder in gpu["holders"]
+        )
+        free = f"{format_size(gpu['free_bytes'])} of {format_size(gpu['total_bytes'])} free"
+        lines.append(f"GPU {gpu['index']} ({gpu['name']}): {free}" + (f"; {holders}" if holders else ""))
+    for lease in report["leases"]:
+        size = format_size(lease["memory_bytes"]) if lease["memory_bytes"] is not None else "all"
+        lines.append(f"lease {lease['id']} {lease['state']}: {size} of GPU {lease['gpu']} {lease['note']}".rstrip())
+    return "\n".join(map(printable, lines))
+
+
+def _holder_name(holder: Json) -> str:
+    return f"{holder['name']} (outside, pid {holder['pid']})" if holder["kind"] == "outside" else str(holder["name"])
+
+
+def event_line(event: Json) -> str:
+    clock = time.strftime("%H:%M:%S ", time.localtime(event["time"])) if event["time"] else ""
+    unit = f"{event['unit']}  " if event["unit"] else ""
+    return printable(f"{clock}{event['type']:<8} {unit}{_event_text(event)}")
+
+
+def _event_text(event: Json) -> str:
+    match event:
+        case {"type": "state", "state": state, "why": why}:
+            return f"{state}: {why}"
+        case {"type": "crash", "cause": cause, "exit": ending, "evidence": evidence, "remedy": remedy}:
+            return f"{cause}{f' (exit {ending})' if ending else ''}: {' | '.join(evidence)} -> {remedy}"
+        case {"type": "warning", "message": message}:
+            return str(message)
+        case {"type": "request", "route": route, "status": status}:
+            return (
+                f"{route} {status} in {event['end_time'] - event['start_time']:.2f} s {event['error'] or ''}".rstrip()
+            )
+    details = {key: value for key, value in event.items() if key not in ("id", "time", "type", "unit")}
+    return " ".join(f"{key}={value}" for key, value in details.items() if value is not None)

@@ -1,0 +1,110 @@
+"""Lays out one screen of `top`."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+from supervisor.cli.show import Json, event_line, table
+from supervisor.core.quantities import format_duration, format_size
+
+Line = list[tuple[str, str]]
+"""Pieces of text, each with its style."""
+
+EVENTS_ASSURED = 4
+NAME_WIDTH = 20
+STATE_STYLES = {"ready": "green", "asleep": "dim", "stopped": "dim", "failed": "red", "backoff": "red"}
+EVENT_STYLES = {"crash": "red", "warning": "yellow"}
+TENANT_MARKS = (("█", "cyan"), ("▓", "magenta"), ("▒", "green"), ("#", "yellow"), ("=", "blue"), ("+", "red"))
+"""They differ in shape too, for where there is no colour."""
+
+
+def frame(data: Json, width: int, height: int | None = None) -> list[Line]:
+    """The longest sections give up lines until all fit. Events get what is left."""
+    sections = [_units(data["units"]), _gpus(data["gpus"], width), _requests(data["requests"])]
+    sections = [section for section in sections if section]
+    events = [[(event_line(event), EVENT_STYLES.get(event["type"], ""))] for event in reversed(data["events"])]
+    if height is not None:
+        room = height - len(sections) - 1
+        sizes = [len(section) for section in sections]
+        while sum(sizes) > room - min(len(events), EVENTS_ASSURED) and max(sizes) > 2:
+            sizes[sizes.index(max(sizes))] -= 1
+        sections = list(map(_shortened, sections, sizes))
+        events = events[: max(room - sum(sizes), 0)]
+    return [*(line for section in sections for line in (*section, [])), [("EVENTS", "bold")], *events][:height]
+
+
+def _shortened(lines: list[Line], size: int) -> list[Line]:
+    return lines if len(lines) <= size else [*lines[: size - 1], [(f"… {len(lines) - size + 1} more", "dim")]]
+
+
+def _short(name: str) -> str:
+    """Model names tend to differ at their ends."""
+    half = NAME_WIDTH // 2
+    return name if len(name) <= NAME_WIDTH else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], styles: Sequence[str]) -> list[Line]:
+    return [[piece] for piece in zip(table([header, *rows]).split("\n"), ["bold", *styles], strict=True)]
+
+
+def _units(units: list[Json]) -> list[Line]:
+    units = sorted(units, key=lambda unit: unit["state"] in ("asleep", "stopped") and not unit["queued"])
+    rows = [
+        (
+            _short(unit["name"]),
+            unit["state"],
+            unit["in_flight"],
+            unit["queued"],
+            unit["tokens_per_second"] and f"{unit['tokens_per_second']:.1f}",
+            format_size(unit["memory_bytes"]) if unit["memory_bytes"] else None,
+            (f"reduced to {unit['profile']['name']}; " if unit["profile"]["reduced"] else "")
+            + (f"waiting for {unit['waiting_for']}" if unit["waiting_for"] else unit["last_line"] or unit["why"]),
+        )
+        for unit in units
+    ]
+    styles = [STATE_STYLES.get(unit["state"], "yellow") for unit in units]
+    return _table(("UNIT", "STATE", "RUN", "WAIT", "TOK/S", "MEMORY", "WHY"), rows, styles)
+
+
+def _requests(requests: list[Json]) -> list[Line]:
+    rows = [
+        (
+            each["id"],
+            _short(each["unit"]),
+            each["state"],
+            format_duration(each["seconds"]),
+            each["tokens"],
+            each["route"],
+        )
+        for each in requests
+    ]
+    return _table(("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "ROUTE"), rows, [""] * len(rows)) if rows else []
+
+
+def _gpus(gpus: list[Json], width: int) -> list[Line]:
+    return [line for gpu in gpus for line in _gpu(gpu, width)]
+
+
+def _gpu(gpu: Json, width: int) -> list[Line]:
+    total, used = gpu["total_bytes"], gpu["total_bytes"] - gpu["free_bytes"]
+    facts = (
+        f"{format_size(used)} of {format_size(total)}",
+        None if gpu["utilisation"] is None else f"{gpu['utilisation']}% busy",
+        gpu["temperature"] and f"{gpu['temperature']} °C",
+        gpu["throttled"] and "throttled",
+        gpu["name"],
+    )
+    holders = sorted(gpu["holders"], key=lambda holder: -holder["memory_bytes"])
+    shares = [(each["name"], each["memory_bytes"], mark) for each, mark in zip(holders, cycle(TENANT_MARKS))]
+    if (rest := used - sum(holder["memory_bytes"] for holder in holders)) > total / width:
+        shares.append(("other", rest, ("░", "")))
+    bar: Line = []
+    legend: Line = []
+    held = drawn = 0
+    for name, size, (mark, style) in shares:
+        held += size
+        edge = min(round(width * held / max(total, 1)), width)
+        bar.append((mark * (edge - drawn), style))
+        legend += [(mark, style), (f" {_short(name)} {format_size(size)}  ", "")]
+        drawn = edge
+    title = [(f"GPU {gpu['index']}  ", "bold"), (", ".join(filter(None, facts)), "")]
+    return [title, [*bar, ("·" * (width - drawn), "dim")], *([legend] if legend else [])]

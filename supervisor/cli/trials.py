@@ -1,0 +1,164 @@
+"""`supervisorctl bench` and `tune`. They run here and not in the daemon, so that no route ever accepts flags."""
+
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from supervisor.cli.client import Client, DaemonError
+from supervisor.cli.common import AsJson, UnitName
+from supervisor.cli.exits import FAILED, NOT_FOUND, USAGE, fail
+from supervisor.cli.lease import leased
+from supervisor.cli.progress import progress_line
+from supervisor.cli.show import Json, print_json, printable
+from supervisor.cli.trial_text import bench_text, tune_text
+
+if TYPE_CHECKING:
+    from supervisor.core.spec import Config, UnitSpec
+
+app = typer.Typer()
+
+T = TypeVar("T")
+ConfigPath = Annotated[Path, typer.Option("--config", help="The TOML file or folder that has the unit.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Short prompts and answers, and fewer candidates.")]
+
+
+@app.command()
+def bench(
+    context: typer.Context,
+    unit: UnitName,
+    path: ConfigPath,
+    versus: Annotated[str | None, typer.Option("--vs", metavar="FLAGS", help="Compare with these flags added.")] = None,
+    workload: Annotated[Path | None, typer.Option(help="Your own prompts, as JSON Lines.")] = None,
+    rounds: Annotated[int, typer.Option(min=2, max=100, help="Starts of each side.")] = 6,
+    quick: Quick = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a unit, or say whether some flags make it faster."""
+    import msgspec
+
+    from supervisor.config.shell import read_words
+    from supervisor.trials.bench import bench as measure
+    from supervisor.trials.trial import with_args
+    from supervisor.trials.workload import read_workload
+
+    try:
+        flags = None if versus is None else read_words(versus, os.environ)
+        prompts = read_workload(workload) if workload else None
+    except ValueError as error:
+        fail(str(error), USAGE)
+    config, spec = _load(path, unit, flags or ())
+    sides = [spec, with_args(spec, flags or ())]
+    result = _run(
+        context.obj, sides, lambda tell: measure(config, spec, flags, prompts, tell, rounds=rounds, quick=quick)
+    )
+    _print(msgspec.to_builtins(result), bench_text, as_json=as_json)
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    unit: UnitName,
+    path: ConfigPath,
+    tokens: Annotated[int | None, typer.Option("--context", min=256, help="In place of the unit's own.")] = None,
+    cache_types: Annotated[
+        str, typer.Option(metavar="TYPES", help="Also try these KV types, as in q8_0,q4_0. They change the answers.")
+    ] = "",
+    quick: Quick = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest flags that hold. The config file is not changed."""
+    import msgspec
+
+    from supervisor.config.writer import unit_as_toml
+    from supervisor.trials.trial import with_args
+    from supervisor.trials.tune import Tuner
+
+    config, spec = _load(path, unit, ["-ub", "512"])
+    types = cache_types.replace(",", " ").split()
+    result = _run(context.obj, [spec], lambda tell: Tuner(config, spec, tell, tokens, types, quick).tune())
+    toml = None
+    if result.args is not None:
+        ladder = tuple(result.fallbacks) or None
+        toml = unit_as_toml(msgspec.structs.replace(with_args(spec, result.args), fallbacks=ladder))
+    _print(msgspec.to_builtins(result) | {"toml": toml}, tune_text, as_json=as_json)
+    if result.args is None:
+        fail("nothing held; try a smaller --context, or --cache-types q8_0", FAILED)
+
+
+def _load(path: Path, name: str, flags: Sequence[str]) -> tuple["Config", "UnitSpec"]:
+    """Fails unless the unit can be tried with such flags."""
+    from supervisor.cli.local_config import load_or_fail, spec_named
+    from supervisor.trials.trial import with_args
+
+    config = load_or_fail(path, USAGE)
+    spec = spec_named(config, name)
+    try:
+        with_args(spec, flags)
+    except ValueError as error:
+        fail(str(error), USAGE)
+    return config, spec
+
+
+def _print(result: Json, as_text: Callable[[Json], str], *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(as_text(result))
+
+
+def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str], None]], Awaitable[T]]) -> T:
+    import anyio
+
+    from supervisor.trials.trial import TrialError
+
+    outcome: T | TrialError | signal.Signals
+
+    async def stop_at_signal(scope: anyio.CancelScope) -> None:
+        nonlocal outcome
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            outcome = await anext(signals)
+            scope.cancel()
+
+    async def work(tell: Callable[[str], None]) -> None:
+        nonlocal outcome
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stop_at_signal, tasks.cancel_scope)
+            try:
+                outcome = await start(tell)
+            except TrialError as error:
+                outcome = error
+            tasks.cancel_scope.cancel()
+
+    with progress_line() as tell, _cards_leased(client, specs, tell):
+        anyio.run(work, tell)
+    if isinstance(outcome, signal.Signals):
+        fail("interrupted", 128 + outcome)
+    if isinstance(outcome, TrialError):
+        fail(printable(str(outcome)), FAILED)
+    return outcome
+
+
+@contextmanager
+def _cards_leased(client: Client, specs: list["UnitSpec"], tell: Callable[[str], None]) -> Iterator[None]:
+    from supervisor.engines.registry import engine_for
+
+    was_named = client.url is not None
+    try:
+        cards = client.get("/control/status")["gpus"]
+    except DaemonError as error:
+        if was_named or error.exit_status != NOT_FOUND:
+            raise
+        cards = []
+
+    note = f"trial of {specs[0].name}"[:200]
+    with ExitStack() as leases:
+        for card in cards:
+            if any(engine_for(spec).may_use_card(card["index"], card["uuid"]) for spec in specs):
+                tell(f"asking the daemon for card {card['index']}")
+                leases.enter_context(leased(client, gpu=card["index"], ttl="15s", note=note))
+        yield

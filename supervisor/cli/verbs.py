@@ -1,0 +1,183 @@
+"""The verbs that watch and steer a running daemon."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import typer
+
+from supervisor.cli.client import Client, DaemonError, unit_path
+from supervisor.cli.common import AsJson, UnitName
+from supervisor.cli.exits import FAILED, UNIT_FAILED
+from supervisor.cli.progress import progress_line
+from supervisor.cli.show import event_line, print_json, printable, table, units_table
+from supervisor.cli.status import show_status
+
+app = typer.Typer()
+
+Force = Annotated[bool, typer.Option("--force", help="Do not wait for running work; it gets an error.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing what comes.")]
+Last = Annotated[int, typer.Option("--lines", "-n", min=0, help="How much of the past to print.")]
+
+_ACTIONS = {
+    "sleep": "End a unit's process, or that of `all`. It wakes on the next request.",
+    "start": "Start a unit, also one that is stopped or has failed.",
+    "stop": "End a unit's process, or that of `all`, and refuse requests until `start`.",
+    "restart": "End a unit's process and start it again.",
+    "reset": "Forget a unit's reduced profile, footprint and failures.",
+}
+
+
+@app.command()
+def status(
+    context: typer.Context, unit: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
+) -> None:
+    """Show each unit's state, profile, memory and speed, and why."""
+    show_status(context.obj, unit, as_json=as_json)
+
+
+@app.command()
+def swap(
+    context: typer.Context,
+    unit: UnitName,
+    hold: Annotated[str | None, typer.Option(metavar="TIME", help="Keep others from evicting it, as in 30m.")] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Give a unit its GPUs, and return when it is ready."""
+    _act(context.obj, unit, "swap", {"force": force, "hold": hold}, as_json)
+
+
+def _add_action(action: str, description: str) -> None:
+    @app.command(action, help=description)
+    def verb(context: typer.Context, unit: UnitName, force: Force = False, as_json: AsJson = False) -> None:
+        _act(context.obj, unit, action, {"force": force}, as_json)
+
+
+for _action, _description in _ACTIONS.items():
+    _add_action(_action, _description)
+
+
+@app.command()
+def requests(context: typer.Context, as_json: AsJson = False) -> None:
+    """List the requests that are running or waiting."""
+    result = context.obj.get("/control/requests")
+    if as_json:
+        print_json(result)
+    else:
+        columns = ("id", "unit", "route", "state", "seconds", "tokens")
+        print(
+            table(
+                [[name.upper() for name in columns], *([row[name] for name in columns] for row in result["requests"])]
+            )
+        )
+
+
+@app.command()
+def cancel(
+    context: typer.Context, request: Annotated[int, typer.Argument(metavar="ID")], as_json: AsJson = False
+) -> None:
+    """End a request. Its client gets an error."""
+    result = context.obj.call("DELETE", f"/control/requests/{request}")
+    if as_json:
+        print_json(result)
+    else:
+        print(f"cancelled request {result['id']} to {result['unit']}")
+
+
+@app.command()
+def reload(context: typer.Context, as_json: AsJson = False) -> None:
+    """Take up the changed config. Units that it does not change keep their process."""
+    result = context.obj.call("POST", "/control/reload")
+    if as_json:
+        print_json(result)
+    else:
+        lines = [f"{kind.replace('_', ' a ')}: {', '.join(names)}" for kind, names in result.items() if names]
+        print("\n".join(lines) or "no unit changed")
+
+
+@app.command()
+def logs(
+    context: typer.Context, unit: UnitName, follow: Follow = False, lines: Last = 200, as_json: AsJson = False
+) -> None:
+    """Print a unit's recent output."""
+    path = unit_path(unit, "logs")
+    if follow:
+        for line in context.obj.follow(path, lines=lines, follow="true"):
+            print(json.dumps({"line": line}) if as_json else printable(line), flush=True)
+    elif as_json:
+        print_json(context.obj.get(path, lines=lines))
+    else:
+        for line in context.obj.get(path, lines=lines)["lines"]:
+            print(printable(line))
+
+
+@app.command()
+def events(
+    context: typer.Context,
+    follow: Follow = False,
+    kinds: Annotated[list[str] | None, typer.Option("--type", help="Only these types, such as crash,perf.")] = None,
+    unit: Annotated[str | None, typer.Option(help="Only this unit's.")] = None,
+    lines: Last = 200,
+    as_json: AsJson = False,
+) -> None:
+    """Print what has happened: state changes, crashes, profiles, requests, timings and warnings."""
+    query = {"type": ",".join(kinds) if kinds else None, "unit": unit, "limit": lines}
+    if follow:
+        for line in context.obj.follow("/control/events", **query):
+            if line.startswith("data: "):
+                data = line.removeprefix("data: ")
+                print(data if as_json else event_line(json.loads(data)), flush=True)
+    elif as_json:
+        print_json(context.obj.get("/control/events", **query))
+    else:
+        for event in context.obj.get("/control/events", **query)["events"]:
+            print(event_line(event))
+
+
+def _act(client: Client, unit: str, action: str, options: dict[str, object], as_json: bool) -> None:
+    try:
+        with _live_line(client, unit):
+            result = client.call("POST", unit_path(unit, action), options)
+    except DaemonError as error:
+        if error.exit_status == FAILED and any(each["state"] == "failed" for each in _matching(client, unit)):
+            error.exit_status = UNIT_FAILED
+        raise
+    if as_json:
+        print_json(result)
+    else:
+        print(units_table(result.get("units", [result])))
+
+
+def _matching(client: Client, unit: str) -> list[dict[str, object]]:
+    with suppress(DaemonError):
+        return [each for each in client.get("/control/status")["units"] if unit in (each["name"], *each["aliases"])]
+    return []
+
+
+@contextmanager
+def _live_line(client: Client, unit: str) -> Iterator[None]:
+    """On a terminal, keeps one line saying what the unit is doing."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    done = threading.Event()
+    with progress_line() as tell:
+        tell(unit)
+
+        def refresh() -> None:
+            while not done.wait(0.2):
+                for now in _matching(client, unit):
+                    doing = (
+                        f"waiting for {now['waiting_for']}" if now["waiting_for"] else now["last_line"] or now["why"]
+                    )
+                    tell(f"{unit}: {now['state']} {now['seconds_in_state']:.0f} s, {doing}")
+
+        threading.Thread(target=refresh, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
