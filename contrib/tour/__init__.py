@@ -1,0 +1,1 @@
+"""What contrib/demo runs."""
