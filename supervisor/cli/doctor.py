@@ -7,7 +7,7 @@ import typer
 
 from supervisor.cli.common import AsJson
 from supervisor.cli.exits import FAILED
-from supervisor.cli.show import Json, print_json, printable
+from supervisor.cli.show import Json, print_result, printable
 
 app = typer.Typer()
 
@@ -23,10 +23,11 @@ def doctor(
     """Find what slows the units down, and the flag to change."""
     unit = None if unit == "all" else unit
     report = _examine_config(config, unit) if config else context.obj.get("/control/advice", unit=unit, since=since)
-    if as_json:
-        print_json(report)
-    else:
-        print("\n\n".join(map(_paragraph, report["findings"])) or "no findings")
+    print_result(report, _text, as_json=as_json)
+
+
+def _text(report: Json) -> str:
+    return "\n\n".join(map(_paragraph, report["findings"])) or "no findings"
 
 
 def _paragraph(finding: Json) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from supervisor.core.quantities import format_duration, format_size
@@ -12,6 +12,13 @@ Json = dict[str, Any]
 
 def print_json(content: object) -> None:
     print(json.dumps(content, indent=2))
+
+
+def print_result(result: Json, as_text: Callable[[Json], str], *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(as_text(result))
 
 
 def printable(text: str) -> str:

@@ -2,19 +2,24 @@
 
 from supervisor.cli.client import Client
 from supervisor.cli.exits import NOT_FOUND, UNIT_FAILED, fail
-from supervisor.cli.show import print_json, sharing_lines, units_table
+from supervisor.cli.show import Json, print_result, sharing_lines, units_table
 
 
 def show_status(client: Client, unit: str | None, *, as_json: bool) -> None:
     report = client.get("/control/status")
-    if unit not in (None, "all"):
+    if unit is not None and unit != "all":
         names = [each["name"] for each in report["units"]]
-        report["units"] = [each for each in report["units"] if unit in (each["name"], *each["aliases"])]
+        report["units"] = units_named(report, unit)
         if not report["units"]:
             fail(f"there is no unit {unit!r}; the units are: {', '.join(names)}", NOT_FOUND)
-    if as_json:
-        print_json(report)
-    else:
-        print("\n\n".join(filter(None, [units_table(report["units"]), sharing_lines(report)])))
+    print_result(report, _text, as_json=as_json)
     if any(each["state"] == "failed" for each in report["units"]):
         raise SystemExit(UNIT_FAILED)
+
+
+def units_named(report: Json, name: str) -> list[Json]:
+    return [each for each in report["units"] if name in (each["name"], *each["aliases"])]
+
+
+def _text(report: Json) -> str:
+    return "\n\n".join(filter(None, [units_table(report["units"]), sharing_lines(report)]))

@@ -14,7 +14,7 @@ from supervisor.cli.common import AsJson, UnitName
 from supervisor.cli.exits import FAILED, NOT_FOUND, USAGE, fail
 from supervisor.cli.lease import leased
 from supervisor.cli.progress import progress_line
-from supervisor.cli.show import Json, print_json, printable
+from supervisor.cli.show import print_result, printable
 from supervisor.cli.trial_text import bench_text, tune_text
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def bench(
     result = _run(
         context.obj, sides, lambda tell: measure(config, spec, flags, prompts, tell, rounds=rounds, quick=quick)
     )
-    _print(msgspec.to_builtins(result), bench_text, as_json=as_json)
+    print_result(msgspec.to_builtins(result), bench_text, as_json=as_json)
 
 
 @app.command()
@@ -85,7 +85,7 @@ def tune(
     if result.args is not None:
         ladder = tuple(result.fallbacks) or None
         toml = unit_as_toml(msgspec.structs.replace(with_args(spec, result.args), fallbacks=ladder))
-    _print(msgspec.to_builtins(result) | {"toml": toml}, tune_text, as_json=as_json)
+    print_result(msgspec.to_builtins(result) | {"toml": toml}, tune_text, as_json=as_json)
     if result.args is None:
         fail("nothing held; try a smaller --context, or --cache-types q8_0", FAILED)
 
@@ -102,13 +102,6 @@ def _load(path: Path, name: str, flags: Sequence[str]) -> tuple["Config", "UnitS
     except ValueError as error:
         fail(str(error), USAGE)
     return config, spec
-
-
-def _print(result: Json, as_text: Callable[[Json], str], *, as_json: bool) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        print(as_text(result))
 
 
 def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str], None]], Awaitable[T]]) -> T:

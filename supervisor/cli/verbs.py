@@ -13,8 +13,8 @@ from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import AsJson, UnitName
 from supervisor.cli.exits import FAILED, UNIT_FAILED
 from supervisor.cli.progress import progress_line
-from supervisor.cli.show import event_line, print_json, printable, table, units_table
-from supervisor.cli.status import show_status
+from supervisor.cli.show import Json, event_line, print_json, print_result, printable, table, units_table
+from supervisor.cli.status import show_status, units_named
 
 app = typer.Typer()
 
@@ -64,16 +64,12 @@ for _action, _description in _ACTIONS.items():
 @app.command()
 def requests(context: typer.Context, as_json: AsJson = False) -> None:
     """List the requests that are running or waiting."""
-    result = context.obj.get("/control/requests")
-    if as_json:
-        print_json(result)
-    else:
-        columns = ("id", "unit", "route", "state", "seconds", "tokens")
-        print(
-            table(
-                [[name.upper() for name in columns], *([row[name] for name in columns] for row in result["requests"])]
-            )
-        )
+    print_result(context.obj.get("/control/requests"), _requests_table, as_json=as_json)
+
+
+def _requests_table(result: Json) -> str:
+    columns = ("id", "unit", "route", "state", "seconds", "tokens")
+    return table([[name.upper() for name in columns], *([row[name] for name in columns] for row in result["requests"])])
 
 
 @app.command()
@@ -82,21 +78,18 @@ def cancel(
 ) -> None:
     """End a request. Its client gets an error."""
     result = context.obj.call("DELETE", f"/control/requests/{request}")
-    if as_json:
-        print_json(result)
-    else:
-        print(f"cancelled request {result['id']} to {result['unit']}")
+    print_result(result, "cancelled request {id} to {unit}".format_map, as_json=as_json)
 
 
 @app.command()
 def reload(context: typer.Context, as_json: AsJson = False) -> None:
     """Take up the changed config. Units that it does not change keep their process."""
-    result = context.obj.call("POST", "/control/reload")
-    if as_json:
-        print_json(result)
-    else:
-        lines = [f"{kind.replace('_', ' a ')}: {', '.join(names)}" for kind, names in result.items() if names]
-        print("\n".join(lines) or "no unit changed")
+    print_result(context.obj.call("POST", "/control/reload"), _changes, as_json=as_json)
+
+
+def _changes(result: Json) -> str:
+    lines = [f"{kind.replace('_', ' a ')}: {', '.join(names)}" for kind, names in result.items() if names]
+    return "\n".join(lines) or "no unit changed"
 
 
 @app.command()
@@ -146,15 +139,12 @@ def _act(client: Client, unit: str, action: str, options: dict[str, object], as_
         if error.exit_status == FAILED and any(each["state"] == "failed" for each in _matching(client, unit)):
             error.exit_status = UNIT_FAILED
         raise
-    if as_json:
-        print_json(result)
-    else:
-        print(units_table(result.get("units", [result])))
+    print_result(result, lambda reply: units_table(reply.get("units", [reply])), as_json=as_json)
 
 
-def _matching(client: Client, unit: str) -> list[dict[str, object]]:
+def _matching(client: Client, unit: str) -> list[Json]:
     with suppress(DaemonError):
-        return [each for each in client.get("/control/status")["units"] if unit in (each["name"], *each["aliases"])]
+        return units_named(client.get("/control/status"), unit)
     return []
 
 

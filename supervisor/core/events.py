@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from supervisor.core.crash import Cause
 
+MAKING_ROOM = "making room for "
+"""How the `why` of an eviction begins. Stored events are searched for it, so it cannot change."""
+
 
 class Event(Struct, kw_only=True, tag_field="type"):
     """The bus fills in `id` and `time`. `unit` is None for what concerns the whole daemon."""

@@ -112,11 +112,11 @@ class Fleet:
     def swap(self, unit: Unit, now: float, hold: float, *, force: bool = False) -> list[Unit]:
         """Give the unit its cards. Returns those that have to go."""
         self.enable(unit, now)
-        cards = room.cards_of(self.world, unit)
+        cards, mates = room.cards_of(self.world, unit), room.group_mates(self.world, unit)
         for other in self.world.units.values():
-            if other in room.group_mates(self.world, unit) or not cards.isdisjoint(room.cards_of(self.world, other)):
+            if other in mates or not cards.isdisjoint(room.cards_of(self.world, other)):
                 other.held_until, other.swapped_in = -math.inf, False
-        rivals = {*room.tenants(self.world, cards, but=unit), *room.group_mates(self.world, unit)}
+        rivals = {*room.tenants(self.world, cards, but=unit), *mates}
         leaving = [other for other in rivals if not other.spec.pinned]
         for other in leaving:
             self.wish(other, Wish.SLEEP, force=force)

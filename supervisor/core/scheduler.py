@@ -22,6 +22,7 @@ from supervisor.core.decisions import (
     Unpark,
     Wait,
 )
+from supervisor.core.events import MAKING_ROOM
 from supervisor.core.lifecycle import ALIVE, DOWN, RUNNING, SERVING, State
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.core.world import Claim, Comeback, Lease, Refusal, Unit, Wish, World
@@ -218,7 +219,7 @@ class _Turn:
             self.contest(want, name)
             self.yielding.update(victims)
             for victim in victims:
-                yield from self.evict(victim, f"making room for {name}", want)
+                yield from self.evict(victim, MAKING_ROOM + name, want)
         yield from _wait(asker, _describe(busy) or _names(victims) or "memory to come free")
 
     def evict(self, unit: Unit, why: str, want: room.Want) -> Iterator[Decision]:

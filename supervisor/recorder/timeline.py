@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from supervisor.core.events import MAKING_ROOM
 from supervisor.recorder.schema import reading
 
 STEPS = 360
@@ -94,7 +95,7 @@ _MARKS = f"""
     UNION ALL
     SELECT time, 'swap', unit, json_extract(data, '$.why') AS why FROM events
     WHERE type = 'state' AND time BETWEEN :start AND :end
-        AND json_extract(data, '$.state') = 'stopping' AND why LIKE 'making room for %'
+        AND json_extract(data, '$.state') = 'stopping' AND why LIKE '{MAKING_ROOM}%'
     ORDER BY time DESC LIMIT {MOST_MARKS}
 """
 _SPEEDS = """

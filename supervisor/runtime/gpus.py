@@ -11,6 +11,7 @@ from supervisor.core.ledger import Tenant
 from supervisor.core.lifecycle import ALIVE
 from supervisor.core.world import Unit
 from supervisor.host.gpu.sensor import Sample, Sensor
+from supervisor.host.gpu.visible import VISIBLE_DEVICES
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Signal
 
@@ -111,4 +112,4 @@ class Gpus:
         names = ",".join((card in known and known[card].uuid) or str(card) for card in unit.spec.gpus)
         if any(reading.vendor == "amd" for reading in known.values()):
             return {"ROCR_VISIBLE_DEVICES": names}
-        return {"CUDA_VISIBLE_DEVICES": names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        return {VISIBLE_DEVICES: names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

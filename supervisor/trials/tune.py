@@ -76,7 +76,7 @@ class Tuner:
         self._cards = await survey(self.config, self.spec)
         if (card := self._cards.smallest_bytes) and self._headroom > card // 4:
             self._headroom = card // 20  # the default would rule out everything on a very small card
-        base = ["-c", str(self.context * self._engine.flags.context_shares)] if self.context else []
+        base = self._context_args(self.context) if self.context else []
         self.context = self.context or self._engine.traits.context
         first = await self._attempt(base)
         if not (first.holds or first.lacks_memory):
@@ -179,11 +179,15 @@ class Tuner:
         if server.least_free_bytes is not None and server.least_free_bytes < self._headroom:
             attempt.result, attempt.detail = "no_headroom", f"less than {format_size(self._headroom)} was left free"
 
+    def _context_args(self, context: int) -> list[str]:
+        """Those that give each request so much."""
+        return ["-c", str(context * self._engine.flags.context_shares)]
+
     def _with_context(self, args: list[str]) -> list[str]:
         """A unit that names no context keeps the first that it was served with, or fit would trade it for speed."""
         if self._engine.traits.context or not self.context:
             return args
-        return ["-c", str(self.context * self._engine.flags.context_shares), *args] if "-c" not in args else args
+        return [*self._context_args(self.context), *args] if "-c" not in args else args
 
     def _with_ubatch(self, args: list[str], size: int) -> list[str]:
         batch = max(size, f.DEFAULT_BATCH)
@@ -203,8 +207,7 @@ class Tuner:
             steps.append(Fallback(f"ub{ubatch}", ("-ub", str(ubatch))))
         for context in (self.context // 2, self.context // 4) if self.context else ():
             if context >= (self.spec.min_context or 1024):
-                total = context * self._engine.flags.context_shares
-                steps.append(Fallback(f"c{context}", ("-ub", str(ubatch), "-c", str(total))))
+                steps.append(Fallback(f"c{context}", ("-ub", str(ubatch), *self._context_args(context))))
         return steps
 
 

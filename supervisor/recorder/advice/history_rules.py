@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
-from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
+from supervisor.core.events import MAKING_ROOM, RequestEvent, StateEvent, WarningEvent
 from supervisor.core.quantities import MIB, format_duration, format_size
 from supervisor.engines.llama import flags as f
 from supervisor.recorder.advice.facts import Advice, Facts
@@ -139,7 +139,7 @@ def swap_thrash(facts: Facts) -> Advice | None:
     stops = (
         event for event in facts.events_since_change if isinstance(event, StateEvent) and event.state == "stopping"
     )
-    times = [event.time for event in stops if event.why.startswith("making room")]
+    times = [event.time for event in stops if event.why.startswith(MAKING_ROOM)]
     spans = [last - first for first, last in zip(times, times[THRASH_EVICTIONS - 1 :], strict=False)]
     if not spans or min(spans) > THRASH_WINDOW:
         return None
