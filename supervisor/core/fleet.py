@@ -44,8 +44,6 @@ class Fleet:
             return notices.removed(claim.unit)
         if len(unit.waiting) + len(unit.running) >= unit.spec.max_requests and not (claim.urgent or claim.visit):
             return Refusal("queue_full", f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)")
-        if unit.state is not State.READY or unit.parked:
-            self.world.measured_at = -math.inf
         claim.queued_at, claim.alone = claim.since, unit.traits.leaks_options
         unit.waiting.append(claim)
         return None
@@ -70,7 +68,6 @@ class Fleet:
 
     def lease(self, lease: Lease) -> None:
         self.world.leases[lease.id] = lease
-        self.world.measured_at = -math.inf
 
     def renew(self, lease: Lease, ttl: float, now: float) -> None:
         lease.ttl = ttl

@@ -41,10 +41,13 @@ class Ledger:
         self._previous_at = -math.inf
         self._figures: dict[int, dict[Tenant, int]] = {}
 
-    def record(self, readings: Sequence[Reading], pids: Mapping[Tenant, frozenset[int]], now: float) -> None:
+    def record(
+        self, readings: Sequence[Reading], pids: Mapping[Tenant, frozenset[int]], began: float, now: float
+    ) -> None:
         """Take in a look at the cards; an empty one says that they cannot be read."""
         world = self._world
-        world.measured_at, world.measuring, world.has_readings = now, False, bool(readings)
+        world.reading_began, world.measured_at = began, now
+        world.measuring, world.has_readings = False, bool(readings)
         declared = {index: Card(size, size) for index, size in enumerate(world.gpu.sizes)}
         world.cards = {
             reading.index: Card(reading.total, reading.free, reading.uuid) for reading in readings

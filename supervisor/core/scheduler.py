@@ -78,8 +78,9 @@ class _Turn:
         overdue = any(self.passed(memory.until) for memory in owed)
         if owed and not self.world.measuring and (overdue or self.world.measured_at == -math.inf):
             yield Measure()
+        is_fresh = self.now - self.world.measured_at <= READING_IS_FRESH
         for decision in self.share_cards(units):
-            if isinstance(decision, Wait) or self.now - self.world.measured_at <= READING_IS_FRESH:
+            if isinstance(decision, Wait) or (is_fresh and not isinstance(decision, Measure)):
                 yield decision
             elif self.world.measuring:
                 return
@@ -164,6 +165,7 @@ class _Turn:
                 self.contest(want, unit.name)
             yield from _wait(unit, f"its next try after {unit.last_error}")
             return
+        yield from self.read_cards_after(unit.waiting[0].since)
         yield from self.try_full_profile(unit, may_evict=bool(work))
         clearance = room.clear(self.world, want, self.now)
         if not work and (holder := self.rival(want) or clearance.obstacle or _names(clearance.victims)):
@@ -181,7 +183,13 @@ class _Turn:
             if not clearance.obstacle and (may_evict or not clearance.victims):
                 yield TryFullProfile(unit)
 
+    def read_cards_after(self, asked_at: float) -> Iterator[Decision]:
+        """Whoever frees memory and then asks must find it free, which a reading that was under way may not show."""
+        if self.world.reading_began <= asked_at:
+            yield Measure()
+
     def serve_lease(self, lease: Lease) -> Iterator[Decision]:
+        yield from self.read_cards_after(lease.since)
         want = room.lease_wants(self.world, lease)
         clearance = room.clear(self.world, want, self.now)
         timeout = self.world.server.queue_timeout

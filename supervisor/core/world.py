@@ -203,5 +203,7 @@ class World:
     has_readings: bool = False
     """False when `cards` is empty or holds only the sizes that the config declares."""
     measured_at: float = -math.inf
+    reading_began: float = -math.inf
+    """The last reading may miss whatever has happened since."""
     measuring: bool = False
     returning: dict[int, Returning] = field(default_factory=dict)

@@ -98,7 +98,7 @@ class Gpus:
             for tenant, root in roots.items()
         }
         self.owners = {pid: tenant for tenant, own in pids.items() for pid in own}
-        self._fleet.ledger.record(sample.readings, pids, current_time())
+        self._fleet.ledger.record(sample.readings, pids, self._read_at, current_time())
         self._step()
         self.sampled.fire()
 

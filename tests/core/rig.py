@@ -56,13 +56,14 @@ class Rig:
     def used(self, card):
         return sum(holding.get(card, 0) for holding in self.holdings.values())
 
-    def measure(self):
+    def measure(self, began=None):
         readings = []
         for card, size in enumerate(self.cards if self.readable else ()):
             shown = self.holdings.items() if self.shows_processes else ()
             processes = {id(holder): holding[card] * MIB for holder, holding in shown if holding.get(card)}
             readings.append(Reading(card, "", "", size * MIB, max(size - self.used(card), 0) * MIB, processes))
-        self.fleet.ledger.record(readings, {holder: frozenset({id(holder)}) for holder in self.holdings}, self.now)
+        pids = {holder: frozenset({id(holder)}) for holder in self.holdings}
+        self.fleet.ledger.record(readings, pids, self.now if began is None else began, self.now)
 
     def step(self, seconds=0.0):
         self.now += seconds

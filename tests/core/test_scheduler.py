@@ -8,7 +8,7 @@ from supervisor.core.crash import Cause
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import FULL, Observed, Traits
 from supervisor.core.quantities import MIB
-from supervisor.core.world import Refusal
+from supervisor.core.world import Claim, Lease, Refusal
 from tests.core.rig import OUTSIDER, Rig
 
 
@@ -250,6 +250,37 @@ def test_a_cold_start_returns_to_the_full_profile_once_the_pressure_is_gone(pres
     rig.settle()
     rig.use(unit)
     assert (unit.profile == FULL) is full
+
+
+@pytest.mark.parametrize("asker", ["request", "lease"])
+def test_a_reading_that_was_under_way_does_not_decide_for_who_asks_meanwhile(asker):
+    rig = Rig(1000)
+    loaded(rig, "a", 300)
+    rig.add("b", 300, known=True)
+    press(rig, 500)
+    began, rig.now = rig.now, rig.now + 0.01
+    if asker == "request":
+        rig.fleet.admit(Claim("b", rig.now))
+    else:
+        rig.fleet.lease(Lease("L", 0, 300 * MIB, 60, rig.now))
+    rig.now += 0.01
+    rig.measure(began)
+    rig.holdings[OUTSIDER] = {}
+    rig.step()
+    rig.settle()
+    assert rig.loaded == ({"a", "b"} if asker == "request" else {"a"})
+
+
+def test_later_requests_do_not_put_off_a_start_by_overtaking_each_reading():
+    rig = Rig(1000)
+    first, second = rig.add("a", 300, known=True), rig.add("b", 300, known=True)
+    rig.fleet.admit(Claim("a", 1.0))
+    rig.fleet.admit(Claim("a", 3.0))
+    rig.fleet.admit(Claim("b", 3.0))
+    rig.now = 4.0
+    rig.measure(began=2.0)
+    rig.fleet.advance(rig.now)
+    assert (first.state, second.state) == (State.STARTING, State.ASLEEP)
 
 
 @pytest.mark.parametrize(
