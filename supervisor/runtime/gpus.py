@@ -33,7 +33,6 @@ class Gpus:
         self._fleet, self._world, self._bus, self._roots, self._step = fleet, fleet.world, bus, roots, step
         self._sensor = Sensor()
         self._reading = anyio.Lock()
-        self._read_at = -math.inf
         self._is_open = False
         self._warned: set[str] = set()
         self._alarm = anyio.CancelScope()
@@ -42,12 +41,12 @@ class Gpus:
         """Returns with a reading that began no more than `tolerance` before this call."""
         asked_at = current_time()
         async with self._reading:
-            if self._read_at >= asked_at - tolerance:
+            if self._world.reading_began >= asked_at - tolerance:
                 return
             began = current_time()
             sample = await self._sensor.sample()
-            self._read_at, self._is_open = began, True
-            self._take_in(sample)
+            self._is_open = True
+            self._take_in(sample, began)
 
     async def look(self) -> None:
         await self.refresh(WHILE_MEMORY_MOVES)
@@ -68,9 +67,10 @@ class Gpus:
                     self._is_open = False
 
     def _next_turn(self) -> float:
+        began = self._world.reading_began
         if (interval := self._interval()) < math.inf:
-            return self._read_at + interval
-        return self._read_at + KEPT_OPEN if self._is_open else math.inf
+            return began + interval
+        return began + KEPT_OPEN if self._is_open else math.inf
 
     def _interval(self) -> float:
         world = self._world
@@ -87,7 +87,7 @@ class Gpus:
         in_use = world.leases or any(unit.state in ALIVE or unit.waiting for unit in units)
         return WHILE_IN_USE if in_use else WHILE_WAITING_FOR_ROOM
 
-    def _take_in(self, sample: Sample) -> None:
+    def _take_in(self, sample: Sample, began: float) -> None:
         self.latest = sample
         for code in sample.problems.keys() - self._warned:
             self._warned.add(code)
@@ -98,7 +98,7 @@ class Gpus:
             for tenant, root in roots.items()
         }
         self.owners = {pid: tenant for tenant, own in pids.items() for pid in own}
-        self._fleet.ledger.record(sample.readings, pids, self._read_at, current_time())
+        self._fleet.ledger.record(sample.readings, pids, began, current_time())
         self._step()
         self.sampled.fire()
 
