@@ -1,10 +1,16 @@
 # shellcheck shell=sh
-# Sourced by contrib/test and contrib/demo, from the root of the checkout.
+# Sourced by contrib/test, contrib/demo and contrib/bench/run, right after they have changed to the root of the checkout.
 
 fail() {
     echo "$*" >&2
     exit 1
 }
+
+if [ -n "${LLAMA_SERVER:-}" ]; then
+    program=$(cd "$OLDPWD" && found=$(command -v "$LLAMA_SERVER") && realpath -s "$found") || program=
+    [ -f "$program" ] && [ -x "$program" ] || fail "LLAMA_SERVER=$LLAMA_SERVER is not a program."
+    LLAMA_SERVER=$program
+fi
 
 is_new_enough() {
     "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null

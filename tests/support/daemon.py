@@ -195,3 +195,7 @@ def standin(name, *args):
 def needs_program(name):
     """For one that conda-forge does not have. CI installs it, and so never skips."""
     return pytest.mark.skipif(not (shutil.which(name) or os.environ.get("CI")), reason=f"{name} is not on PATH")
+
+
+def needs_llama_1_0(test):
+    return pytest.mark.skipif(not tools.is_llama_1_0(), reason="LLAMA_SERVER is not llama.cpp 1.0")(test)

@@ -6,7 +6,10 @@ that holds simulated GPU memory imports this module.
 
 import asyncio
 import importlib
+import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 from tests.support.cache import cached_folder, entry_path, fingerprint
@@ -45,7 +48,15 @@ def llama_prefix() -> Path:
 
 
 def llama_server() -> Path:
-    return llama_prefix() / "bin" / "llama-server"
+    """The build that LLAMA_SERVER names, or else conda-forge's."""
+    chosen = os.environ.get("LLAMA_SERVER")
+    return Path(chosen).absolute() if chosen else llama_prefix() / "bin" / "llama-server"
+
+
+@cache
+def is_llama_1_0() -> bool:
+    """Whether the build under test is that release or a later one."""
+    return b"--load-mode" in subprocess.run([llama_server(), "--help"], capture_output=True, check=True).stdout
 
 
 def whisper_server() -> Path:

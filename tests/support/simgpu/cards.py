@@ -13,17 +13,17 @@ from tests.support.tools import llama_prefix
 
 SOURCE = Path(__file__).resolve().parent
 CHECKOUT = SOURCE.parents[2]
-BACKEND, NVML = "libggml-sim.so", "libnvidia-ml.so.1"
+BACKEND, NVML, CUDA = "libggml-sim.so", "libnvidia-ml.so.1", "libcuda-sim.so"
 
 
 def libraries() -> Path:
-    """The folder with the ggml backend and the NVML stand-in."""
+    """The folder with the ggml backend and the stand-ins for NVML and the CUDA driver."""
     prefix = llama_prefix()
 
     def fill(folder: Path) -> None:
         # Lazy binding lets the backend be preloaded into programs that have no ggml.
         compiler = ["cc", "-shared", "-fPIC", "-O1", "-Wl,-z,lazy", f"-I{prefix}/include"]
-        for source, library in (("backend.c", BACKEND), ("nvml.c", NVML)):
+        for source, library in (("backend.c", BACKEND), ("nvml.c", NVML), ("cuda.c", CUDA)):
             subprocess.run([*compiler, SOURCE / source, "-o", folder / library], check=True)
 
     version = fingerprint(prefix.name, Path(__file__), *sorted(SOURCE.glob("*.[ch]")))
