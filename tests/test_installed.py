@@ -1,5 +1,6 @@
 """The main job, from a wheel in an environment that cannot see the checkout."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -25,3 +26,4 @@ def test_a_built_wheel_recovers_from_an_oom(new_daemon, simgpu, tmp_path):
         [home / "bin/llama-supervisorctl", "status"], env=daemon.env, capture_output=True, text=True
     )
     assert "(reduced)" in status.stdout
+    assert os.access(next(home.glob("lib/*/site-packages/supervisor/engines/no_debugger/gdb")), os.X_OK)

@@ -12,7 +12,7 @@ import anyio
 from aiohttp import web
 
 from supervisor.config.reader import split_address
-from supervisor.core.spec import ServerSpec
+from supervisor.core.spec import Config, ServerSpec
 from supervisor.host.paths import make_runtime_dir
 
 BACKLOG = 1024
@@ -21,19 +21,21 @@ READ_BUFFER = 1 << 20
 LAST_BYTES_TIMEOUT = 0.25
 
 
-def listen_on(address: str) -> socket.socket:
+def listen_on(address: str, config: Config) -> socket.socket:
     host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    also_ipv4 = host == "::" and not config.more_addresses  # as llama-server has it
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=also_ipv4)
     except OSError as error:
         raise OSError(f"cannot listen on {address}: {error.strerror}") from None
 
 
 @contextmanager
-def daemon_sockets(server: ServerSpec) -> Iterator[tuple[socket.socket, socket.socket, Path]]:
+def daemon_sockets(config: Config) -> Iterator[tuple[socket.socket, socket.socket, Path]]:
     """The TCP socket comes first: whoever has the address owns the files named after it, stale or not."""
-    with listen_on(server.listen) as tcp, socket.socket(socket.AF_UNIX) as control:
+    server = config.server
+    with listen_on(server.listen, config) as tcp, socket.socket(socket.AF_UNIX) as control:
         stem = make_runtime_dir() / "{}-{}".format(*tcp.getsockname())
         control_path, unit_sockets = Path(server.socket or f"{stem}.sock"), Path(f"{stem}.units")
         shutil.rmtree(unit_sockets, ignore_errors=True)

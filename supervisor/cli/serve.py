@@ -16,12 +16,13 @@ from supervisor.config.tables import ConfigError
 from supervisor.control.app import applications
 from supervisor.core.events import Event, StateEvent
 from supervisor.core.spec import Config
+from supervisor.host.lock import locked
 from supervisor.host.paths import default_state_dir
 from supervisor.host.systemd import Notifier
 from supervisor.recorder.recorder import Recorder
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.reload import Reloader
-from supervisor.runtime.store import Store, locked
+from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
 
 
@@ -33,7 +34,7 @@ async def serve(load: Callable[[], Config]) -> None:
     bus.listen(log_event)
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(state_dir))
-        tcp, control, unit_sockets = stack.enter_context(daemon_sockets(config.server))
+        tcp, control, unit_sockets = stack.enter_context(daemon_sockets(config))
         signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         tasks = await stack.enter_async_context(anyio.create_task_group())
         stack.callback(tasks.cancel_scope.cancel)
@@ -44,10 +45,10 @@ async def serve(load: Callable[[], Config]) -> None:
         stack.push_async_callback(recorder.close)
         stack.push_async_callback(store.save)
 
-        main, of_units = applications(supervisor, reloader, recorder)
+        main, others = applications(supervisor, reloader, recorder)
         await stack.enter_async_context(web_server(main, tls, tcp, control))
-        for address, app in of_units.items():
-            await stack.enter_async_context(web_server(app, tls, listen_on(address)))
+        for address, app in others.items():
+            await stack.enter_async_context(web_server(app, tls, listen_on(address, config)))
         host, port = tcp.getsockname()[:2]
         log.info("listening", host=host, port=port, socket=control.getsockname(), state_dir=str(state_dir))
         _report_to_systemd(supervisor, notifier)

@@ -1,7 +1,7 @@
 """Loads a TOML file, or a folder of them."""
 
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from supervisor.config.tables import (
 )
 from supervisor.config.units import build_unit, read_unit_keys
 from supervisor.core.spec import Config, GpuSpec, ServerSpec, UnitSpec
+from supervisor.engines.registry import engine_for
 
 LARGEST_FILE = 4 << 20
 _SETTINGS: dict[str, type] = {"server": ServerSpec, "gpu": GpuSpec}
@@ -57,13 +58,26 @@ def load_config(path: Path, listen: str | None = None) -> Config:
     for name, unit in units.items():
         if unit.listen is not None:
             check_server(replace(server, listen=unit.listen), partial(_key_of, origins["units", name], name))
+    for name, unit in units.items():
+        with blaming(_place(origins["units", name], name)):
+            check_tools(unit, server, filter(None, (server.listen, unit.listen)))
     return Config(units, server, GpuSpec(**tables["gpu"]))
+
+
+def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
+    """llama-server refuses this itself, but sees only the private socket that we give it. Raises ValueError."""
+    exposed = next((address for address in addresses if not is_loopback(split_address(address)[0])), None)
+    if exposed and not server.has_keys and engine_for(unit).offers_unguarded_tools():
+        raise ValueError(
+            f"its tools (--agent, --tools or MCP) can run commands, and {exposed} can be reached from other machines "
+            f"with no key; set {key}, listen on 127.0.0.1, or add --allow-unauthenticated-tools on a trusted network"
+        )
 
 
 def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
     with blaming(place_of("listen")):
         host, _ = split_address(server.listen)
-        if not (is_loopback(host) or server.api_keys or server.admin_keys or server.allow_open):
+        if not (is_loopback(host) or server.has_keys or server.allow_open):
             raise ValueError(f"{server.listen} can be reached from other machines; set api_keys, or allow_open = true")
     if bool(server.tls_cert) != bool(server.tls_key):
         raise ConfigError(

@@ -4,13 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from supervisor.config.reader import check_server, split_address
+from supervisor.config.reader import check_server, check_tools, split_address
 from supervisor.config.shell import Script, read_script
 from supervisor.config.tables import ConfigError, blaming
 from supervisor.core.spec import PORT, Config, ServerSpec, UnitSpec
 from supervisor.engines.llama import flags as f
-from supervisor.engines.llama.engine import LlamaEngine
+from supervisor.engines.llama.engine import NO_TUNNEL, LlamaEngine
+from supervisor.host.lock import is_used_by_another_daemon
 from supervisor.host.paths import default_state_dir
+
+OLD_DEFAULT_PORT = 8080
+"""llama-server's before 1.0, and ours for a command that cannot say."""
 
 
 def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
@@ -19,29 +23,49 @@ def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
         command, cwd = tuple(script.argv), str(Path.cwd() / (script.cwd or "."))
         engine = LlamaEngine(UnitSpec("", command=command, env=script.env, cwd=cwd))
         flags = engine.flags
-        if flags.has(f.API_PREFIX) or (flags.value(f.HOST) or "").endswith(".sock"):
+        if flags.has(f.API_PREFIX) or any(host.endswith(".sock") for host in _hosts(engine)):
             raise ValueError("the supervisor cannot stand in for --api-prefix or for a --host that is a socket")
-        # A container's --host 0.0.0.0 is an address inside it, and must not open ours to the network.
-        host, port = (flags.value(f.HOST), flags.value(f.PORT)) if engine.launcher else (None, None)
-        listen = listen or f"{host or '127.0.0.1'}:{8080 if port in (None, PORT) else port}"
+        if engine.launcher and flags.has(f.CONNECT):
+            raise ValueError(NO_TUNNEL)
+        names_its_port = bool(listen or (engine.launcher and flags.value(f.PORT) not in (None, PORT)))
+        listen, *more_addresses = [listen] if listen else _addresses(engine)
         try:
             keys = tuple(engine.keys())
         except OSError as error:
             raise ConfigError(f"--api-key-file: {error}") from None
         server = ServerSpec(
             listen=listen,
-            # Each port is a daemon of its own, and two cannot share their state.
-            state_dir=str(default_state_dir() / f"port-{split_address(listen)[1]}"),
+            state_dir=str(_state_dir(split_address(listen)[1], is_named=names_its_port)),
             api_keys=keys,
             allow_open=True,
             tls_cert=flags.value(f.SSL_CERT),
             tls_key=flags.value(f.SSL_KEY),
         )
+        check_tools(engine.spec, server, (listen, *more_addresses), key="--api-key")
     check_server(server, lambda _: "the command")
     model = flags.value(f.HF_REPO) or Path(flags.value(f.MODEL) or "model").name
     name, *aliases = [name.strip() for name in (flags.value(f.ALIAS) or "").split(",") if name.strip()] or [model]
     unit = UnitSpec(name, command=command, env=script.env, cwd=cwd, aliases=tuple(aliases), preload=True)
-    return Config({name: unit}, server, stands_in_for=name)
+    return Config({name: unit}, server, stands_in_for=name, more_addresses=tuple(more_addresses))
+
+
+def _hosts(engine: LlamaEngine) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, (engine.flags.value(f.HOST) or "").split(",")))))
+
+
+def _addresses(engine: LlamaEngine) -> list[str]:
+    """Where the bare server would listen."""
+    if not engine.launcher:  # a container's --host 0.0.0.0 is an address inside it, and must not open ours
+        return [f"127.0.0.1:{OLD_DEFAULT_PORT}"]
+    port = engine.flags.port or engine.build_blocking().default_port
+    return [f"{host}:{OLD_DEFAULT_PORT if port in (None, PORT) else port}" for host in _hosts(engine) or ["127.0.0.1"]]
+
+
+def _state_dir(port: int, *, is_named: bool) -> Path:
+    """Each port is a daemon of its own. A command that names none keeps its state when its build's default changes."""
+    own, earlier = (default_state_dir() / f"port-{number}" for number in (port, OLD_DEFAULT_PORT))
+    inherits = not (is_named or own.exists()) and earlier.is_dir() and not is_used_by_another_daemon(earlier)
+    return earlier if inherits else own
 
 
 def _split_variables(argv: Sequence[str]) -> Script:

@@ -60,6 +60,10 @@ def build_unit(name: str, table: object, defaults: dict[str, Any], place: str, f
             "idle": math.inf,
             "gpus": (),
         }
+    if merged.get("kind") == "rpc":
+        # Its work comes from a llama-server and not through us, so it would always look idle.
+        always_up = {"preload": True, "pinned": True, "idle": math.inf, "unlisted": True}
+        merged |= {key: value for key, value in always_up.items() if key not in fields}
     spec = UnitSpec(name, **merged)
     with blaming(place):
         if not name.strip() or not name.isprintable() or name == "all":

@@ -25,7 +25,7 @@ from supervisor.runtime.supervisor import Supervisor
 def applications(
     supervisor: Supervisor, reloader: Reloader, recorder: Recorder
 ) -> tuple[web.Application, dict[str, web.Application]]:
-    """The daemon's own, and by address those of the units that have a `listen`."""
+    """The daemon's own, and by address those for its further addresses and for the units that have a `listen`."""
 
     def behind_a_door(listen: str, routes: list[web.RouteDef]) -> web.Application:
         door = Door(lambda: supervisor.config, listen)
@@ -56,7 +56,8 @@ def applications(
     )
     routes = [each.route() for each in endpoints] + [route for part in parts for route in part.routes()]
     main = behind_a_door(config.server.listen, routes)
-    return main, {
+    more = {address: behind_a_door(address, routes) for address in config.more_addresses}
+    return main, more | {
         spec.listen: behind_a_door(spec.listen, gateway.routes_of_own_port(spec.name))
         for spec in config.units.values()
         if spec.listen

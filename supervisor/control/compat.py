@@ -95,7 +95,7 @@ class CompatRoutes:
         return await self._gateway.pass_through(request, unit, request.rel_url.raw_path.removeprefix("/comfyui"))
 
     def _local_units(self) -> list[Unit]:
-        return [unit for unit in self._supervisor.world.units.values() if unit.spec.kind != "remote"]
+        return [unit for unit in self._supervisor.world.units.values() if unit.spec.kind not in ("remote", "rpc")]
 
 
 def _as_running(unit: Unit) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Why a server died."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
@@ -24,6 +24,20 @@ class Cause(StrEnum):
         return self.startswith("oom_")
 
 
+class Detail(Enum):
+    """A special case of a cause, which has a remedy of its own."""
+
+    NO_GPU_CONTEXT = auto()
+    """The card had no room even for the driver's context, so no smaller profile can use it."""
+    EXPERT_CACHE = auto()
+    DRAFT_MODEL = auto()
+    GPU_TIMEOUT = auto()
+    """The driver reset a card that took too long over one micro-batch."""
+    IMAGE_TOO_LARGE = auto()
+    WRONG_BUILD = auto()
+    """The program was not compiled for this processor, card or driver."""
+
+
 class Crash(Struct, frozen=True):
     cause: Cause
     exit: str | None = None
@@ -31,12 +45,18 @@ class Crash(Struct, frozen=True):
     evidence: tuple[str, ...] = ()
     """The server's own lines, in the order that it printed them."""
     device: str | None = None
-    """Where an allocation failed, in ggml's spelling: "CUDA0", "Vulkan1", "CPU". None if none did."""
+    """Where an allocation failed, in ggml's spelling: "CUDA0", "RPC0[host:port]", "CPU". None if none did."""
     failed_bytes: int | None = None
+    detail: Detail | None = None
 
     @property
     def on_gpu(self) -> bool:
         return self.cause is not Cause.OOM_HOST and self.device != "CPU"
+
+    @property
+    def lacked_local_gpu_memory(self) -> bool:
+        """Whether memory on this machine's cards would have prevented it. An RPC worker's memory is elsewhere."""
+        return self.cause.is_oom and self.on_gpu and not (self.device or "").startswith("RPC")
 
     def __str__(self) -> str:
         ending = f" (exit {self.exit})" if self.exit else ""

@@ -7,8 +7,8 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core.crash import Cause, Crash
-from supervisor.core.profile import Observed, Profile, Traits
+from supervisor.core.crash import Cause, Crash, Detail
+from supervisor.core.profile import FULL, LARGEST_IMAGE, Observed, Profile, Traits
 from supervisor.core.quantities import GIB, MIB, format_size
 from supervisor.core.spec import UnitSpec
 
@@ -17,7 +17,6 @@ ASSUMED_CONTEXT = 32768
 ASSUMED_UBATCH = 512
 ASSUMED_CARD = 32 * GIB
 SMALLEST_FIT_TARGET = 64 * MIB
-CORRECT_IT = "correct the command or its files; a smaller profile cannot help"
 
 
 class Action(Enum):
@@ -60,6 +59,8 @@ class Scene:
     card_size: int | None = None
     neighbour: str | None = None
     """A unit on the same card that can be put to sleep."""
+    holders: tuple[tuple[str, int], ...] = ()
+    """Who else holds the most memory on its cards, and how many bytes."""
 
     @property
     def context(self) -> int:
@@ -69,6 +70,13 @@ class Scene:
     def fit_target(self) -> int:
         return self.profile.fit_target or self.traits.fit_target or 0
 
+    @property
+    def image_tokens(self) -> int:
+        """The micro-batch that an image needs. Only a server that has run tells for certain whether it takes any."""
+        if self.observed.takes_images is None:
+            return self.traits.image_tokens
+        return (self.traits.image_tokens or LARGEST_IMAGE) if self.observed.takes_images else 0
+
     def reduce(self, text: str, **changes: object) -> Remedy:
         return Remedy(Action.REDUCE, text, replace(self.profile, **changes))
 
@@ -77,27 +85,34 @@ Step = Callable[[Scene], Remedy | None]
 
 
 def choose_remedy(scene: Scene) -> Remedy:
-    cause = scene.crash.cause
-    if cause is Cause.CONFIG_ERROR:
-        return Remedy(Action.GIVE_UP, CORRECT_IT)
-    if cause is Cause.UNREACHABLE:
-        return Remedy(Action.GIVE_UP, "it is checked again every few seconds")
-    if not cause.is_oom:
-        return Remedy(Action.RESTART, "restart unchanged")
-    if scene.crash.on_gpu and scene.neighbour:
+    crash = scene.crash
+    if crash.cause is Cause.CONFIG_ERROR:
+        return Remedy(Action.GIVE_UP, _without_steps(crash))
+    if crash.cause is Cause.UNREACHABLE:
+        # A worker that comes back is a new process, of whose memory nothing is known.
+        return Remedy(Action.GIVE_UP, _without_steps(crash), FULL if scene.profile != FULL else None)
+    if crash.lacked_local_gpu_memory and scene.neighbour:
         return Remedy(Action.CLEAR_CARD, f"put {scene.neighbour} to sleep and retry unchanged")
-    if not scene.traits.adjustable:
+    if not scene.traits.adjustable or (scene.profile.on_cpu and crash.lacked_local_gpu_memory):
         steps: tuple[Step, ...] = ()
     elif scene.spec.fallbacks is not None:
-        steps = (_next_listed,)
+        steps = (_next_listed,) if crash.cause.is_oom or crash.detail is Detail.GPU_TIMEOUT else ()
     else:
-        steps = _steps(scene.crash)
-    return next(filter(None, (step(scene) for step in steps)), None) or _give_up(scene)
+        steps = _steps(crash)
+    if remedy := next(filter(None, (step(scene) for step in steps)), None):
+        return remedy
+    return _give_up(scene) if crash.cause.is_oom else Remedy(Action.RESTART, _without_steps(crash))
 
 
 def _steps(crash: Crash) -> tuple[Step, ...]:
-    moves_to_host = (_raise_fit_target, _move_mmproj, _offload)
-    return tuple(step for step in _STEPS[crash.cause] if crash.on_gpu or step not in moves_to_host)
+    steps = _STEPS.get(crash.detail or crash.cause, ())
+    gpu_only = (_raise_fit_target, _move_mmproj, _move_draft, _lower_expert_cache, _offload, _run_on_cpu)
+    return tuple(step for step in steps if crash.on_gpu or step not in gpu_only)
+
+
+def _without_steps(crash: Crash) -> str:
+    """What to say of a crash that no change of profile answers."""
+    return _WITHOUT_STEPS.get(crash.detail or crash.cause, "restart unchanged")
 
 
 def _next_listed(scene: Scene) -> Remedy | None:
@@ -118,7 +133,7 @@ def _raise_fit_target(scene: Scene) -> Remedy | None:
 
 def _halve_ubatch(scene: Scene) -> Remedy | None:
     current = scene.profile.ubatch or scene.observed.ubatch or scene.traits.ubatch or ASSUMED_UBATCH
-    floor = max(scene.spec.min_ubatch, scene.traits.image_tokens, *(needs.ubatch for needs in scene.needs))
+    floor = max(scene.spec.min_ubatch, scene.image_tokens, *(needs.ubatch for needs in scene.needs))
     ubatch = max(current // 2, floor)
     return scene.reduce(f"lower -ub from {current} to {ubatch}", ubatch=ubatch) if ubatch < current else None
 
@@ -139,7 +154,9 @@ def _lower_context(scene: Scene) -> Remedy | None:
 
 def _is_hopeless(scene: Scene, context: int) -> bool:
     crash = scene.crash
-    if crash.cause is not Cause.OOM_KV or not crash.on_gpu or crash.failed_bytes is None or scene.free is None:
+    if crash.cause is not Cause.OOM_KV or not crash.lacked_local_gpu_memory:
+        return False
+    if crash.failed_bytes is None or scene.free is None:
         return False
     return crash.failed_bytes * context // scene.context > scene.free - scene.observed.gpu_weights
 
@@ -150,6 +167,34 @@ def _offload(scene: Scene) -> Remedy | None:
     target = max(scene.headroom, 2 * scene.fit_target, MIB)
     text = "restore the context and let --fit move layers to the CPU"
     return scene.reduce(text, offload=True, context=None, fit_target=target)
+
+
+def _run_on_cpu(scene: Scene) -> Remedy | None:
+    """For a card that cannot be used at all: an offloaded server still takes a context and a compute buffer there."""
+    is_last_resort = scene.profile.offload or scene.crash.detail is Detail.NO_GPU_CONTEXT
+    if scene.profile.on_cpu or not (is_last_resort and scene.spec.offload and scene.crash.lacked_local_gpu_memory):
+        return None
+    profile = Profile(on_cpu=True, cache_ram=scene.profile.cache_ram)
+    return Remedy(Action.REDUCE, f"run on the CPU until the card has room{_who_holds_it(scene)}", profile)
+
+
+def _move_draft(scene: Scene) -> Remedy | None:
+    return None if scene.profile.draft_on_cpu else scene.reduce("keep the draft model on the CPU", draft_on_cpu=True)
+
+
+def _lower_expert_cache(scene: Scene) -> Remedy | None:
+    full = scene.traits.expert_cache
+    current = full if scene.profile.expert_cache is None else scene.profile.expert_cache
+    lower = current // 2 if current > full // 4 else 0
+    return scene.reduce(f"lower --moe-cache-mib to {lower // MIB}", expert_cache=lower) if current else None
+
+
+def _make_room_for_an_image(scene: Scene) -> Remedy | None:
+    """For a profile that was chosen before the server was known to take images."""
+    full = scene.traits.ubatch or ASSUMED_UBATCH
+    if not scene.profile.ubatch or scene.profile.ubatch >= (needed := min(scene.image_tokens, full)):
+        return None
+    return scene.reduce(f"raise -ub to {needed}, for images", ubatch=needed if needed < full else None)
 
 
 def _move_mmproj(scene: Scene) -> Remedy | None:
@@ -167,38 +212,62 @@ def _lower_cache_ram(scene: Scene) -> Remedy | None:
 
 
 def _give_up(scene: Scene) -> Remedy:
+    crash = scene.crash
     text = "no smaller profile is allowed" if scene.traits.adjustable else "this command takes no smaller profile"
-    if failed := scene.crash.failed_bytes:
-        left = scene.free - scene.observed.gpu_weights if scene.free is not None and scene.crash.on_gpu else None
-        if left is not None and 0 <= left < failed:
-            text += f"; at least {format_size(failed - left)} is missing"
+    if crash.detail is Detail.NO_GPU_CONTEXT:
+        text = f"the card has no room even for the driver's context, and {text}"
+    elif failed := crash.failed_bytes:
+        is_measured = scene.free is not None and crash.lacked_local_gpu_memory
+        left = (scene.free or 0) - scene.observed.gpu_weights
+        if is_measured and 0 <= left < failed:
+            text += f"; at least {format_size(max(failed - left, MIB))} is missing"
         else:
-            text += f"; up to {format_size(failed)} is missing"
-    return Remedy(Action.GIVE_UP, text)
+            text += f"; up to {format_size(max(failed, MIB))} is missing"
+    return Remedy(Action.GIVE_UP, text + _who_holds_it(scene))
 
 
-_SHRINK: tuple[Step, ...] = (_raise_fit_target, _halve_ubatch, _lower_context, _offload)
-_STEPS: dict[Cause, tuple[Step, ...]] = {
-    Cause.OOM_COMPUTE: _SHRINK,
-    Cause.OOM_RUNTIME: _SHRINK,
-    Cause.OOM_MMPROJ: (_raise_fit_target, _move_mmproj, _halve_ubatch, _lower_context, _offload),
-    Cause.OOM_KV: (_raise_fit_target, _lower_context, _offload),
-    Cause.OOM_WEIGHTS: (_raise_fit_target, _offload),
+def _who_holds_it(scene: Scene) -> str:
+    holders = scene.holders if scene.crash.lacked_local_gpu_memory else ()
+    return "".join(f"; {name} holds {format_size(size)}" for name, size in holders)
+
+
+_LEAVE_THE_CARD: tuple[Step, ...] = (_offload, _run_on_cpu)
+_SHRINK_CONTEXT: tuple[Step, ...] = (_lower_expert_cache, _lower_context, *_LEAVE_THE_CARD)
+_STEPS: dict[Cause | Detail, tuple[Step, ...]] = {
+    Cause.OOM_COMPUTE: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
+    Cause.OOM_RUNTIME: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
+    Cause.OOM_MMPROJ: (_raise_fit_target, _move_mmproj, _halve_ubatch, *_SHRINK_CONTEXT),
+    Cause.OOM_KV: (_raise_fit_target, _lower_context, *_LEAVE_THE_CARD),
+    Cause.OOM_WEIGHTS: (_raise_fit_target, *_LEAVE_THE_CARD),
     Cause.OOM_HOST: (_lower_cache_ram, _lower_context),
+    Detail.NO_GPU_CONTEXT: (_run_on_cpu,),
+    Detail.EXPERT_CACHE: _SHRINK_CONTEXT,
+    Detail.DRAFT_MODEL: (_raise_fit_target, _move_draft, *_SHRINK_CONTEXT),
+    Detail.GPU_TIMEOUT: (_halve_ubatch,),
+    Detail.IMAGE_TOO_LARGE: (_make_room_for_an_image,),
+}
+
+_WITHOUT_STEPS: dict[Cause | Detail, str] = {
+    Cause.CONFIG_ERROR: "correct the command or its files; a smaller profile cannot help",
+    Cause.UNREACHABLE: "it is checked again every few seconds",
+    Detail.WRONG_BUILD: "this build does not match the hardware or its driver; install one that was compiled for them",
+    Detail.IMAGE_TOO_LARGE: "an image must fit one micro-batch; raise -ub and -b, or lower --image-max-tokens",
 }
 
 _ADVICE: dict[Step, str] = {
     _raise_fit_target: "if --fit left layers on the CPU or cut the context, raise --fit-target",
     _move_mmproj: "add --no-mmproj-offload",
+    _move_draft: "keep the draft model on the CPU with -devd none, or use a smaller one",
     _halve_ubatch: "halve -ub",
+    _lower_expert_cache: "if the command has --moe-cache-mib, lower it",
     _lower_context: "lower -c",
     _offload: "remove -ngl and -ot, so that --fit can move layers to the CPU",
+    _run_on_cpu: "stop whatever else holds the card, or run on the CPU with CUDA_VISIBLE_DEVICES empty",
     _lower_cache_ram: "lower --cache-ram",
 }
 
 
 def describe_remedy(crash: Crash) -> str:
     """The steps for this crash in general, for a log whose command is not known."""
-    if not crash.cause.is_oom:
-        return CORRECT_IT if crash.cause is Cause.CONFIG_ERROR else "restart unchanged"
-    return "; then ".join(_ADVICE[step] for step in _steps(crash)) or "free some RAM, or use a smaller model"
+    advice = "; then ".join(_ADVICE[step] for step in _steps(crash) if step in _ADVICE)
+    return advice or ("free some RAM, or use a smaller model" if crash.cause.is_oom else _without_steps(crash))

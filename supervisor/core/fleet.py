@@ -46,6 +46,9 @@ class Fleet:
             return Refusal("queue_full", f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)")
         claim.queued_at, claim.alone = claim.since, unit.traits.leaks_options
         unit.waiting.append(claim)
+        for worker in room.local_workers(self.world, unit):
+            if worker.state is State.ASLEEP:
+                worker.comeback = Comeback.NOW
         return None
 
     def release(self, claim: Claim, now: float) -> None:
@@ -113,7 +116,7 @@ class Fleet:
         for other in self.world.units.values():
             if other in mates or not cards.isdisjoint(room.cards_of(self.world, other)):
                 other.held_until, other.swapped_in = -math.inf, False
-        rivals = {*room.tenants(self.world, cards, but=unit), *mates}
+        rivals = {*room.tenants(self.world, cards, but=unit), *mates} - set(room.local_workers(self.world, unit))
         leaving = [other for other in rivals if not other.spec.pinned]
         for other in leaving:
             self.wish(other, Wish.SLEEP, force=force)
@@ -167,6 +170,8 @@ class Fleet:
         learned, observed = unit.learned, unit.observed
         learned.profile, learned.pressure = unit.profile, unit.pressure
         learned.trained_context = observed.trained_context or learned.trained_context
+        if observed.takes_images is not None:
+            learned.takes_images = observed.takes_images
         if observed.served_context and not unit.cramped:
             learned.served_context[unit.profile.name] = observed.served_context
         self.ledger.learn(unit)
@@ -177,14 +182,20 @@ class Fleet:
         """It will give no more back."""
         unit.parking = False
 
-    def ended(self, unit: Unit, crash: Crash, now: float) -> None:
-        """The process is gone. `crash` is how that reads; it counts unless we were stopping the process anyway."""
+    def ended(self, unit: Unit, crash: Crash, now: float) -> Crash:
+        """The process is gone. `crash` is how its log reads, and counts unless we were stopping the process anyway.
+
+        Returns the crash as it is judged with what else is known, such as how full the card was.
+        """
         if unit.state is State.STOPPING:
             self._settle(unit, unit.why, now)
         else:
-            self._recover(unit, recovery.judge(self.world, unit, crash, now), now)
+            verdict = recovery.judge(self.world, unit, crash, now)
+            self._recover(unit, verdict, now)
+            crash = verdict.crash
         self.ledger.vacate(unit, now)
         unit.has_jobs = unit.parked = unit.parking = unit.crowded = False
+        return crash
 
     def _recover(self, unit: Unit, verdict: recovery.Verdict, now: float) -> None:
         crash, remedy = verdict.crash, verdict.remedy
@@ -275,7 +286,7 @@ class Fleet:
         unit.free_at_launch, unit.crowded = free, free is not None and capacity - free > capacity // 20
         unit.observed, unit.parked, unit.comeback, unit.waiting_for = Observed(), launch.parked, None, ""
         unit.launches += 1
-        unit.launched_at = now
+        unit.launched_at, unit.peak_held = now, {}
         self._move(unit, Move.LAUNCH, launch.why, now)
         self._effects.append(launch)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from supervisor.core import room
 from supervisor.core.lifecycle import RUNNING, SERVING, State
 from supervisor.core.quantities import MIB
-from supervisor.core.world import Card, Lease, Returning, Unit, World
+from supervisor.core.world import Card, Lease, PerCard, Returning, Unit, World
 
 RELEASE_TIME = 5.0
 """How long a driver gets to hand back the memory of a process that has gone."""
@@ -27,6 +27,7 @@ class Reading(Struct, frozen=True):
     free: int
     processes: dict[int, int] = {}
     """Bytes by pid, for those processes that have a figure and that this machine can see."""
+    process_names: dict[int, str] = {}
     vendor: Literal["nvidia", "amd"] = "nvidia"
     utilisation: int | None = None
     temperature: int | None = None
@@ -49,9 +50,8 @@ class Ledger:
         world.reading_began, world.measured_at = began, now
         world.measuring, world.has_readings = False, bool(readings)
         declared = {index: Card(size, size) for index, size in enumerate(world.gpu.sizes)}
-        world.cards = {
-            reading.index: Card(reading.total, reading.free, reading.uuid) for reading in readings
-        } or declared
+        ours = frozenset().union(*pids.values())
+        world.cards = {reading.index: _as_card(reading, ours) for reading in readings} or declared
         tenants: list[Tenant] = [unit for unit in world.units.values() if unit.state in RUNNING]
         tenants += world.leases.values()
         present = {reading.index for reading in readings}
@@ -67,6 +67,7 @@ class Ledger:
         }
         for tenant in tenants:
             if isinstance(tenant, Unit):
+                tenant.peak_held = _larger(tenant.held, tenant.peak_held)
                 self.learn(tenant)
 
     def _may_use(self, tenant: Tenant, card: int) -> bool:
@@ -131,8 +132,7 @@ class Ledger:
         held = {card: size for card, size in unit.held.items() if size >= NOISE}
         known = unit.learned.footprints.get(unit.profile.name)
         if not unit.traits.elastic:
-            peak = {card: max(held.get(card, 0), (known or {}).get(card, 0)) for card in {*held, *(known or ())}}
-            unit.learned.footprints[unit.profile.name] = peak
+            unit.learned.footprints[unit.profile.name] = _larger(held, known or {})
         elif unit.parked and (known is None or sum(held.values()) < sum(known.values())):
             unit.learned.footprints[unit.profile.name] = held
 
@@ -149,6 +149,19 @@ class Ledger:
                 card: replace(owed, until=min(owed.until, until)) for card, owed in world.returning.items()
             }
         world.measured_at = -math.inf
+
+
+def _as_card(reading: Reading, our_pids: frozenset[int]) -> Card:
+    outsiders = {
+        f"{reading.process_names.get(pid, 'a program')} (pid {pid})": size
+        for pid, size in reading.processes.items()
+        if pid not in our_pids
+    }
+    return Card(reading.total, reading.free, reading.uuid, outsiders)
+
+
+def _larger(one: PerCard, other: PerCard) -> PerCard:
+    return {card: max(one.get(card, 0), other.get(card, 0)) for card in {*one, *other}}
 
 
 def _set_held(tenant: Tenant, card: int, size: int) -> None:

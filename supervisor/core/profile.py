@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from supervisor.core.crash import Crash
+
 
 class Profile(Struct, frozen=True, omit_defaults=True):
     """What to change in a unit's command. The default changes nothing."""
@@ -16,22 +18,31 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     cache_ram: int | None = None
     fallback: str | None = None
     """The name of one of the unit's own `fallbacks`."""
+    on_cpu: bool = False
+    """Keep the server off this machine's cards altogether."""
+    draft_on_cpu: bool = False
+    expert_cache: int | None = None
+    """Bytes of GPU memory that cache the experts which live in RAM."""
 
     @property
     def name(self) -> str:
         changes = (
             self.fallback,
-            self.offload and "offload",
+            "cpu" if self.on_cpu else self.offload and "offload",
             self.context and f"c{self.context}",
             self.ubatch and f"ub{self.ubatch}",
             self.fit_target and f"fit{self.fit_target >> 20}",
             self.mmproj_on_cpu and "mmproj-cpu",
+            self.draft_on_cpu and "draft-cpu",
+            self.expert_cache is not None and f"moe{self.expert_cache >> 20}",
             self.cache_ram is not None and f"cram{self.cache_ram >> 20}",
         )
         return "-".join(change for change in changes if change) or "full"
 
 
 FULL = Profile()
+LARGEST_IMAGE = 1120
+"""Tokens. No model is known to need more than Gemma 4, which needs so many of an image in one micro-batch."""
 
 
 class Traits(Struct, frozen=True):
@@ -42,10 +53,15 @@ class Traits(Struct, frozen=True):
     context: int | None = None
     ubatch: int | None = None
     image_tokens: int = 0
-    """The micro-batch that one image needs; 0 without a projector."""
+    """The micro-batch that one image needs; 0 if the command can have no projector."""
     fit_target: int | None = None
     """What the server leaves free on a card, if it places the model itself."""
     cache_ram: int | None = None
+    expert_cache: int = 0
+    workers: tuple[str, ...] = ()
+    """The RPC workers that hold part of its model, each as "host:port"."""
+    worker_address: str | None = None
+    """Where it listens, if it is an RPC worker itself."""
     gpus: tuple[int | str, ...] | None = None
     """The cards that the command confines itself to, by index or by the start of a UUID."""
     elastic: bool = False
@@ -68,6 +84,15 @@ class Observed(Struct):
     layers: int | None = None
     gpu_weights: int = 0
     """Bytes of weights on all cards."""
+    has_kv_cache: bool = False
+    """The load got as far as allocating its KV cache."""
+    projected_shortage: Crash | None = None
+    """While it loads: the allocation that will fail, by the figures of its own dry run."""
+    takes_images: bool | None = None
+    speculation_off: bool = False
+    """It serves without the draft model or MTP that its command asks for."""
+    missing_worker: Crash | None = None
+    """It could not use one of its RPC workers, and went on without it."""
     squeezed: bool = False
     """The server's own fitting left layers, or parts of them, on the CPU, or cut the context."""
     can_fit: bool = True

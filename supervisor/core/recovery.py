@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from supervisor.core import room
 from supervisor.core.crash import Cause, Crash
+from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
 from supervisor.core.fallback import Action, Needs, Remedy, Scene, choose_remedy
 from supervisor.core.lifecycle import State
 from supervisor.core.world import Claim, Pressure, Unit, World
 
-UNKNOWN_RETRIES = 3
 REPLY_ROOM = 64
 """Tokens left for an answer after a prompt whose exact length is known."""
 
@@ -31,8 +32,7 @@ def retries(crash: Crash) -> int:
 
 
 def judge(world: World, unit: Unit, crash: Crash, now: float) -> Verdict:
-    if crash.cause is Cause.UNKNOWN and crash.device and unit.futile_starts >= UNKNOWN_RETRIES:
-        crash = replace(crash, cause=Cause.OOM_KV)
+    crash = diagnose(world, unit, crash)
     remedy = choose_remedy(_scene(world, unit, crash, now))
     if remedy.is_new:
         return Verdict(crash, remedy, fails=False, culprits=())
@@ -50,23 +50,30 @@ def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
     if unit.running and unit.observed.prompt_tokens:
         needs.append(Needs(context=unit.observed.prompt_tokens + REPLY_ROOM))
     neighbours = room.tenants(world, room.allowed_cards(world, unit), but=unit)
+    neighbours = [other for other in neighbours if other not in room.local_workers(world, unit)]
     evictable = [] if unit.wants_empty_card else [other.name for other in neighbours if not room.protection(other, now)]
+    observed, learned = unit.observed, unit.learned
     return Scene(
         crash,
         unit.spec,
         unit.traits,
         unit.profile,
-        replace(unit.observed, trained_context=unit.observed.trained_context or unit.learned.trained_context),
+        replace(
+            observed,
+            trained_context=observed.trained_context or learned.trained_context,
+            takes_images=observed.takes_images or (None if learned.takes_images is UNSET else learned.takes_images),
+        ),
         tuple(needs),
         headroom=world.gpu.headroom,
         free=unit.free_at_launch,
         card_size=room.capacity(world, unit) or None,
         neighbour=", ".join(evictable) or None,
+        holders=tuple(room.largest_holders(world, unit)),
     )
 
 
 def pressure_at(world: World, unit: Unit, crash: Crash) -> Pressure | None:
-    if unit.free_at_launch is None or not crash.on_gpu:
+    if unit.free_at_launch is None or not crash.lacked_local_gpu_memory:
         return None
     twentieth = room.capacity(world, unit) // 20
     return Pressure(unit.free_at_launch, min(crash.failed_bytes or twentieth, twentieth))

@@ -1,5 +1,6 @@
 """Who holds how much of each card, and who has to go so that something else fits."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, combinations, islice
@@ -9,6 +10,7 @@ from supervisor.core.profile import FULL, Profile
 from supervisor.core.world import Lease, PerCard, Unit, World
 
 MOST_VICTIM_SETS = 2000
+MOST_HOLDERS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _all_cards(world: World) -> frozenset[int]:
 def footprint(world: World, unit: Unit, *, parked: bool) -> PerCard | None:
     """What the unit can be expected to hold at its peak; None if that is unknown, or all there is."""
     learned = unit.learned.footprints.get(unit.profile.name)
-    if unit.named_cards == ():
+    if unit.named_cards == () or unit.profile.on_cpu:
         return {}
     if parked:
         return dict.fromkeys(allowed_cards(world, unit), 0) | (unit.held if unit.state in SERVING else learned or {})
@@ -111,6 +113,23 @@ def tenants(world: World, cards: Collection[int], but: Unit | None = None) -> li
 
 def granted_leases(world: World, cards: Collection[int]) -> list[Lease]:
     return [lease for lease in world.leases.values() if lease.expires is not None and lease.card in cards]
+
+
+def largest_holders(world: World, unit: Unit) -> list[tuple[str, int]]:
+    """Who else holds the most memory on the unit's cards, and how many bytes."""
+    cards, held = allowed_cards(world, unit) & world.cards.keys(), Counter[str]()
+    for card in cards:
+        held.update(world.cards[card].outsiders)
+        held.update({other.name: other.held.get(card, 0) for other in tenants(world, (card,), but=unit)})
+        held.update({str(lease): lease.held.get(card, 0) for lease in granted_leases(world, (card,))})
+    return (+held).most_common(MOST_HOLDERS_NAMED)
+
+
+def local_workers(world: World, unit: Unit | None) -> list[Unit]:
+    """The units that are this one's RPC workers."""
+    addresses = {address.replace("localhost", "127.0.0.1") for address in (unit.traits.workers if unit else ())}
+    addresses |= {address.replace("127.0.0.1", "0.0.0.0") for address in addresses}
+    return [other for other in world.units.values() if other.traits.worker_address in addresses] if addresses else []
 
 
 def available(world: World, card: int, staying: Collection[Unit], leaving: Collection[Unit] | None = None) -> int:
@@ -184,8 +203,9 @@ def clear(world: World, want: Want, now: float) -> Clearance:
     if fits(world, want) and not mates:
         return Clearance()
     going = (*mates, *(unit for unit in present if is_leaving(unit) and unit not in mates))
+    workers = local_workers(world, want.unit)
     candidates = sorted(
-        (unit for unit in present if unit not in going and not protection(unit, now)),
+        (unit for unit in present if unit not in (*going, *workers) and not protection(unit, now)),
         key=lambda unit: (*_reluctance(unit), unit.last_used),
     )
     everyone = (*going, *candidates)

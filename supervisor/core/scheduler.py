@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from supervisor.core import room
+from supervisor.core.crash import Cause
 from supervisor.core.decisions import (
     Decision,
     Drain,
@@ -107,20 +108,31 @@ class _Turn:
     def refusal_for_all(self, unit: Unit) -> Refusal | None:
         if unit.state is State.STOPPED:
             return Refusal("stopped", f"{unit.name} was stopped by an operator; `supervisorctl start` undoes that", 30)
-        if unit.state is State.FAILED and unit.last_crash and not self.passed(unit.retry_at):
+        if unit.state is State.FAILED and unit.last_crash and not self.may_try_again(unit):
             message = f"{unit.name} cannot run: {unit.last_error}"
             return Refusal(unit.last_crash.cause, message, unit.retry_at - self.now)
         return None
 
+    def may_try_again(self, unit: Unit) -> bool:
+        """Nothing is evicted for a unit whose RPC worker is known to be away, unless an operator asks."""
+        lacks_worker = unit.traits.workers and unit.last_crash and unit.last_crash.cause is Cause.UNREACHABLE
+        is_coming = any(
+            each.comeback is Comeback.NOW or each.state is State.STARTING
+            for each in room.local_workers(self.world, unit)
+        )
+        is_worth_a_try = not lacks_worker or is_coming or unit.comeback or any(claim.urgent for claim in unit.waiting)
+        return self.passed(unit.retry_at) and bool(is_worth_a_try)
+
     def retire(self, unit: Unit) -> Iterator[Decision]:
-        unused = not (unit.working or unit.waiting)
+        is_working = unit.working or self.holds_work_of_others(unit)
+        unused = not (is_working or unit.waiting)
         if unit.wish and unit.state in DOWN:
             yield Settle(unit)
         elif unit.state not in RUNNING:
             return
         elif unit.wish:
             why = "restarting" if unit.comeback is Comeback.NOW else _WISH_TEXT[unit.wish]
-            if unit.forced or unused or (unit.state is State.DRAINING and not unit.working):
+            if unit.forced or unused or (unit.state is State.DRAINING and not is_working):
                 yield Halt(unit, why, unit.comeback)
             elif unit.state is State.READY:
                 yield Drain(unit, why)
@@ -129,10 +141,22 @@ class _Turn:
         elif unused and unit.state is State.READY and self.passed(_bedtime(unit)):
             yield Halt(unit, f"idle for {format_duration(unit.spec.idle)}")
 
+    def holds_work_of_others(self, unit: Unit) -> bool:
+        """Whether this is an RPC worker of a local unit that is answering, about to, or saving its cache."""
+        users = (other for other in self.world.units.values() if other.state in ALIVE and other.traits.workers)
+        busy = (other for other in users if other.state is not State.READY or other.working or other.waiting)
+        return bool(unit.traits.worker_address) and any(unit in room.local_workers(self.world, each) for each in busy)
+
     def share_cards(self, units: list[Unit]) -> Iterator[Decision]:
-        """Restarts of held or pinned units, demands in their order of arrival, and then what nobody is waiting for."""
-        restarting = (unit for unit in units if unit.launches and unit.comeback is Comeback.NOW and unit.state in DOWN)
-        protected = [unit for unit in restarting if room.protection(unit, self.now) and not self.world.closing]
+        """RPC workers and restarts of held or pinned units; demands in order of arrival; what nobody is waiting for."""
+        starting = (
+            unit for unit in units if unit.comeback is Comeback.NOW and unit.state in DOWN and not self.world.closing
+        )
+        protected = [
+            unit
+            for unit in starting
+            if unit.traits.worker_address or (unit.launches and room.protection(unit, self.now))
+        ]
         for unit in protected:
             yield from self.keep_place(unit)
         units = [unit for unit in units if unit not in protected]
@@ -142,11 +166,11 @@ class _Turn:
             yield from self.serve_lease(asker) if isinstance(asker, Lease) else self.serve_unit(asker)
         if self.world.closing:
             return
-        unasked = [unit for unit in units if unit.comeback or unit.cramped]
+        unasked = [unit for unit in units if unit.comeback or unit.awaits_room]
         for unit in sorted(unasked, key=lambda unit: (unit.comeback is not Comeback.NOW, -unit.spec.priority)):
             if unit.comeback and not unit.waiting and unit.state in DOWN and self.passed(unit.retry_at):
                 yield from self.bring_back(unit)
-            elif unit.cramped and unit.state is State.READY and not (unit.working or unit.waiting):
+            elif unit.awaits_room and unit.state is State.READY and not (unit.working or unit.waiting):
                 yield from self.regrow(unit)
 
     def keep_place(self, unit: Unit) -> Iterator[Decision]:

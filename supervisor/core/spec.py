@@ -11,7 +11,7 @@ from supervisor.core.quantities import MIB, Duration, Size
 Positive = Annotated[int, Meta(gt=0)]
 CardIndex = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
-Kind = Literal["llama", "comfyui", "whisper", "generic", "remote"]
+Kind = Literal["llama", "comfyui", "whisper", "generic", "remote", "rpc"]
 
 PORT = "${PORT}"
 ANY_ANSWER = "none"
@@ -38,6 +38,10 @@ class ServerSpec(Struct, frozen=True):
     max_body: Size = 64 * MIB
     max_wait: Duration = 30.0
     queue_timeout: Duration = 600.0
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.admin_keys)
 
 
 class GpuSpec(Struct, frozen=True):
@@ -116,3 +120,5 @@ class Config(Struct, frozen=True):
     gpu: GpuSpec = GpuSpec()
     stands_in_for: str | None = None
     """In the no-config form, the one unit: it answers to every model name and every path."""
+    more_addresses: tuple[str, ...] = ()
+    """In the no-config form, where else to listen, for a --host that lists several."""

@@ -1,11 +1,11 @@
 """The state that decisions are made from. Only the fleet changes it. Times are monotonic seconds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from supervisor.core.crash import Crash
 from supervisor.core.fallback import Needs
@@ -95,6 +95,7 @@ class Learned(Struct):
     served_context: dict[str, int] = {}
     """By profile name."""
     trained_context: int | None = None
+    takes_images: bool | UnsetType = UNSET
 
 
 @dataclass(eq=False)
@@ -133,6 +134,8 @@ class Unit:
     """It ran out of memory beside others. They stay away until it has started and replayed what it was running."""
 
     held: PerCard = field(default_factory=dict)
+    peak_held: PerCard = field(default_factory=dict)
+    """The most that its latest process was seen to hold."""
     parked: bool = False
     """An elastic unit that runs, but has given its memory back and needs room before its next job."""
     parking: bool = False
@@ -170,6 +173,11 @@ class Unit:
         return self.crowded and self.observed.squeezed
 
     @property
+    def awaits_room(self) -> bool:
+        """It runs in less memory than it wants, and is restarted when others have made room."""
+        return self.cramped or self.profile.on_cpu
+
+    @property
     def reduced(self) -> bool:
         return self.profile != FULL or self.cramped
 
@@ -179,6 +187,8 @@ class Card:
     total: int
     free: int
     uuid: str = ""
+    outsiders: Mapping[str, int] = field(default_factory=dict)
+    """Bytes held by programs outside the supervisor, by a description such as "blender (pid 812)"."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from supervisor.core.crash import Crash
 from supervisor.core.events import Event
 from supervisor.core.profile import Observed, Profile, Traits
 from supervisor.core.spec import ANY_ANSWER, PORT, PROFILE_ARGS, UnitSpec
-from supervisor.engines.launcher import find_program
+from supervisor.engines.launcher import find_program, subcommand_at
 from supervisor.engines.log import Log, PlainLog
 from supervisor.engines.warmth import Warmth
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_card, visible_cards
@@ -24,6 +25,8 @@ from supervisor.host.upstream import Upstream, fresh_port
 
 OBSERVATION_PATHS = ("/health", "/metrics", "/v1/models")
 PAGE_ASSETS = (".css", ".js", ".ico", ".map", ".svg", ".woff2")
+NO_DEBUGGER = Path(__file__).with_name("no_debugger")
+"""Holds a `gdb` that lets a ggml program log why it aborts, and debugs nothing."""
 
 
 class Access(Enum):
@@ -63,8 +66,10 @@ class Objection:
 
     status: int
     message: str
-    is_fault: bool = False
-    """The server is to blame, and a new process may answer."""
+    fault: Crash | None = None
+    """Set if the server is to blame, and a new process may answer."""
+    is_fatal: bool = False
+    """The server must not be asked again, since its next answer may be wrong."""
 
 
 class Engine:
@@ -78,19 +83,26 @@ class Engine:
     continues = Continues.NEVER
     answer_limit: int | None = None
     """The tokens that an answer gets if its request sets no limit."""
+    tool_paths: tuple[str, ...] = ()
+    """Routes that can run commands or reach other hosts, and so are closed to other machines unless there is a key."""
+    woken_by: tuple[str, ...] = ()
+    """Passive routes that would nevertheless wake the server from a sleep of its own."""
+    checks_remote_clients = False
+    """The server asks for a key that its command does not show, so the supervisor does not answer for strangers."""
 
     def __init__(self, spec: UnitSpec) -> None:
         self.spec = spec
         self.stall = self.default_stall if spec.stall is None else spec.stall
-        hidden = {*PRIVATE_VARIABLES, "LLAMA_SUPERVISOR_KEY"}
+        hidden = {*PRIVATE_VARIABLES, "LLAMA_SUPERVISOR_KEY", "GGML_NO_BACKTRACE"}
         self.env = {name: value for name, value in os.environ.items() if name not in hidden} | spec.env
-        # Otherwise a ggml program forks a debugger on abort, which can hang while it holds the card.
-        self.env.setdefault("GGML_NO_BACKTRACE", "1")
         if spec.gpus == ():
             self.keep_off_the_cards()
         at = find_program(spec.command, self.program) if self.program else None
-        self.launcher = () if at is None else spec.command[: at + 1]
-        """The command up to that program; empty for a script or a container."""
+        self.executable = spec.command[at or 0] if spec.command else ""
+        """That program as the command names it; for a script or a container, the command's first word."""
+        self.subcommand = () if at is None else tuple(filter(None, [subcommand_at(spec.command, at)]))
+        self.launcher = () if at is None else (*spec.command[: at + 1], *self.subcommand)
+        """The command up to the server's flags; empty for a script or a container."""
         if not (self.takes_our_address or self.mentions(PORT) or spec.url):
             raise ValueError(f"we cannot add flags to this command, so it needs {PORT} for its port, or a url")
         self.traits = Traits(
@@ -117,7 +129,7 @@ class Engine:
 
     def notes(self) -> list[str]:
         """What the owner should know before relying on this unit."""
-        programs = dict.fromkeys((self.spec.command[0], *self.launcher[-1:]))
+        programs = dict.fromkeys((self.spec.command[0], self.executable))
         notes = [f"the program {program} was not found" for program in programs if not self.locate(program)]
         return notes + [f"the file {file} does not exist" for file in self.model_files() if not stamps([file])]
 
@@ -125,12 +137,16 @@ class Engine:
         """Notes on those of the command's flags whose job a config file's [server] takes over."""
         return []
 
+    def offers_unguarded_tools(self) -> bool:
+        """Whether the command turns on tools, such as a shell, that must not face the network without a key."""
+        return False
+
     def model_files(self) -> list[Path]:
         return []
 
     def files(self) -> list[Path]:
         """Those whose change makes what was learned of the unit out of date."""
-        program = self.locate(self.launcher[-1] if self.launcher else self.spec.command[0])
+        program = self.locate(self.executable)
         return [*filter(None, [program]), *self.model_files()]
 
     def flags_fingerprint(self) -> str:
@@ -163,8 +179,12 @@ class Engine:
     def objection(self, status: int, body: bytes) -> Objection | None:
         return None
 
-    def is_beyond_hope(self, log: Log) -> bool:
-        """Whether the server lives, but will never answer again."""
+    def reason_to_kill(self, log: Log) -> Crash | None:
+        """Set if the log shows that the server lives, but must not go on."""
+        return None
+
+    async def resumes_streams(self, upstream: Upstream) -> bool:
+        """Whether the bare server would go on with a stream that has an X-Conversation-Id after its client left."""
         return False
 
     async def work_done(self, upstream: Upstream) -> tuple[object, ...] | None:
@@ -194,9 +214,10 @@ class Engine:
         def fill(word: str) -> str:
             return word.replace(PORT, port).replace(PROFILE_ARGS, shlex.join(profile_args))
 
+        env = self.env | {"PATH": f"{NO_DEBUGGER}{os.pathsep}{self.env.get('PATH', os.defpath)}"}
         command = Command(
             [filled for word in argv for filled in (profile_args if word == PROFILE_ARGS else [fill(word)])],
-            {name: fill(value) for name, value in self.env.items()},
+            {name: fill(value) for name, value in env.items()},
             self.spec.cwd,
             [fill(word) for word in self.spec.stop_command],
         )

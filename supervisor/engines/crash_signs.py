@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
+from supervisor.core.crash import Detail
 from supervisor.core.quantities import MIB
 from supervisor.engines.logline import decimal
 
@@ -15,6 +16,7 @@ class Sign(Enum):
     WORKING = auto()
     SUCCEEDED = auto()
     LEAVING = auto()
+    LOADING_DRAFT = auto()
     PROJECTOR_BUSY = auto()
     PROJECTOR_DONE = auto()
 
@@ -33,9 +35,18 @@ class Sign(Enum):
     METAL_EXHAUSTED = auto()
     ALLOCATOR = auto()
     NULL_BUFFER = auto()
+    NO_GPU_CONTEXT = auto()
+    """A warning by itself: the program aborts only when it goes on to use that card."""
+    DRIVER_SHORTAGE = auto()
+    """RADV also says this of a card that it has reset, so it means a lack of memory only if the weights fail."""
 
     # Other trouble.
+    WRONG_BUILD = auto()
     MISCONFIGURED = auto()
+    DOWNLOAD_FAILED = auto()
+    """Survived, if the model is in the download cache."""
+    COMPLAINT = auto()
+    """An error that no other rule knows. It counts only as the reason for a refusal that follows it at once."""
     LOAD_FAILED = auto()
     """A load ended, for a reason that this line does not give."""
     NOT_RUNNABLE = auto()
@@ -56,17 +67,42 @@ _EXHAUSTED = (
 )
 _NO_ROOM = rf"(?:{_EXHAUSTED}|(?:unable|failed) to allocate|[Cc]annot allocate memory|bad.alloc|OutOfHostMemory)"
 
+_WRONG_BUILD = (
+    r"no kernel image|invalid device function|kernel image is invalid|named symbol not found"
+    r"|unsupported (?:toolchain|PTX)"
+    r"|driver version is insufficient|(?:no device code|not compiled (?:with|for)) .{0,60}(?:arch|<=)"
+    r"|NoBinaryForGpu|[Uu]nable to find code object|INVALID_ISA|ERROR_INVALID_BINARY|No kernel named .{0,300} was found"
+    r"|(?:rocBLAS|rocblaslt|hipBLASLt) error: .{0,200}Tensile|(?:GLIBC|GLIBCXX|CXXABI)_[\d.]+' not found"
+)
+# What the kernel's drivers say, for a log from the journal. Their words for a fault vary; their prefixes do not.
+_KERNEL_FAULT = (
+    r"NVRM: (?:Xid|.{0,80}fallen off the bus)|(?:amdgpu|radeon|i915|\bxe|nouveau)\b.{0,120}"
+    r"(?:ring \S+ timeout|GPU reset|GPU HANG|GPU lockup|page fault|VM_L2_PROTECTION_FAULT|device wedged|Engine reset"
+    r"|[Tt]imedout job|MES failed to respond|failed to remove hardware queue)"
+)
+_SLOTS_CLEARED = r"Context size has been exceeded|Invalid input batch|Compute error"
+"""The server empties its slots before it reports one of these, and has logged it in other words already."""
+
 # The first match wins.
 _TROUBLE = (
     (Sign.RETRYING, r"retrying without pipeline parallelism"),
     (Sign.FIT_GAVE_UP, r"error while trying to fit params"),
     (Sign.HARMLESS, r"pinned memory|failed to (?:mlock|VirtualLock|fit params)|for prompt cache|memory slot"),
     (Sign.HARMLESS, r"failed to initialize (?:CUDA|ROCm)|this (?:warning )?is normal|load_backend|graph, reserving"),
+    (Sign.HARMLESS, rf"\bdecode\(\) failed: (?:{_SLOTS_CLEARED})"),
+    (Sign.WRONG_BUILD, _WRONG_BUILD),
     (Sign.DEVICE_LOST, r"DeviceLost|DEVICE_LOST|device lost|backend is in error state"),
+    (Sign.DEVICE_LOST, _KERNEL_FAULT),
+    (Sign.DRIVER_SHORTAGE, r"radv\S*: (?:Not enough memory|Failed to allocate a buffer)"),
+    (Sign.NO_GPU_CONTEXT, r"MemGetInfo failed \(out of memory"),
     (Sign.NO_WEIGHTS, rf"error loading model: .{{0,200}}{_NO_ROOM}|unable to allocate \S+ buffer"),
-    (Sign.NO_WEIGHTS, r"failed to allocate memory for the model"),
+    (Sign.NO_WEIGHTS, r"failed to allocate memory for the model|failed to allocate buffer for MoE cache"),
     # With nothing at all free, sharing the layers among the cards divides by zero and picks a card past the last.
     (Sign.NO_WEIGHTS, r"error loading model: vector::_M_range_check: __n \(which is (\d)\) >= \S+ \(which is \1\)"),
+    (
+        Sign.NO_WEIGHTS,
+        r"error loading model: (?:invalid vector(?:<T>)? subscript|vector)$",
+    ),  # MSVC's and libc++'s words
     (Sign.NO_KV, r"failed to allocate (?:buffer|memory) for (?:the )?(?:\w+ )?(?:kv|rs|KV) cache"),
     (Sign.NO_KV, r"kv_cache_init\(\) failed for"),
     (Sign.NO_SCRATCH, r"(?:update(?:_impl)?|decode|ubatch|splits): failed to (?:allocate|reserve) (?:graph|compute)"),
@@ -81,13 +117,19 @@ _TROUBLE = (
     (Sign.NO_HOST_MEMORY, r"Out of memory: Killed process|ggml_[mc]alloc: failed to allocate"),
     (Sign.NO_SCRATCH, rf"(?:rror|RROR|xception|failed|vk::).{{0,200}}{_EXHAUSTED}|can't (?:allocate|malloc) \d+ Bytes"),
     (Sign.NULL_BUFFER, r"GGML_ASSERT\(buf(?:fer)?(?: != (?:NULL|nullptr))?\) failed"),
-    (Sign.BATCH_FAILED, r"Compute error\.|\bdecode\(\) failed"),
+    (Sign.BATCH_FAILED, r"Compute error\.|\b(?:pre_)?decode\(\) failed"),
     (Sign.BACKEND_ABORT, r":\d+: (?:!\")?(?:CUDA|ROCm|MUSA) error\"?$"),
     (Sign.FAULT, r"(?:CUDA|ROCm|MUSA|SYCL|cuBLAS) error|Memory access fault|HW Exception|HSA_STATUS_ERROR"),
+    (Sign.FAULT, r"Memory critical error|GPU Hang|rocBLAS error|radv\S*: .{0,80}(?:hang|has been cancelled)"),
     (Sign.FAULT, r"command buffer \d+ failed|CommandBufferCallbackError|(?:UR_RESULT|PI)_ERROR_|Exception caught at"),
     (Sign.ABORT, r"GGML_ASSERT|terminate called|terminating (?:due to|with)|^what\(\):|Assertion .{1,300} failed"),
     (Sign.ABORT, r"^\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: \S|^(?:double free|\w+\(\): (?:invalid|corrupt))"),
     (Sign.ABORT_DETAIL, r"current device: -?\d"),
+    (
+        Sign.DOWNLOAD_FAILED,
+        r"(?:GET|HEAD|download) (?:\w+ )?failed|failed to (?:download|resolve commit)|no GGUF files",
+    ),
+    (Sign.MISCONFIGURED, r"^Failed to create server socket|^No devices found$"),  # an RPC worker's
     (
         Sign.MISCONFIGURED,
         r"^error(?::| while handling) |unrecognized arguments|error loading model|unknown (?:argument|projector type)",
@@ -102,6 +144,10 @@ _TROUBLE = (
     (Sign.LOAD_FAILED, r"failed to (?:load model|create context|initialize (?:the|whisper) context)|exiting due to"),
     (Sign.NOT_RUNNABLE, r"not found|No such file|Permission denied|error while loading shared lib|symbol lookup error"),
     (Sign.NOT_RUNNABLE, r"failed to execute|cannot execute|Exec format error"),
+    (
+        Sign.COMPLAINT,
+        r"(?i)^(?!warn)(?!.*\bwarning\b).*\b(?:error|failed|invalid|unknown|must|cannot|unable|unsupported)\b",
+    ),
 )
 _TROUBLE_PATTERNS = tuple((sign, re.compile(pattern)) for sign, pattern in _TROUBLE)
 # Only a line with one of these meets the patterns above, which keeps ordinary lines cheap.
@@ -110,11 +156,14 @@ _TROUBLE_WORDS = (
     *("nsufficient", "unable", "annot", "n't ", "not found", "does not", "must", "No su", "denied", "invalid"),
     *("unknown", "requires", "exiting due", "current device", "bad_alloc", "Killed", ".cpp:", ".cu:", ".c:"),
     *(".h:", ".hpp:", ".cuh:", ".m:", "double free", "corrupt", "out of memory", "OutOf", "retrying", "NULL"),
+    *("NVRM", "amdgpu", "radeon", "i915", "xe 0", "nouveau", "radv", "Hang", "No kernel", "No devices", "no GGUF"),
+    *("nsupported", "Invalid", "Unable"),
 )
 
 _COURSE = (
     ("load_model: loading model", Sign.LOADING),
     ("log_info: verbosity", Sign.LOADING),
+    ("loading draft model", Sign.LOADING_DRAFT),
     ("listening on", Sign.READY),
     ("listening at", Sign.READY),
     (": model loaded", Sign.READY),
@@ -122,6 +171,8 @@ _COURSE = (
     ("new prompt", Sign.WORKING),
     ("operator(): processing", Sign.WORKING),
     ("all slots are idle", Sign.WORKING),
+    ("Accepted client connection", Sign.WORKING),
+    ("Client connection closed", Sign.WORKING),
     ("eval time =", Sign.SUCCEEDED),
     ("n_decoded =", Sign.SUCCEEDED),
     ("n_gen =", Sign.SUCCEEDED),
@@ -156,9 +207,39 @@ def course_in(text: str) -> Sign | None:
     return None
 
 
+_CAUGHT_EXCEPTION = re.compile(r"update_slots: (\w+)\(\) failed: ")
+
+
+def corrupts_slots(text: str, sign: Sign | None) -> bool:
+    """Whether this is an exception that the server caught and lived through, with a batch half done.
+
+    Its slots then claim tokens that were never computed, and the same prompt again gets a wrong answer.
+    """
+    if not (caught := _CAUGHT_EXCEPTION.search(text)) or sign is Sign.HARMLESS:
+        return False
+    return caught[1] in ("decode", "pre_decode") or sign in (Sign.NO_HOST_MEMORY, Sign.NO_SCRATCH, Sign.DEVICE_LOST)
+
+
+_DETAILS = (
+    (Detail.NO_GPU_CONTEXT, r"MemGetInfo failed|in function (?:ggml_cuda_set_device|ggml_backend_cuda\w+get_memory)"),
+    (Detail.EXPERT_CACHE, r"for MoE cache"),
+    (Detail.IMAGE_TOO_LARGE, r"non-causal attention requires n_ubatch"),
+    # A program hears of a Vulkan driver's time limit only as a lost device.
+    (Detail.GPU_TIMEOUT, r"DeviceLost|ring \S+ timeout|launch timed out|GPU Timeout Error|[Tt]imedout job"),
+)
+_DETAILS_OF_SHORTAGES = (Detail.NO_GPU_CONTEXT, Detail.EXPERT_CACHE)
+
+
+def detail_in(lines: Sequence[str], *, is_oom: bool) -> Detail | None:
+    text = " ".join(lines)
+    found = (detail for detail, pattern in _DETAILS if re.search(pattern, text))
+    return next((detail for detail in found if (detail in _DETAILS_OF_SHORTAGES) == is_oom), None)
+
+
 # A buffer's own name comes first: ROCm's allocator speaks of cudaMalloc.
 _DEVICES = (
     (r"allocate (?:CPU\w*|\w+_Host) buffer", "CPU"),
+    (r"allocate (RPC\d*\[\S+\]) buffer", r"\1"),
     (r"allocate ([A-Z][A-Za-z]+\d+|Metal)\w* buffer", r"\1"),
     (r"(CUDA|ROCm|MUSA) error: .*current device: (\d+)", r"\1\2"),
     (r"on device (\d+): cudaMalloc", r"CUDA\1"),

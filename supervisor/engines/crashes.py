@@ -2,16 +2,23 @@
 
 import re
 from collections import deque
-from typing import NamedTuple
+from itertools import dropwhile
 
-from supervisor.core.crash import Cause, Crash
-from supervisor.engines.crash_signs import Sign, course_in, failed_bytes, failed_device, trouble_in
+from supervisor.core.crash import Cause, Crash, Detail
+from supervisor.engines.crash_signs import (
+    Sign,
+    corrupts_slots,
+    course_in,
+    detail_in,
+    failed_bytes,
+    failed_device,
+    trouble_in,
+)
+from supervisor.engines.evidence import Finding, choose_evidence, last_words
 from supervisor.engines.logline import Author, Framing
 
-EVIDENCE_LINES = 4
-EVIDENCE_WIDTH = 300
 _FINDINGS_PER_SIGN = 3
-_RECENT_LINES = 16
+_RECENT_LINES = 2
 _FAILED_BATCHES_WHEN_BROKEN = 2
 
 _STOP_SIGNALS = frozenset({"SIGTERM", "SIGINT", "SIGHUP"})
@@ -22,26 +29,14 @@ _SHORTAGES = frozenset({Sign.ALLOCATOR, Sign.NO_GRAPH, Sign.NO_SCRATCH, Sign.MET
 _MEMORY = frozenset({*_STAGES, *_SHORTAGES, Sign.NO_HOST_MEMORY})
 _LATCHED = frozenset({Sign.METAL_EXHAUSTED, Sign.DEVICE_LOST})
 _ABORTS = frozenset({Sign.ABORT, Sign.BACKEND_ABORT, Sign.ABORT_DETAIL, Sign.NULL_BUFFER})
-_FAULTS = frozenset({Sign.DEVICE_LOST, Sign.FAULT, Sign.BATCH_FAILED})
+_FAULTS = frozenset({Sign.DEVICE_LOST, Sign.FAULT, Sign.BATCH_FAILED, Sign.DRIVER_SHORTAGE})
 _REFUSALS = frozenset({Sign.MISCONFIGURED, Sign.LOAD_FAILED, Sign.NOT_RUNNABLE})
+_ONLY_WHILE_LOADING = _REFUSALS | {Sign.COMPLAINT, Sign.DOWNLOAD_FAILED}
 
 # Whisper names the upload, and an exception may go on to quote a prompt or an answer unless a driver threw it.
 _QUOTATION = re.compile(
     r"((?:what\(\):|\(\) failed:|\(\): processing) ++(?!vk::|std::|\w+ backend failed|Native API|UR )[^:'\"]*)[:'\"].*"
 )
-_PLAIN_STATUS = re.compile(r"(?:srv |slot |(?:main|operator\(\)|[a-z]+_\w+): )[^'\"{]*$")
-
-
-class _Finding(NamedTuple):
-    sign: Sign
-    text: str
-    certain: bool
-    """False if a client could have written the line."""
-
-    @property
-    def is_abort(self) -> bool:
-        # An uncaught exception has the sign of what was thrown.
-        return self.certain and (self.sign in _ABORTS or "terminate called" in self.text)
 
 
 class CrashReader:
@@ -49,19 +44,24 @@ class CrashReader:
 
     def __init__(self) -> None:
         self._framing = Framing()
-        self._findings: list[_Finding] = []
-        self._overtaken: list[_Finding] = []
+        self._findings: list[Finding] = []
+        self._overtaken: list[Finding] = []
         """An abort that a success came after. Only the exit tells whether that line had been waiting in the queue."""
-        self._load_shortage: _Finding | None = None
+        self._load_shortage: Finding | None = None
         """The allocator's last complaint before any client. Written at once, it can overtake the log of the load."""
+        self._failed_download: Finding | None = None
+        self._complaints: deque[Finding] = deque(maxlen=_FINDINGS_PER_SIGN)
+        """Those since the last ordinary line."""
         self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
         self._serving = False
         self._has_had_clients = False
         self._excused = False
+        self._has_corrupt_slots = False
+        self._is_loading_draft = False
         self._failed_batches = 0
         self._failed_tasks = 0
         self._projector_line: str | None = None
-        self._projector_shortage: list[_Finding] = []
+        self._projector_shortage: list[Finding] = []
         self._projector_proven = False
 
     def feed(self, line: str) -> None:
@@ -81,43 +81,60 @@ class CrashReader:
         # Vulkan gives the reason for a harmless failure on a line of its own.
         excused = self._excused and text.startswith("ggml_vulkan: vk::")
         self._excused = trouble is Sign.HARMLESS
+        self._has_corrupt_slots |= certain and trouble is not None and corrupts_slots(text, trouble)
         if trouble and not excused:
-            self._note(_Finding(trouble, text, certain))
-        elif certain and (course := course_in(text)):
+            self._note(Finding(trouble, text, certain))
+        else:
+            self._complaints.clear()
+        if certain and trouble in (None, Sign.COMPLAINT) and (course := course_in(text)):
             self._follow(course, text)
 
     @property
     def broken(self) -> bool:
-        """Whether the program, though it may live on, will never answer again."""
+        """Whether the program, though it may live on, will never give a right answer again."""
         # One failed batch fails every task in it, so tasks count only where batches go unreported.
         failures = self._failed_batches or self._failed_tasks
         is_latched = any(finding.certain and finding.sign in _LATCHED for finding in self._findings)
-        return failures >= _FAILED_BATCHES_WHEN_BROKEN or is_latched
+        return failures >= _FAILED_BATCHES_WHEN_BROKEN or is_latched or self._has_corrupt_slots
 
     def verdict(self, ending: str | None) -> Crash | None:
         """`ending` is a code, a signal's name, or None if it is unknown or yet to come. None if nothing was fatal."""
-        doomed = self.broken or self._is_aborting
+        doomed = self.broken or self.is_aborting
         if ending in _STOP_SIGNALS and not doomed:
             return Crash(Cause.KILLED, ending, self._last_words())
         if ending == "0" and self._has_had_clients and not doomed:
             return None
         findings = self._findings_that_explain(ending)
+        mismatches = [finding for finding in findings if finding.sign is Sign.WRONG_BUILD]
+        if mismatches or ending == "SIGILL":
+            evidence = choose_evidence(mismatches) or (*self._last_words(), "Illegal instruction")
+            return Crash(Cause.CONFIG_ERROR, ending, evidence, detail=Detail.WRONG_BUILD)
         if cause := self._cause(findings):
-            return _crash(Cause.KILLED if cause is Cause.UNKNOWN and ending == "SIGKILL" else cause, ending, findings)
+            was_killed = cause is Cause.UNKNOWN and ending == "SIGKILL"
+            return self._crash(Cause.KILLED if was_killed else cause, ending, findings)
         if ending is None or ending == "0":
             return None
         if ending == "SIGSEGV" and self._serving and self._projector_line and not self._projector_proven:
             # A projector that got no compute buffer says little or nothing, and falls over on its first image.
-            shortage = [*self._projector_shortage, _Finding(Sign.NO_GRAPH, self._projector_line, certain=True)]
-            return _crash(Cause.OOM_MMPROJ, ending, shortage)
+            shortage = [*self._projector_shortage, Finding(Sign.NO_GRAPH, self._projector_line, certain=True)]
+            return self._crash(Cause.OOM_MMPROJ, ending, shortage)
         if ending == "SIGSEGV" and self._load_shortage:
-            return _crash(Cause.UNKNOWN, ending, [self._load_shortage])
+            return self._crash(Cause.UNKNOWN, ending, [self._load_shortage])
         return Crash(Cause.KILLED if ending == "SIGKILL" else Cause.UNKNOWN, ending, self._last_words())
 
-    def _note(self, finding: _Finding) -> None:
+    def _note(self, finding: Finding) -> None:
         sign = finding.sign
-        if sign is Sign.HARMLESS or (self._serving and sign in _REFUSALS):
+        if sign is Sign.HARMLESS or (self._serving and sign in _ONLY_WHILE_LOADING):
             return
+        if sign is Sign.COMPLAINT:
+            self._complaints.append(finding)
+            return
+        if sign is Sign.DOWNLOAD_FAILED:
+            self._failed_download = self._failed_download or finding
+            return
+        if sign in (Sign.MISCONFIGURED, Sign.LOAD_FAILED) and not self._has(Sign.LOAD_FAILED):
+            self._findings += [each for each in self._complaints if not self._has(Sign.COMPLAINT)]
+        self._complaints.clear()
         if sign is Sign.ALLOCATOR and not self._has_had_clients:
             self._load_shortage = finding
         if sign is Sign.RETRYING:
@@ -126,26 +143,39 @@ class CrashReader:
             # Fit's dry run can fail where the real load works. A bad setting or file is bad for both.
             self._findings = [kept for kept in self._findings if kept.sign is Sign.MISCONFIGURED]
         else:
-            if sign is Sign.BATCH_FAILED and finding.certain:
-                of_task = "send_error" in finding.text
-                self._failed_tasks += of_task
-                self._failed_batches += not of_task
-            alike = [kept for kept in self._findings if kept.sign is sign]
-            if len(alike) < _FINDINGS_PER_SIGN and finding not in alike:
-                self._findings.append(finding)
+            self._keep(finding)
+
+    def _keep(self, finding: Finding) -> None:
+        if finding.sign is Sign.BATCH_FAILED and finding.certain:
+            of_task = "send_error" in finding.text
+            self._failed_tasks += of_task
+            self._failed_batches += not of_task
+        alike = [kept for kept in self._findings if kept.sign is finding.sign]
+        if len(alike) < _FINDINGS_PER_SIGN and finding not in alike:
+            self._findings.append(finding)
+
+    def _has(self, sign: Sign) -> bool:
+        return any(finding.sign is sign for finding in self._findings)
 
     def _follow(self, course: Sign, text: str) -> None:
         match course:
             case Sign.LOADING:
+                # The cards are asked for their memory before the load begins.
+                full_cards = (
+                    [] if self._serving else [kept for kept in self._findings if kept.sign is Sign.NO_GPU_CONTEXT]
+                )
                 self._start_afresh()
-                self._serving = self._projector_proven = False
+                self._findings += full_cards
+                self._serving = self._projector_proven = self._has_corrupt_slots = self._is_loading_draft = False
                 self._projector_shortage, self._overtaken = [], []
+            case Sign.LOADING_DRAFT:
+                self._is_loading_draft = True
             case Sign.READY | Sign.WORKING:
                 self._serving = self._has_had_clients = True
-                self._load_shortage = None
+                self._load_shortage, self._failed_download, self._is_loading_draft = None, None, False
                 self._carry_on()
-            case Sign.SUCCEEDED:
-                if self._is_aborting:
+            case Sign.SUCCEEDED if not self._has_corrupt_slots:
+                if self.is_aborting:
                     self._overtaken = self._findings.copy()
                 self._start_afresh()
             case Sign.RETRYING:
@@ -162,7 +192,7 @@ class CrashReader:
 
     def _carry_on(self) -> None:
         # An abort is written at once, so it can overtake cheerful lines that were still queued.
-        if not self._findings or not (self.broken or self._is_aborting):
+        if not self._findings or not (self.broken or self.is_aborting):
             self._findings.clear()
             self._projector_line = None
 
@@ -172,11 +202,13 @@ class CrashReader:
         self._projector_line = None
 
     @property
-    def _is_aborting(self) -> bool:
-        return any(finding.is_abort for finding in self._findings)
+    def is_aborting(self) -> bool:
+        # An uncaught exception has the sign of what was thrown.
+        certain = (finding for finding in self._findings if finding.certain)
+        return any(finding.sign in _ABORTS or "terminate called" in finding.text for finding in certain)
 
-    def _findings_that_explain(self, ending: str | None) -> list[_Finding]:
-        def explains(finding: _Finding) -> bool:
+    def _findings_that_explain(self, ending: str | None) -> list[Finding]:
+        def explains(finding: Finding) -> bool:
             if finding.sign is Sign.NOT_RUNNABLE:
                 return ending in _LAUNCHER_EXITS or (ending is None and "shared libraries" in finding.text)
             if ending == "SIGKILL" and finding.sign in _REFUSALS:
@@ -187,10 +219,13 @@ class CrashReader:
         overtaken = self._overtaken if ending == "SIGABRT" else []
         return list(filter(explains, overtaken + self._findings))
 
-    def _cause(self, findings: list[_Finding]) -> Cause | None:
+    def _cause(self, findings: list[Finding]) -> Cause | None:
         signs = {finding.sign for finding in findings}
         if signs & _MEMORY:
             return self._stage(signs)
+        failed_weights = any("error loading model" in finding.text for finding in findings)
+        if (Sign.DRIVER_SHORTAGE in signs and failed_weights) or signs >= {Sign.NO_GPU_CONTEXT, Sign.BACKEND_ABORT}:
+            return Cause.OOM_WEIGHTS
         if signs & _FAULTS:
             return Cause.CRASH_OTHER
         if Sign.MISCONFIGURED in signs:
@@ -205,6 +240,8 @@ class CrashReader:
         for sign, cause in _STAGES.items():
             if sign in signs:
                 return Cause.OOM_RUNTIME if self._serving and cause is Cause.OOM_COMPUTE else cause
+        if not self._serving and detail_in([kept.text for kept in self._findings], is_oom=True):
+            return Cause.OOM_WEIGHTS
         if Sign.NO_HOST_MEMORY in signs:
             return Cause.OOM_HOST
         if self._projector_line or (Sign.NULL_BUFFER in signs and Sign.NO_GRAPH not in signs and not self._serving):
@@ -220,29 +257,29 @@ class CrashReader:
         refusals = " ".join(finding.text for finding in self._findings if finding.sign is Sign.MISCONFIGURED)
         if "multimodal" in refusals or "CLIP" in refusals:
             return Cause.OOM_MMPROJ
-        return Cause.OOM_WEIGHTS if "error loading model" in refusals else None
+        return Cause.OOM_WEIGHTS if "error loading model" in refusals or "draft" in refusals else None
 
     def _last_words(self) -> tuple[str, ...]:
         # Until there are clients no line can hold a prompt, and a wrapper's own complaint may be the only clue.
-        safe = [text for text in self._recent if not self._has_had_clients or _PLAIN_STATUS.match(text)]
-        return tuple(text[:EVIDENCE_WIDTH] for text in safe[-2:])
+        return () if self._has_had_clients else last_words(self._recent)
 
-
-def _crash(cause: Cause, ending: str | None, findings: list[_Finding]) -> Crash:
-    if not any(finding.sign in _MEMORY for finding in findings):
-        return Crash(cause, ending, _evidence(findings))
-    lines = [finding.text for finding in findings]
-    device = "CPU" if cause is Cause.OOM_HOST else failed_device(lines)
-    return Crash(cause, ending, _evidence(findings), device, failed_bytes(lines))
-
-
-def _evidence(findings: list[_Finding]) -> tuple[str, ...]:
-    """The first line of each kind before any second one, and those that give no reason last; in printed order."""
-    telling = [finding for finding in findings if finding.sign is not Sign.LOAD_FAILED] or findings
-
-    def rank(index: int) -> tuple[int, bool]:
-        sign = telling[index].sign
-        return sum(earlier.sign is sign for earlier in telling[:index]), sign not in _MEMORY
-
-    chosen = sorted(sorted(range(len(telling)), key=rank)[:EVIDENCE_LINES])
-    return tuple(dict.fromkeys(telling[index].text.lstrip(".")[:EVIDENCE_WIDTH] for index in chosen))
+    def _crash(self, cause: Cause, ending: str | None, findings: list[Finding]) -> Crash:
+        if cause is Cause.CONFIG_ERROR:
+            found_its_file = any(
+                "error loading model: " in each.text and "failed to load" not in each.text for each in findings
+            )
+            download = [self._failed_download] if self._failed_download and not found_its_file else []
+            return Crash(cause, ending, choose_evidence(download + findings))
+        # A refusal that came before the real trouble was survived.
+        findings = list(dropwhile(lambda finding: finding.sign in _ONLY_WHILE_LOADING, findings))
+        # A load that reached a stage had a card that it could use.
+        unrelated = {Sign.COMPLAINT, *([Sign.NO_GPU_CONTEXT] if any(map(self._has, _STAGES)) else [])}
+        findings = [finding for finding in findings if finding.sign not in unrelated]
+        lines, evidence = [finding.text for finding in findings], choose_evidence(findings, first=_MEMORY)
+        detail = detail_in(lines, is_oom=cause.is_oom) if cause.is_oom or cause is Cause.CRASH_OTHER else None
+        if self._is_loading_draft and cause in _STAGES.values():
+            detail = Detail.DRAFT_MODEL
+        if not any(finding.sign in _MEMORY for finding in findings):
+            return Crash(cause, ending, evidence, detail=detail)
+        device = "CPU" if cause is Cause.OOM_HOST else failed_device(lines)
+        return Crash(cause, ending, evidence, device, failed_bytes(lines), detail)

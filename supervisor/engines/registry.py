@@ -5,6 +5,7 @@ from supervisor.engines.base import Engine
 from supervisor.engines.comfyui import ComfyEngine
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.engines.remote import RemoteEngine
+from supervisor.engines.rpc import RpcEngine
 from supervisor.engines.whisper import WhisperEngine
 
 ENGINES: dict[Kind, type[Engine]] = {
@@ -13,6 +14,7 @@ ENGINES: dict[Kind, type[Engine]] = {
     "whisper": WhisperEngine,
     "generic": Engine,
     "remote": RemoteEngine,
+    "rpc": RpcEngine,
 }
 
 

@@ -37,6 +37,9 @@ class Warmth:
         """When it has drained, before it is stopped."""
         return []
 
+    def discard_save(self) -> None:
+        """The server turned out to have been broken, so what `save` got from it may be wrong."""
+
     async def close(self) -> list[Event]:
         """Once it is gone, and holds nobody up."""
         return []

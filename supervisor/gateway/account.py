@@ -34,7 +34,8 @@ class Account:
         event, self._attempted_at = self.event, time.time()
         event.replays = replays
         event.profile, event.context = profile_name(run.unit), run.unit.observed.served_context
-        event.flags, event.build, event.mtp_enabled = run.flags, run.build, run.engine.uses_mtp
+        event.flags, event.build = run.flags, run.build
+        event.mtp_enabled = run.engine.uses_mtp and not run.unit.observed.speculation_off
         self._note_memory()
 
     def lose_attempt(self) -> None:

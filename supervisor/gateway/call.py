@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from supervisor.config.reader import is_loopback
 from supervisor.core.fallback import Needs
 from supervisor.gateway.dialects import Dialect, Embedding, Form, Mend
 from supervisor.gateway.errors import ApiError
@@ -80,7 +81,7 @@ class Call:
 
     def __post_init__(self) -> None:
         if isinstance(self.dialect, Embedding):
-            with _as_bad_json():
+            with as_bad_json():
                 inputs = msgspec.json.decode(self.body, type=_Inputs)
                 texts = inputs.input or inputs.content or inputs.documents or inputs.texts
                 self._longest_input = _tokens(texts) + _tokens(inputs.query)
@@ -98,11 +99,17 @@ class Call:
         return self.request.headers.get("Upgrade", "").lower() == "websocket"
 
     @property
+    def is_local(self) -> bool:
+        """Whether it came in on the Unix socket or on a loopback address."""
+        address = self.request.get_extra_info("sockname")
+        return isinstance(address, str) or (address is not None and is_loopback(address[0].removeprefix("::ffff:")))
+
+    @property
     def has_media(self) -> bool:
         return _MEDIA_PART.search(self.body) is not None
 
     def fields(self) -> dict[str, Any]:
-        with _as_bad_json():
+        with as_bad_json():
             return msgspec.json.decode(self.body, type=dict)
 
     def needs(self) -> Needs:
@@ -132,7 +139,7 @@ def read_head(request: web.Request, body: bytes, dialect: Dialect) -> Head:
     if isinstance(dialect, Form) and request.content_type != "application/json":
         place = form_field(request, body, "model")
         return Head(body[place].decode(errors="replace").strip() if place else None)
-    with _as_bad_json():
+    with as_bad_json():
         # msgspec does not check the encoding of the strings that it skips.
         return _decode_head(body if body.isascii() else body.decode())
 
@@ -157,7 +164,7 @@ def form_field(request: web.Request, body: bytes, name: str) -> slice | None:
 
 
 @contextmanager
-def _as_bad_json() -> Iterator[None]:
+def as_bad_json() -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from supervisor.config.reader import is_loopback, split_address
 from supervisor.core.spec import Config, ServerSpec
+from supervisor.gateway.call import Call
 from supervisor.gateway.errors import ApiError
 
 H = TypeVar("H")
@@ -61,7 +62,7 @@ class Door:
 
         keys, is_ambient = _presented_keys(request)
         granted = _level_of(keys, server)
-        if (server.api_keys or server.admin_keys) and granted < required:
+        if server.has_keys and granted < required:
             raise _key_error(granted)
         if required is Level.CONTROL and config.stands_in_for and not self._loopback:
             raise ApiError(403, "forbidden", "control is on the Unix socket only; use supervisorctl on that machine")
@@ -77,6 +78,18 @@ class Door:
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = _EXPOSED
             response.headers.add("Vary", "Origin")
+
+
+def guard_tools(call: Call, server: ServerSpec) -> None:
+    """The server makes these checks itself on TCP, but takes every caller on its Unix socket for a local one.
+
+    A config whose tools we can see is refused at the start. This covers those that a script hides.
+    """
+    if server.has_keys or isinstance(call.request.get_extra_info("sockname"), str):
+        return
+    if not call.is_local:
+        raise ApiError(403, "forbidden", "the server's tools are closed to other machines until the daemon has a key")
+    _refuse_foreign_host(call.request, server)
 
 
 def _presented_keys(request: web.Request) -> tuple[list[bytes], bool]:

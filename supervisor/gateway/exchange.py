@@ -18,6 +18,7 @@ from supervisor.gateway.account import CLIENT_LEFT, Account
 from supervisor.gateway.call import Call
 from supervisor.gateway.errors import ApiError
 from supervisor.gateway.outlet import ClientLeftError
+from supervisor.gateway.recording import Recording
 from supervisor.gateway.relay import Relay
 from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run
@@ -40,10 +41,13 @@ class RequestStatus(Struct):
 
 
 class Exchange:
-    def __init__(self, number: str, supervisor: Supervisor, unit: Unit, call: Call) -> None:
+    def __init__(
+        self, number: str, supervisor: Supervisor, unit: Unit, call: Call, recording: Recording | None = None
+    ) -> None:
         self.id = number
+        self.recording = recording
         self._supervisor, self._unit, self._call = supervisor, unit, call
-        self._relay = Relay(call, supervisor.config.server, unit.spec)
+        self._relay = Relay(call, supervisor.config.server, unit.spec, recording)
         self._account = Account(unit, call)
         self._ticket: Ticket | None = None
         self._interruption = anyio.CancelScope()
@@ -103,6 +107,8 @@ class Exchange:
             self._account.begin_attempt(run, ticket.claim.replays)
             if self._interruption.deadline == math.inf and (deadline := self._unit.spec.deadline):
                 self._interruption.deadline = anyio.current_time() + deadline
+            if self.recording and not self.recording.is_resumable:
+                self.recording.is_resumable = await run.engine.resumes_streams(run.upstream)
             try:
                 return await self._relay.attempt(run)
             except Unreachable as error:

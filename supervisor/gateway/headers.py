@@ -5,11 +5,12 @@ from urllib.parse import quote
 from aiohttp import ClientResponse
 from multidict import CIMultiDict
 
-from supervisor.core.spec import ServerSpec, UnitSpec
+from supervisor.core.spec import ServerSpec
 from supervisor.gateway.call import Call
 from supervisor.runtime.run import Run
 from supervisor.runtime.status import profile_name
 
+CONVERSATION_ID = "x-conversation-id"
 _OF_ONE_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "upgrade"}
     | {"content-length", "transfer-encoding", "expect"}
@@ -19,19 +20,27 @@ _OF_THIS_SITE = frozenset({"host", "cookie", "origin", "referer", "sec-fetch-sit
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
-def for_server(call: Call, server: ServerSpec, unit: UnitSpec) -> CIMultiDict[str]:
-    dropped = _OF_ONE_HOP
+def for_server(call: Call, server: ServerSpec, run: Run) -> CIMultiDict[str]:
+    unit, dropped = run.unit.spec, _OF_ONE_HOP
+    server_checks_key = run.engine.checks_remote_clients and not (server.has_keys or call.is_local)
     if unit.kind == "remote":
         dropped |= _CREDENTIALS | _OF_THIS_SITE
-    if server.api_keys or server.admin_keys:
+    if unit.kind == "llama":
+        dropped |= {CONVERSATION_ID}  # or the server would work on after we hang up
+    if server.has_keys:
         dropped |= _CREDENTIALS
+    if run.upstream.has_key and not server_checks_key:
+        dropped |= {"authorization"}
     if call.dialect:
         dropped |= {"accept-encoding"}  # so that the reply can be read
-    return CIMultiDict(
+    headers = CIMultiDict(
         (name, value)
         for name, value in call.request.headers.items()
         if name.lower() not in dropped and not name.lower().startswith("sec-websocket-")
     )
+    if server_checks_key:
+        headers.setdefault("Authorization", "")  # keeps our own key out
+    return headers
 
 
 def for_client(reply: ClientResponse, run: Run) -> CIMultiDict[str]:

@@ -7,6 +7,8 @@ from contextlib import suppress
 import anyio
 from aiohttp import web
 
+from supervisor.gateway.recording import Recording
+
 COMMENT = b": waiting\n\n"
 LOOKS = 3
 SENT_AT_ONCE = 32 << 10
@@ -18,8 +20,17 @@ class ClientLeftError(Exception):
 
 
 class Outlet:
-    def __init__(self, request: web.Request, patience: float = math.inf, *, takes_comments: bool = True) -> None:
-        """A client that reads nothing for `patience` is dropped."""
+    def __init__(
+        self,
+        request: web.Request,
+        patience: float = math.inf,
+        recording: Recording | None = None,
+        *,
+        takes_comments: bool = True,
+    ) -> None:
+        """A client that reads nothing for `patience` is dropped. `recording` gets a copy of all that is written."""
+        self._recording = recording
+        self._client_has_left = False
         self._patience = patience
         self._request = request
         self.response: web.StreamResponse | None = None
@@ -35,12 +46,16 @@ class Outlet:
             try:
                 await self.response.prepare(self._request)
             except OSError as error:
-                raise ClientLeftError from error
+                self._lose_client(error)
         return self.response
 
     async def write(self, data: bytes) -> None:
         assert self.response is not None
         self._writes += 1
+        if self._recording:
+            self._recording.append(data)
+        if self._client_has_left:
+            return
         transport = self._request.transport
         try:
             if transport and transport.get_write_buffer_size() + len(data) > SENT_AT_ONCE:
@@ -51,7 +66,12 @@ class Outlet:
         except OSError as error:
             if transport:
                 transport.abort()
+            self._lose_client(error)
+
+    def _lose_client(self, error: OSError) -> None:
+        if not (self._recording and self._recording.is_resumable):
             raise ClientLeftError from error
+        self._client_has_left = True
 
     async def send_if_small(self, response: web.Response) -> None:
         """Ahead of our own book-keeping. A larger one waits for that, so that a slow client does not hold its unit."""

@@ -13,6 +13,7 @@ from supervisor.gateway.call import Call
 from supervisor.gateway.continuation import Continuation
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.outlet import ClientLeftError, Outlet
+from supervisor.gateway.recording import Recording
 from supervisor.gateway.transcript import ODD_SHAPE, Transcript
 from supervisor.gateway.usage import Json, Usage
 from supervisor.gateway.websocket import relay_websocket
@@ -32,10 +33,13 @@ class _Accounts(msgspec.Struct):
 class Relay:
     """An attempt that the server spoils raises one of `Unreachable`."""
 
-    def __init__(self, call: Call, server: ServerSpec, spec: UnitSpec) -> None:
+    def __init__(self, call: Call, server: ServerSpec, spec: UnitSpec, recording: Recording | None = None) -> None:
         self._call, self._server, self._spec = call, server, spec
         self.outlet = Outlet(
-            call.request, server.queue_timeout, takes_comments=bool(call.dialect and call.dialect.streams_events)
+            call.request,
+            server.queue_timeout,
+            recording,
+            takes_comments=bool(call.dialect and call.dialect.streams_events),
         )
         self.usage = Usage()
         self.transcript = self._new_transcript()
@@ -61,7 +65,7 @@ class Relay:
         if self._call.must_assemble:
             self.transcript = self._new_transcript()
         call, transcript = self._call, self.transcript
-        outgoing = headers.for_server(call, self._server, self._spec)
+        outgoing = headers.for_server(call, self._server, run)
         if call.is_websocket:
             return await relay_websocket(call, run.upstream, outgoing)
         body, continuation = call.body, None
@@ -104,6 +108,7 @@ class Relay:
     async def _relay_whole(self, reply: ClientResponse, run: Run) -> web.Response:
         body = await reply.read()
         run.reply_chunks += 1
+        _distrust_if_broken(run)
         _raise_objection(run, reply.status, body)
         if reply.status >= 400 and run.unit.reduced:
             body = _explain_reduction(body, run)
@@ -130,6 +135,7 @@ class Relay:
         try:
             async for chunk in reply.content.iter_any():
                 run.reply_chunks += not chunk.startswith(b":")  # a stuck server can still send its own comments
+                _distrust_if_broken(run)
                 if (data := transcript.feed(chunk)) and not self._call.must_assemble:
                     await self.outlet.open(reply.status, outgoing)
                     await self.outlet.write(data)
@@ -145,7 +151,7 @@ class Relay:
         elif not transcript.is_complete and (self._call.must_assemble or await run.has_died()):
             raise ConnectionResetError("the stream ended early")  # one that is terminated ends it as if all were well
         else:
-            run.note_answer(fault=None)
+            run.note_answer()
         return await self._finish(transcript.rest(), outgoing)
 
     async def _finish(self, last_events: bytes, outgoing: Mapping[str, str]) -> web.StreamResponse:
@@ -164,10 +170,15 @@ class Relay:
         return json_response(whole, headers=naming)
 
 
+def _distrust_if_broken(run: Run) -> None:
+    if run.was_killed_as_broken:
+        raise ConnectionResetError("the server was found to be broken")
+
+
 def _raise_objection(run: Run, status: int, body: bytes) -> None:
     objection = run.engine.objection(status, body)
-    run.note_answer(fault=objection.message if objection and objection.is_fault else None)
-    if objection and objection.is_fault:
+    run.note_answer(objection)
+    if objection and objection.fault:
         raise ConnectionResetError(objection.message)
     if objection:
         raise ApiError(objection.status, "upstream_error", f"{run.unit.name}: {objection.message}")

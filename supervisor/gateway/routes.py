@@ -4,6 +4,7 @@ import itertools
 import posixpath
 import time
 from dataclasses import replace
+from functools import partial
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -14,9 +15,11 @@ from supervisor.engines.base import Access
 from supervisor.engines.registry import engine_for
 from supervisor.gateway.call import Call, read_body, read_head
 from supervisor.gateway.dialects import ROUTES, Dialect, Form
-from supervisor.gateway.door import Level, needs
+from supervisor.gateway.door import Level, guard_tools, needs
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange, look
+from supervisor.gateway.recording import Recording
+from supervisor.gateway.resumable import ResumableStreams, asks_to_be_resumable
 from supervisor.gateway.shaping import shaped
 from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
@@ -28,6 +31,7 @@ class Gateway:
         self.exchanges: dict[str, Exchange] = {}
         """Requests that are running or waiting, by id."""
         self._ids = map(str, itertools.count(1))
+        self._resumable = ResumableStreams(supervisor)
         self._started = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
@@ -53,8 +57,11 @@ class Gateway:
 
     def find_unit(self, model: str | None) -> Unit:
         config, units = self._supervisor.config, self._supervisor.world.units
-        if config.stands_in_for or (not model and len(units) == 1):
-            return next(iter(units.values()))
+        models = (
+            [] if model and not config.stands_in_for else [u for u in units.values() if not u.traits.worker_address]
+        )
+        if len(models) == 1:
+            return models[0]
         if unit := self._supervisor.find(model or ""):
             return unit
         names = ", ".join(name for unit in units.values() for name in (unit.name, *unit.spec.aliases))
@@ -70,6 +77,8 @@ class Gateway:
         unit = self.find_unit(call.head.model or request.query.get("model"))
         if unit.traits.elastic:
             raise ApiError(400, "wrong_kind", f"{unit.name} takes jobs at /upstream/{unit.name}/prompt")
+        if unit.traits.worker_address:
+            raise ApiError(400, "wrong_kind", f"{unit.name} is an RPC worker; ask the llama unit that has it in --rpc")
         return await self.work(unit, call)
 
     @needs(Level.INFERENCE)
@@ -112,11 +121,16 @@ class Gateway:
         supervisor, query = self._supervisor, request.rel_url.raw_query_string
         path = "/" + posixpath.normpath(unquote(raw_path)).lstrip("/")
         run = supervisor.runs.get(unit.name)
-        access = (run.engine if run else engine_for(unit.spec)).access(request.method, path)
+        engine = run.engine if run else engine_for(unit.spec)
+        access = engine.access(request.method, path)
         if access is Access.FORBIDDEN:
             raise ApiError(403, "forbidden", f"{path} would change {unit.name} behind the supervisor's back")
         body = await read_body(request, supervisor.config.server.max_body)
         call = Call(request, f"{raw_path}?{query}" if query else raw_path, body)
+        if path.startswith(engine.tool_paths):
+            guard_tools(call, supervisor.config.server)
+        if unit.spec.kind == "llama" and (handler := self._resumable.handler(request.method, path)):
+            return await handler(unit, call)
         if request.method == "POST" and path in ROUTES:
             call = replace(call, dialect=ROUTES[path], head=read_head(request, body, ROUTES[path]))
         if access is Access.WORK:
@@ -124,14 +138,19 @@ class Gateway:
         if access is Access.VISIT:
             with supervisor.claim(unit.name, visit=True) as ticket:
                 await ticket.granted()
-        if unit.observed.dozing and path in ("/slots", "/metrics"):
+        if unit.observed.dozing and path in engine.woken_by:
             raise ApiError(503, "not_running", f"{unit.name} is in its own sleep, from which {path} would wake it")
         if unit.state not in SERVING:
             raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and looking at it does not wake it")
         return await look(supervisor.runs[unit.name], call, supervisor.config.server)
 
     async def work(self, unit: Unit, call: Call) -> web.StreamResponse:
-        exchange = Exchange(next(self._ids), self._supervisor, unit, shaped(call, unit.spec))
+        recording = Recording() if asks_to_be_resumable(unit, call) else None
+        exchange = Exchange(next(self._ids), self._supervisor, unit, shaped(call, unit.spec), recording)
+        work = partial(self._while_listed, exchange)
+        return await (self._resumable.run(unit, call, exchange, work) if recording else work())
+
+    async def _while_listed(self, exchange: Exchange) -> web.StreamResponse:
         self.exchanges[exchange.id] = exchange
         try:
             return await exchange.work()

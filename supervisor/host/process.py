@@ -124,7 +124,7 @@ def effort_of(pid: int) -> Effort:
 
 def describe_exit(status: int, *, through_wrapper: bool) -> str:
     """A shell or a container runtime reports its child's signal as 128 plus the number."""
-    if through_wrapper and status in (134, 137, 139):
+    if through_wrapper and status in (132, 134, 137, 139):
         status = 128 - status
     return signal.Signals(-status).name if -status in set(signal.Signals) else str(status)
 

@@ -38,10 +38,14 @@ class Upstream:
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
         )
 
+    @property
+    def has_key(self) -> bool:
+        return bool(self._credentials)
+
     async def send(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> aiohttp.ClientResponse:
-        """`target` is a path and query, already encoded."""
+        """`target` is a path and query, already encoded. Our key is added unless `headers` has an Authorization."""
         if self._session.closed:
             raise aiohttp.ClientConnectionError("the server is being stopped")
         reply = await self._session.request(
@@ -87,7 +91,8 @@ class Upstream:
 
     def _with_key(self, headers: Mapping[str, str]) -> CIMultiDict[str]:
         merged = CIMultiDict(headers)
-        merged.update(self._credentials)
+        for name, value in self._credentials.items():
+            merged.setdefault(name, value)
         return merged
 
 

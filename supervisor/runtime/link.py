@@ -6,15 +6,13 @@ from pathlib import Path
 import anyio
 
 from supervisor.core.crash import Cause, Crash
-from supervisor.core.lifecycle import State
 from supervisor.engines.remote import RemoteEngine
 from supervisor.host.shelf import Shelf
 from supervisor.host.upstream import Upstream
-from supervisor.runtime.run import Run
+from supervisor.runtime.run import CHECK_IN_DOUBT, Run
 
 ANSWER_WITHIN = 3.0
 CHECK_WHILE_IDLE = 10.0
-CHECK_IN_DOUBT = 2.0
 
 
 class Link(Run):
@@ -32,16 +30,13 @@ class Link(Run):
             await self._over.wait()
         return self.is_over
 
-    async def recovers(self) -> bool:
-        """Quietly, so that a machine that is off for the night is one event and not thousands."""
-        launches = self.unit.launches
+    @property
+    def _depends_on_a_peer(self) -> bool:
+        return True
+
+    async def _peer_is_back(self) -> bool:
         async with aclosing(self._connect()) as upstream:
-            while True:
-                await anyio.sleep(CHECK_IN_DOUBT)
-                if self.unit.state is not State.FAILED or self.unit.launches != launches:
-                    return False
-                if not await self._check(upstream):
-                    return True
+            return not await self._check(upstream)
 
     async def _stay_up(self) -> Crash:
         self.ready_at = anyio.current_time()

@@ -6,8 +6,8 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.config.reader import check_server
-from supervisor.config.tables import ConfigError
+from supervisor.config.reader import check_server, check_tools
+from supervisor.config.tables import ConfigError, blaming
 from supervisor.core.events import ReloadEvent
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.core.world import Wish
@@ -54,6 +54,9 @@ class Reloader:
         server = replace(config.server, **kept)
         for listen in (server.listen, *ports.values()):
             check_server(replace(server, listen=listen), lambda key: f"until the daemon restarts, {key}")
+        for name, spec in config.units.items():
+            with blaming(f"until the daemon restarts, the unit {name}"):
+                check_tools(spec, server, filter(None, (server.listen, *first.more_addresses, ports.get(name))))
         return replace(config, server=server), postponed
 
     def _apply(self, config: Config, postponed: list[str]) -> Reloaded:

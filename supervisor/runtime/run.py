@@ -10,11 +10,13 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from supervisor.core.crash import Cause, Crash
+from supervisor.core.diagnosis import is_unexplained
 from supervisor.core.events import Event, WarningEvent
+from supervisor.core.lifecycle import State
 from supervisor.core.profile import Observed
 from supervisor.core.quantities import format_duration
 from supervisor.core.world import Unit
-from supervisor.engines.base import Engine, Plan
+from supervisor.engines.base import Engine, Objection, Plan
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
 from supervisor.engines.warmth import Turn, Warmth
@@ -25,11 +27,14 @@ from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Feed, Signal
 from supervisor.runtime.jobs import Keeper, tend_jobs
 from supervisor.runtime.stalls import StallWatch
+from supervisor.runtime.workers import START_WITHIN, Workers
 
 LINES_AT_A_TIME = 20
 LOG_SETTLES = 0.05
 DEATH_SHOWS_WITHIN = 3.0
 FAULTS_WHEN_BROKEN = 2
+ABORT_ENDS_WITHIN = 1.0
+CHECK_IN_DOUBT = 2.0
 
 
 class Owner(Keeper, Protocol):
@@ -37,7 +42,8 @@ class Owner(Keeper, Protocol):
 
     def observing(self, run: "Run", observed: Observed) -> None: ...
     async def came_up(self, run: "Run") -> None: ...
-    def ended(self, run: "Run", crash: Crash) -> None: ...
+    async def read_cards(self) -> None: ...
+    def ended(self, run: "Run", crash: Crash) -> Crash: ...
 
 
 class Run:
@@ -58,6 +64,8 @@ class Run:
         self._child: Child | None = None
         self._warmth = Warmth()
         self._sentence: Crash | None = None
+        self._workers = Workers(engine.traits.workers)
+        self._hung_in_abort = False
         self._faults = 0
         self._halt = anyio.Event()
         self._saving = anyio.CancelScope()
@@ -73,6 +81,11 @@ class Run:
         return self._over.is_set() or self._halt.is_set()
 
     @property
+    def was_killed_as_broken(self) -> bool:
+        """What still arrives from such a server may be wrong."""
+        return self._sentence is not None
+
+    @property
     def only_prompt_tokens(self) -> int | None:
         """The length of the running request's prompt, as the log has it, if there is no other that it could be."""
         return (len(self.unit.running) == 1 and self.unit.observed.prompt_tokens) or None
@@ -85,10 +98,10 @@ class Run:
     def note_turn(self, turn: Turn) -> None:
         self._publish(self._warmth.note(turn))
 
-    def note_answer(self, fault: str | None) -> None:
-        self._faults = self._faults + 1 if fault else 0
-        if fault and self._faults >= FAULTS_WHEN_BROKEN:
-            self._condemn(Crash(Cause.CRASH_OTHER, evidence=(f"it keeps answering: {fault}",)))
+    def note_answer(self, objection: Objection | None = None) -> None:
+        self._faults = self._faults + 1 if objection and objection.fault else 0
+        if objection and objection.fault and (objection.is_fatal or self._faults >= FAULTS_WHEN_BROKEN):
+            self._condemn(objection.fault)
 
     async def has_died(self) -> bool:
         """Asked when a connection breaks. That can come a little before the exit, or from a server that is well."""
@@ -105,7 +118,7 @@ class Run:
             plan = await self.engine.plan(self.profile, socket, self._usable(shelf))
             self._warmth = plan.warmth
             self._owner.observing(self, plan.log.observed)
-            self.crash = await self._attend(plan)
+            self.crash = await self._workers.absent(START_WITHIN) or await self._attend(plan)
         except (OSError, ValueError) as error:
             self.crash = Crash(Cause.CONFIG_ERROR, evidence=(str(error),))
         except ExceptionGroup as errors:  # a fault of ours in attending one server must not end the others
@@ -113,13 +126,32 @@ class Run:
             self.crash = Crash(Cause.CRASH_OTHER, evidence=(f"the supervisor failed it: {errors.exceptions[0]!r}",))
         finally:
             socket.unlink(missing_ok=True)  # noqa: ASYNC240  (one system call, on a tmpfs)
+        if is_unexplained(self.crash) and not self._halt.is_set():
+            await self._owner.read_cards()
         self._over.set()
-        self._owner.ended(self, self.crash)
+        self.crash = self._owner.ended(self, self.crash)
         self._publish(await self._warmth.close())
 
     async def recovers(self) -> bool:
-        """Once it is over: waits to see whether what it ran comes back by itself."""
+        """Once it is over: waits for the other machine or worker whose absence made the unit fail.
+
+        It asks quietly, so that a machine that is off for the night is one event and not thousands.
+        """
+        launches = self.unit.launches
+        while self._depends_on_a_peer:
+            await anyio.sleep(CHECK_IN_DOUBT)
+            if self.unit.state is not State.FAILED or self.unit.launches != launches:
+                break
+            if await self._peer_is_back():
+                return True
         return False
+
+    @property
+    def _depends_on_a_peer(self) -> bool:
+        return bool(self._workers.addresses and self.crash and self.crash.cause is Cause.UNREACHABLE)
+
+    async def _peer_is_back(self) -> bool:
+        return not await self._workers.absent()
 
     def _usable(self, shelf: Shelf) -> Shelf | None:
         try:
@@ -143,16 +175,24 @@ class Run:
             with anyio.CancelScope(shield=True):
                 await self.upstream.aclose()
         self._publish(log.close())
-        ending = describe_exit(status, through_wrapper=self.engine.traits.opaque)
-        if self._sentence:
-            own = log.crashes.verdict(None)
-            return replace(own if own and own.cause is not Cause.UNKNOWN else self._sentence, exit=ending)
-        return log.crashes.verdict(ending) or Crash(Cause.UNKNOWN, ending, ("it exited by itself",))
+        if self._sentence or log.crashes.broken:
+            self._warmth.discard_save()
+        ending = "SIGABRT" if self._hung_in_abort else describe_exit(status, through_wrapper=self.engine.traits.opaque)
+        crash = self._read_crash(log, ending)
+        return crash if self._halt.is_set() else await self._workers.blame(crash)
+
+    def _read_crash(self, log: Log, ending: str) -> Crash:
+        """If we killed the server, its log may know better than we did what was wrong, except about a worker."""
+        if not self._sentence:
+            return log.crashes.verdict(ending) or Crash(Cause.UNKNOWN, ending, ("it exited by itself",))
+        own = log.crashes.verdict(None) if self._sentence.cause is not Cause.UNREACHABLE else None
+        return replace(own if own and own.cause is not Cause.UNKNOWN else self._sentence, exit=ending)
 
     async def _until_exit(self, child: Child, log: Log) -> int:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._come_up, log)
             tasks.start_soon(self._watch_for_stalls, child, log)
+            tasks.start_soon(self._end_a_hung_abort, child, log)
             tasks.start_soon(_cancel_on_exit, child, tasks)
             await self._halt.wait()
             tasks.cancel_scope.cancel()
@@ -171,8 +211,11 @@ class Run:
             await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
         self._publish(await self.engine.inspect(self.upstream, self.profile, log.observed))
         self._publish(await self._warmth.restore(self.upstream))
+        if self._sentence:
+            return
         self.ready_at = anyio.current_time()
         await self._owner.came_up(self)
+        await self._workers.watch(self._condemn)
         if self.engine.traits.elastic:
             await tend_jobs(self.unit, self.engine, self.upstream, self._owner)
 
@@ -183,6 +226,16 @@ class Run:
             )
             await watch.until_stalled()
             self._condemn(Crash(Cause.STALLED, evidence=(f"no progress for {format_duration(self.engine.stall)}",)))
+
+    async def _end_a_hung_abort(self, child: Child, log: Log) -> None:
+        """An aborting ggml program waits for a debugger. Ours ends at once, but a container has its own."""
+        while self.engine.program:
+            await self._logged.wait()
+            if log.crashes.is_aborting:
+                await anyio.sleep(ABORT_ENDS_WITHIN)
+                if log.crashes.is_aborting:
+                    self._hung_in_abort = True
+                    child.kill()
 
     def _condemn(self, sentence: Crash) -> None:
         """A wedged server answers only to SIGKILL, and what it holds is not worth saving."""
@@ -203,16 +256,17 @@ class Run:
         while True:
             await self._logged.wait()
             seen = -1
-            while seen != self._output.count and not self.engine.is_beyond_hope(log):
+            while seen != self._output.count and not self.engine.reason_to_kill(log):
                 seen = self._output.count
                 await anyio.sleep(LOG_SETTLES)
             self._publish(log.flush())
-            if self.engine.is_beyond_hope(log):
-                self._condemn(Crash(Cause.CRASH_OTHER, evidence=("its log says that it cannot go on",)))
+            if reason := self.engine.reason_to_kill(log):
+                self._condemn(reason)
 
     def _publish(self, events: list[Event]) -> None:
+        has_no_card = self.unit.named_cards == () or self.profile.on_cpu
         for event in events:
-            if not (isinstance(event, WarningEvent) and event.code == "cpu_fallback" and self.unit.named_cards == ()):
+            if not (isinstance(event, WarningEvent) and event.code == "cpu_fallback" and has_no_card):
                 self._owner.bus.publish(event, self.unit.name)
 
 

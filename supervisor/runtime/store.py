@@ -1,10 +1,6 @@
 """What the daemon remembers across its own restarts: `state.json` in the state folder."""
 
-import fcntl
-import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -29,21 +25,6 @@ class UnitRecord(Struct):
 class StateFile(Struct):
     version: Literal[1]
     units: dict[str, UnitRecord]
-
-
-@contextmanager
-def locked(state_dir: Path) -> Iterator[None]:
-    """Raises OSError if another daemon uses the folder."""
-    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (state_dir / "lock").open("a+") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.seek(0)
-            raise OSError(f"another llama-supervisor (pid {lock.read().strip()}) is using {state_dir}") from None
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
-        yield
 
 
 class Store:

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -101,6 +101,10 @@ class Supervisor:
         self.gpus.reschedule()
         self._changed.fire()
 
+    def start_task(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        """For work that must outlive the request that asked for it. An exception in it would end the daemon."""
+        self._tasks.start_soon(work)
+
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
@@ -146,10 +150,15 @@ class Supervisor:
         self.fleet.came_up(run.unit, current_time())
         self.step()
 
-    def ended(self, run: Run, crash: Crash) -> None:
+    async def read_cards(self) -> None:
+        await self.gpus.refresh()
+
+    def ended(self, run: Run, crash: Crash) -> Crash:
+        """Returns the crash as the fleet has judged it."""
         del self.runs[run.unit.name]
-        self.fleet.ended(run.unit, crash, current_time())
+        crash = self.fleet.ended(run.unit, crash, current_time())
         self.step()
+        return crash
 
     def _perform(self, effect: Effect) -> None:
         match effect:

@@ -20,7 +20,7 @@ _BEARING = (
 async def fitted_placement(spec: UnitSpec, leave_free: int, pinning: Mapping[str, str]) -> list[str] | None:
     """`-ngl`, and `-ts` and `-ot` where needed. None if the tool is not beside the server, or finds no way."""
     engine = LlamaEngine(spec)
-    server = engine.locate(engine.launcher[-1]) if engine.launcher else None
+    server = engine.locate(engine.executable) if engine.launcher else None
     if not server or not (tool := server.resolve().with_name("llama-fit-params")).exists():
         return None
     given = [word for each in _BEARING if (value := engine.flags.value(each)) for word in (each.name, value)]

@@ -1,5 +1,6 @@
 import json
 import shlex
+from urllib.request import urlopen
 
 import pytest
 
@@ -47,10 +48,27 @@ def test_the_address(command, listen):
     assert standalone_config(command.split()).server.listen == listen
 
 
-@pytest.mark.parametrize("flags", ["--port http", "--api-key-file missing", "--api-prefix /x", "--ssl-key-file k"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--port http",
+        "--api-key-file missing",
+        "--api-prefix /x",
+        "--connect",
+        "--host 127.0.0.1,a.sock",
+        "--ssl-key-file k",
+    ],
+)
 def test_what_it_cannot_stand_in_for_is_refused(flags):
     with pytest.raises(ConfigError):
         standalone_config(["llama-server", *flags.split()])
+
+
+def test_it_listens_at_each_of_several_hosts(new_daemon):
+    daemon = new_daemon().start("--", llama(f"--host 127.0.0.1,127.0.0.2 --port {free_port()}"))
+    for host in ("127.0.0.1", "127.0.0.2"):
+        with urlopen(f"http://{host}:{daemon.port}/v1/chat/completions", json.dumps(chat_body("m")).encode()) as reply:
+            assert reply.status == 200
 
 
 def test_stray_requests_wake_nothing_and_a_flag_admits_a_web_page(new_daemon):

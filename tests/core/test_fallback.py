@@ -1,17 +1,17 @@
 import pytest
 
-from supervisor.core.crash import Cause, Crash
+from supervisor.core.crash import Cause, Crash, Detail
 from supervisor.core.fallback import Action, Needs, Scene, choose_remedy
-from supervisor.core.profile import FULL, Observed, Traits
+from supervisor.core.profile import FULL, Observed, Profile, Traits
 from supervisor.core.quantities import GIB, MIB
 from supervisor.core.spec import Fallback, UnitSpec
 
 TRAITS = Traits(adjustable=True, context=32768, ubatch=1024, cache_ram=8 * GIB)
 
 
-def ladder(cause, *, device="CUDA0", failed=None, spec=None, traits=TRAITS, observed=None, **scene):
+def ladder(cause, *, device="CUDA0", failed=None, detail=None, spec=None, traits=TRAITS, observed=None, **scene):
     """Each profile that is tried if the same crash keeps happening, and the last word."""
-    crash, profile, names = Crash(cause, device=device, failed_bytes=failed), FULL, []
+    crash, profile, names = Crash(cause, device=device, failed_bytes=failed, detail=detail), FULL, []
     while True:
         scene_now = Scene(crash, UnitSpec("m", **spec or {}), traits, profile, observed or Observed(), **scene)
         remedy = choose_remedy(scene_now)
@@ -93,3 +93,43 @@ def test_listed_fallbacks_are_the_only_steps():
 def test_giving_up_says_how_much_is_missing():
     _, last = ladder(Cause.OOM_WEIGHTS, failed=900 * MIB, free=600 * MIB, spec=NO_OFFLOAD)
     assert "at least 300 MiB is missing" in last.text
+
+
+@pytest.mark.parametrize(
+    ("cause", "detail", "expected"),
+    [
+        (Cause.OOM_WEIGHTS, None, ["offload-fit1", "cpu"]),
+        (Cause.OOM_WEIGHTS, Detail.NO_GPU_CONTEXT, ["cpu"]),
+        (Cause.OOM_WEIGHTS, Detail.EXPERT_CACHE, ["moe512", "moe256", "moe0", "offload-fit1-moe0", "cpu"]),
+        (Cause.OOM_KV, Detail.DRAFT_MODEL, ["draft-cpu", "draft-cpu-moe512"]),
+        (Cause.CRASH_OTHER, Detail.GPU_TIMEOUT, ["ub256", "ub128"]),
+    ],
+)
+def test_special_cases_have_steps_of_their_own_and_every_ladder_ends(cause, detail, expected):
+    names, _ = ladder(cause, detail=detail, traits=Traits(adjustable=True, context=4096, expert_cache=GIB))
+    assert names[: len(expected)] == expected
+
+
+def test_giving_up_names_who_holds_the_card_but_not_for_a_workers_memory():
+    scene = {"spec": NO_OFFLOAD, "holders": (("blender (pid 7)", 20 * GIB),)}
+    assert "blender (pid 7) holds 20.0 GiB" in ladder(Cause.OOM_WEIGHTS, **scene)[1].text
+    assert "blender" not in ladder(Cause.OOM_WEIGHTS, device="RPC0[far:1]", **scene)[1].text
+
+
+@pytest.mark.parametrize(
+    ("tokens", "takes_images", "lowest"), [(1120, None, 1120), (0, True, 1120), (1120, False, 128)]
+)
+def test_only_a_server_known_to_take_no_images_goes_below_what_one_needs(tokens, takes_images, lowest):
+    traits = Traits(adjustable=True, context=4096, ubatch=2048, image_tokens=tokens)
+    names, _ = ladder(Cause.OOM_COMPUTE, traits=traits, observed=Observed(takes_images=takes_images), spec=NO_OFFLOAD)
+    assert names[-1] == f"ub{lowest}"
+
+
+def test_a_remembered_micro_batch_that_an_image_overflows_is_raised_again():
+    crash, traits = (
+        Crash(Cause.CRASH_OTHER, detail=Detail.IMAGE_TOO_LARGE),
+        Traits(True, ubatch=2048, image_tokens=1120),
+    )
+    remedy = choose_remedy(Scene(crash, UnitSpec("m"), traits, Profile(ubatch=512), Observed()))
+    assert remedy.profile == Profile(ubatch=1120)
+    assert choose_remedy(Scene(crash, UnitSpec("m"), traits, remedy.profile, Observed())).action is Action.RESTART

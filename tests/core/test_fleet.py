@@ -59,16 +59,6 @@ def test_a_unit_that_cannot_start_fails_its_requests_with_the_cause(cause, start
     assert unit.state is State.STARTING
 
 
-def test_an_allocator_line_with_no_stage_again_and_again_is_the_kv_cache():
-    rig = Rig()
-    unit = rig.add("m")
-    rig.ask(unit)
-    for _ in range(4):
-        crash(rig, unit, Cause.UNKNOWN, device="CUDA0")
-    assert [event.cause for event in rig.events if event.type == "crash"] == ["unknown"] * 3 + ["oom_kv"]
-    assert unit.profile.name == "c8192"
-
-
 @pytest.mark.parametrize(("cause", "replays"), [(Cause.KILLED, 1), (Cause.UNKNOWN, 3)])
 def test_a_request_is_replayed_a_bounded_number_of_times_and_the_unit_lives_on(cause, replays):
     rig = Rig()

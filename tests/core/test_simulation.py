@@ -100,7 +100,7 @@ class Machine(Rig):
 
     def size_of(self, unit):
         size = AFTER_FREE if unit.traits.elastic else self.sizes[unit.name][0]
-        return size if unit.profile == FULL else size // 2
+        return size if unit.profile == FULL else 0 if unit.profile.on_cpu else size // 2
 
     def card_of(self, unit):
         return self.sizes[unit.name][1]

@@ -3,7 +3,8 @@
 import pytest
 
 from supervisor.core.crash import Cause
-from supervisor.engines.crashes import EVIDENCE_LINES, EVIDENCE_WIDTH, CrashReader
+from supervisor.engines.crashes import CrashReader
+from supervisor.engines.evidence import EVIDENCE_LINES, EVIDENCE_WIDTH
 
 MIB = 2**20
 LISTENING = "main: server is listening on http://127.0.0.1:8080"
@@ -139,6 +140,7 @@ SURVIVED = {
     "graph regrown": ["ggml_backend_sched_alloc_splits: failed to allocate graph, reserving"],
     "no room for a draft": [CUDA_MALLOC, NO_KV, LISTENING],
     "one failed batch": [TASK, CUDA_MALLOC, COMPUTE_ERROR, TASK_ERROR, TASK_ERROR, IDLE],
+    "one failed batch on 1.0": [TASK, COMPUTE_ERROR, "srv  update_slots: decode() failed: Compute error.", IDLE],
     "bad grammars": [TASK, *["srv  update_slots: post_decode() failed: empty grammar stack", IDLE] * 3],
 }
 
@@ -161,7 +163,7 @@ def test_what_only_looks_fatal_breaks_nothing_and_colours_no_later_death(lines):
         ([TASK, TASK_ERROR, IDLE] * 2, "crash_other"),
         ([TASK, no_graph("CUDA0"), COMPUTE_ERROR, IDLE] * 2, "oom_runtime"),
         ([METAL_FAILED, METAL_REASON, LISTENING, IDLE], "oom_runtime"),
-        ([TASK, "srv  update_slots: decode() failed: vk::Queue::submit: ErrorDeviceLost", IDLE], "crash_other"),
+        ([TASK, "ggml_vulkan: device lost on Vulkan0", IDLE], "crash_other"),
     ],
 )
 def test_alive_but_broken_until_a_success(lines, cause):
@@ -195,7 +197,7 @@ def test_a_clients_words_neither_classify_nor_become_evidence(echo):
     reader = read(LISTENING, TASK, *echo)
     crash = reader.verdict("SIGSEGV")
     assert not reader.broken
-    assert (crash.cause, crash.evidence) == (Cause.UNKNOWN, (LISTENING, TASK))
+    assert (crash.cause, crash.evidence) == (Cause.UNKNOWN, ())
 
 
 @pytest.mark.parametrize(
@@ -258,7 +260,7 @@ def test_evidence_is_short_unstamped_and_keeps_the_deciding_line():
 
 def test_whisper_at_work_is_serving_and_its_uploads_name_is_not_read():
     upload = "operator(): processing 'ErrorDeviceLost.wav' (16000 samples, 1.0 sec)"
-    assert read(upload).verdict("SIGKILL").evidence == ("operator(): processing",)
+    assert read(upload).verdict("SIGKILL").evidence == ()
     assert read(upload, no_graph("CUDA0")).verdict("SIGSEGV").cause is Cause.OOM_RUNTIME
 
 

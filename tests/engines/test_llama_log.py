@@ -188,3 +188,9 @@ def test_a_huge_line_is_cheap(piece):
     start = time.process_time()
     assert read([piece * 200_000, "error " + piece * 200_000])[1] == []
     assert time.process_time() - start < 1
+
+
+def test_a_model_too_big_for_its_card_is_no_missing_gpu():
+    lines = ["ggml_vulkan: No devices found.", *lines_of("b9222-gpu-fit-none.log")]
+    (warning,) = of_type(read(line for line in lines if "CUDA0 compute buffer" not in line)[1], "warning")
+    assert (warning.code, warning.message.partition("; ")[2]) == ("cpu_offload", "the model is 963 MiB too big for it")

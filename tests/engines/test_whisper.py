@@ -2,12 +2,14 @@
 
 import http.client
 import os
+import shutil
 from contextlib import closing
 
 import psutil
 import pytest
 from openai import BadRequestError, InternalServerError, OpenAI
 
+from supervisor.engines.base import NO_DEBUGGER
 from tests.support import tools
 from tests.support.daemon import llama, wait_for
 
@@ -94,4 +96,5 @@ def test_a_missing_model_is_named(serve):
 
 
 def test_it_forks_no_debugger_when_it_aborts(daemon):
-    assert psutil.Process(daemon.act("ears", "start").json["pid"]).environ()["GGML_NO_BACKTRACE"] == "1"
+    path = psutil.Process(daemon.act("ears", "start").json["pid"]).environ()["PATH"]
+    assert shutil.which("gdb", path=path) == str(NO_DEBUGGER / "gdb")

@@ -73,7 +73,7 @@ UNSAFE = {
 def test_a_cut_stream_that_cannot_be_continued_raises(daemon, gpt, claude, api, how):
     daemon.act(MANY_SLOTS, "reset")
     server = psutil.Process(daemon.act(MANY_SLOTS, "start").json["pid"])
-    extra = {"ignore_eos": True, "n_probs": 100} | UNSAFE.get(api, {})
+    extra = {"n_probs": 100} | UNSAFE.get(api, {})
     ask = {"model": MANY_SLOTS, "stream": True, "extra_body": extra}
     if api == "responses":
         stream = gpt.responses.create(input="hello", max_output_tokens=2000, **ask)

@@ -93,8 +93,8 @@ def build():
 @pytest.mark.parametrize(
     ("flags", "rejected"),
     [
-        ("-n -1 --seed -1 --temp -.5 -r -stop -a --name --no-mmap --ctx_size 512 -fa on -nkvo", []),
-        ("--mlock --nope -value --top-k 4", ["--nope"]),
+        ("-n -1 --seed -1 --temp -.5 -r -stop -a --name --no-warmup --ctx_size 512 -fa on -nkvo", []),
+        ("--swa-full --nope -value --top-k 4", ["--nope"]),
         ("--draft-max 8", ["--draft-max"]),
         ("--ctx-size=512", ["--ctx-size="]),
         ("--jinja -zz", ["-zz"]),

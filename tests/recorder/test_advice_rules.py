@@ -110,6 +110,7 @@ CASES = {
         [facts("-ngl 99", load_warnings=warned("cpu_fallback"))],
         [facts("-ngl 0", load_warnings=warned("cpu_fallback"))],
     ),
+    "speculation_off": ([facts(load_warnings=warned("speculation_off"))], [facts()]),
     "vram_nearly_full": (
         [samples(3, 300 * MIB)],
         [samples(2, 300 * MIB), samples(9, 500 * MIB), samples(9, GIB, total=24 * GIB)],

@@ -17,8 +17,7 @@ def tiny(flags):
 
 
 def causes(daemon):
-    # The server sometimes loses the end of its log, and that crash is retried unchanged.
-    return [crash["cause"] for crash in daemon.events("crash") if crash["cause"] != "unknown"]
+    return [crash["cause"] for crash in daemon.events("crash")]
 
 
 def answered(reply):
@@ -31,8 +30,8 @@ def test_kv_oom_lowers_the_context_and_the_first_request_is_answered(serve, simg
     daemon = serve({"m": llama("-c 16384 -ngl 99", tools.smol_model())}, simgpu(400))
     reply = answered(daemon.chat("m", "What is the capital of France?", max_tokens=12))
     assert "Paris" in reply.json["choices"][0]["message"]["content"]
-    assert causes(daemon)[0] == "oom_kv"
-    assert "cudaMalloc failed" in " ".join(daemon.events("crash", cause="oom_kv")[0]["evidence"])
+    assert causes(daemon) == ["oom_kv"]
+    assert re.search("cudaMalloc failed|its dry run found", " ".join(daemon.events("crash")[0]["evidence"]))
     profile = daemon.unit("m")["profile"]
     assert profile["reduced"]
     assert reply.headers["X-Supervisor-Profile"] == profile["name"] != "full"
@@ -41,7 +40,7 @@ def test_kv_oom_lowers_the_context_and_the_first_request_is_answered(serve, simg
 
 
 def test_compute_oom_keeps_the_full_context(serve, simgpu):
-    daemon = serve({"m": tiny("-c 8192 -b 2048 -ub 2048 -ngl 99")}, simgpu(160))
+    daemon = serve({"m": tiny("-c 8192 -b 2048 -ub 2048 -fa off -ngl 99")}, simgpu(160))
     answered(daemon.chat("m"))
     assert set(causes(daemon)) == {"oom_compute"}
     profile = daemon.unit("m")["profile"]
@@ -74,8 +73,14 @@ def test_oom_under_fit_raises_the_target(serve, simgpu):
 def test_weights_that_cannot_fit_end_on_the_cpu_with_a_warning(serve, simgpu, placement):
     daemon = serve({"m": llama(f"-c 512 {placement}", tools.smol_model())}, simgpu(100))
     answered(daemon.chat("m"))
-    assert causes(daemon)[0] == "oom_weights"
-    assert daemon.events("warning", code="cpu_offload")
+    assert causes(daemon) == ["oom_weights"]
+    assert {warning["code"] for warning in daemon.events("warning")} == {"reduced", "cpu_offload"}
+    evidence = wait_for(
+        lambda: [
+            each["evidence"] for each in daemon.get("/control/advice").json["findings"] if each["rule"] == "cpu_offload"
+        ]
+    )
+    assert re.search(r"the model is \d+ MiB too big", evidence[0])
     assert daemon.unit("m")["profile"]["context"] == 512
     assert not re.search("-ngl|-ot ", daemon.server_args("m"))
 
@@ -93,7 +98,7 @@ def test_weights_that_cannot_fit_are_a_503_without_offload(serve, simgpu):
 def test_a_card_with_nothing_free_is_out_of_memory_and_no_config_error(serve, simgpu):
     daemon = serve({"m": {"command": llama("-ngl 99"), "offload": False}}, simgpu(16))
     reply = daemon.chat("m")
-    assert (reply.error["code"], "_M_range_check" in reply.error["message"]) == ("oom_weights", True)
+    assert (reply.error["code"], causes(daemon)) == ("oom_weights", ["oom_weights"])
 
 
 def test_the_working_profile_is_remembered_until_the_command_changes_or_a_reset(serve, simgpu):
@@ -126,21 +131,27 @@ def test_listed_fallbacks_replace_the_automatic_steps(serve, simgpu):
     assert daemon.unit("m")["profile"]["context"] == 2048
 
 
-def test_a_server_that_loses_its_log_at_every_start_still_falls_back(serve, simgpu):
-    # On one core, under the batch policy, the thread that writes the log gets no turn before the crash.
-    starved = f"taskset -c {min(os.sched_getaffinity(0))} chrt --batch 0"
-    daemon = serve({"m": f"{starved} {tiny('-c 32768 -ub 32 -ngl 99')}"}, simgpu(200))
-    assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"] == "c16384"
-    assert causes(daemon) == ["oom_kv"]
+def test_a_draft_model_that_does_not_fit_goes_to_the_cpu(serve, simgpu):
+    draft = f"--spec-type draft-simple -md {tools.smol_model()} -ngld 99"
+    daemon = serve({"m": llama(f"-c 512 -ub 32 -ngl 99 {draft}", tools.smol_model())}, simgpu(250))
+    assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"] == "draft-cpu"
+    assert causes(daemon) == ["oom_weights"]
+
+
+def test_a_build_for_another_processor_fails_at_once_and_says_so(serve):
+    error = serve({"m": "sh -c 'sh -c \"kill -ILL \\$\\$\"; exit $?' ${PORT}"}).chat("m").error
+    assert (error["code"], "does not match the hardware" in error["message"]) == ("config_error", True)
 
 
 def test_a_script_takes_its_profile_through_profile_args(serve, simgpu, tmp_path):
     script = tmp_path / "serve.sh"
-    script.write_text(f'#!/bin/sh\nport=$1; shift\n{tiny("-c 8192 -ub 2048 -ngl 99")} --port "$port" "$@"\nexit $?\n')
+    script.write_text(
+        f'#!/bin/sh\nport=$1; shift\n{tiny("-c 8192 -ub 2048 -fa off -ngl 99 -lv 4")} --port "$port" "$@"\nexit $?\n'
+    )
     script.chmod(0o755)
     daemon = serve({"m": f"{script} ${{PORT}} ${{PROFILE_ARGS}}"}, simgpu(160))
     answered(daemon.chat("m"))
-    assert daemon.events("crash", cause="oom_compute")[0]["exit"] == "SIGSEGV"
+    assert daemon.events("crash", cause="oom_compute")[0]["exit"] == ("1" if tools.is_llama_1_0() else "SIGSEGV")
     assert daemon.unit("m")["profile"]["reduced"]
 
 
@@ -171,10 +182,10 @@ def test_a_failed_unit_is_tried_again_on_demand(serve, tmp_path):
 def test_lines_that_only_look_fatal_restart_nothing(serve):
     daemon = serve({"m": llama("-c 256 -np 2 -kvu -ngl 99")})
     body = {"model": "m", "prompt": ["word " * 100, "other " * 50], "n_predict": 200, "ignore_eos": True}
-    assert daemon.post("/completion", body).status == 500
+    assert [daemon.post("/completion", body).status for _ in range(3)] == [500] * 3
     wait_for(lambda: daemon.events("warning", code="kv_cache_full"))
     answered(daemon.chat("m"))
-    assert daemon.events("warning", code="cpu_fallback")
+    assert daemon.events("warning", code="cpu_fallback") or tools.is_llama_1_0()
     assert daemon.unit("m")["restarts"] == 0
 
 
@@ -211,7 +222,8 @@ def serve_example(new_daemon, name, card, model, env=None):
 
 
 def test_the_hand_placed_example_starts_and_recovers(new_daemon, simgpu):
-    daemon = serve_example(new_daemon, "1-moe-on-6gb.toml", simgpu(500), tools.smol_model())
+    card = simgpu(310 if tools.is_llama_1_0() else 500)  # 1.0's compute buffer holds no logits
+    daemon = serve_example(new_daemon, "1-moe-on-6gb.toml", card, tools.smol_model())
     answered(daemon.chat("moe"))
     assert set(causes(daemon)) == {"oom_compute"}
     assert r"38|39)\.ffn_(up|down|gate)_exps\.weight=CPU" in daemon.server_args("moe")

@@ -107,7 +107,7 @@ def test_an_evicted_preload_comes_back_when_the_room_is_free(serve, simgpu):
 
 
 def test_an_oom_frees_an_idle_neighbour_before_it_reduces_anything(serve, simgpu):
-    daemon = serve({"a": SMALL, "big": {"command": BIG, "memory": "50MiB"}}, simgpu(280))
+    daemon = serve({"a": SMALL, "big": {"command": BIG, "memory": "50MiB"}}, simgpu(260))
     use(daemon, "a", "big")
     assert daemon.events("crash")[-1]["remedy"] == "put a to sleep and retry unchanged"
     assert (loaded(daemon), daemon.unit("big")["profile"]["name"]) == ({"big"}, "full")

@@ -62,6 +62,8 @@ def peer_units(name: str, peer: Section, warn: Warn) -> Iterator[tuple[str, Keys
 
 def _kind(name: str, command: list[str]) -> Kind:
     is_comfy = name == "comfyui_auto" or ("comfy" in name.lower() and any(w.endswith("main.py") for w in command))
+    if command and find_program(command, "llama-server") is not None and not is_comfy:
+        return "llama"
     signs = (kind for word in command for kind, sign in _SIGNS.items() if sign.search(word[-255:]))
     return "comfyui" if is_comfy else next(signs, "generic")
 

@@ -1,12 +1,14 @@
 """What one llama-server binary can do. Its version number does not say, so its --help is read."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
 
+from supervisor.engines.llama.config_files import existing_config_files
 from supervisor.host.process import Command, output_of
 from supervisor.host.stamps import fingerprint, stamps
 
@@ -15,6 +17,8 @@ MOST_BUILDS = 64
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _HEAD = re.compile(rf"^({_FLAG.pattern}(?:, *{_FLAG.pattern})*)( \S)?(?!.*has been removed)", re.MULTILINE)
 """A row of --help. One space after the spellings comes the name of a value; the description is further off."""
+_REMOVED = re.compile(rf"^({_FLAG.pattern}(?:, *{_FLAG.pattern})*).*has been removed\. use (--[\w-]+)", re.MULTILINE)
+_DEFAULT_PORT = re.compile(r"^--port .*\(default: (\d{1,5})\)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,17 @@ class Build:
     flags_with_values: frozenset[str] = frozenset()
     hides_slots: bool = False
     """Unless asked, as builds did while /slots showed the prompts."""
+    variables: frozenset[str] = frozenset()
+    successors: Mapping[str, str] = field(default_factory=dict)
+    """The flag to use in place of one that --help lists as removed."""
+    default_port: int | None = None
+    reads_config_files: bool = False
+    """It said that it used a config.ini. False where there is none."""
+
+    @property
+    def is_1_0_or_later(self) -> bool:
+        """For the few changes of that release that neither --help nor /props mentions."""
+        return "--load-mode" in self.flags
 
     @property
     def traces_without_prompts(self) -> bool:
@@ -52,20 +67,38 @@ def read_help(text: str) -> Build:
         has_unix_sockets=".sock" in text,
         flags_with_values=frozenset(flag for flags, value in rows if value for flag in flags),
         hides_slots="slots monitoring endpoint (default: disabled)" in text,
+        variables=frozenset(re.findall(r"\(env: (\w+)\)", text)),
+        successors={old: new for spellings, new in _REMOVED.findall(text) for old in _FLAG.findall(spellings)},
+        default_port=int(port[1]) if (port := _DEFAULT_PORT.search(text)) else None,
+        reads_config_files="using config file:" in text,
     )
 
 
 _builds: dict[str, Build] = {}
 
 
-async def probe(binary: Path, env: dict[str, str], cwd: str | None) -> Build:
-    key = fingerprint(stamps([binary]))
-    if known := _builds.get(key):
+async def probe(server: Command) -> Build:
+    """`server` is the program, by its full path, and its subcommand if it has one."""
+    if known := _builds.get(key := _key(server)):
         return known
     text = ""
     with anyio.move_on_after(HELP_TIMEOUT):
-        text = await output_of(Command([str(binary), "--help"], env, cwd))
+        text = await output_of(Command([*server.argv, "--help"], server.env, server.cwd))
     build = read_help(text)
-    if build.flags and len(_builds) < MOST_BUILDS:
+    if build.flags:
         _builds[key] = build
+    if len(_builds) > MOST_BUILDS:
+        del _builds[next(iter(_builds))]
     return build
+
+
+def probe_blocking(server: Command) -> Build:
+    """As `probe`, for reading a config. It uses a thread because the caller's may be running an event loop."""
+    if known := _builds.get(_key(server)):
+        return known
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(anyio.run, probe, server).result()
+
+
+def _key(server: Command) -> str:
+    return fingerprint(stamps([Path(server.argv[0])]), server.argv[1:], existing_config_files(server.env))

@@ -1,19 +1,24 @@
 """Runs llama-server: directly, with the flags that supervising needs, or inside a script that we cannot see into."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from supervisor.core.crash import Cause, Crash
 from supervisor.core.events import Event, WarningEvent
 from supervisor.core.fallback import CONTEXT_STEP
 from supervisor.core.profile import Observed, Profile
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.engines.base import Access, Continues, Engine, Objection, Plan
 from supervisor.engines.flags import OFF
+from supervisor.engines.launcher import CONTAINER_RUNTIMES
 from supervisor.engines.llama import flags as f
-from supervisor.engines.llama.build import Build, probe
+from supervisor.engines.llama.build import Build, probe, probe_blocking
 from supervisor.engines.llama.cache_key import cache_key
+from supervisor.engines.llama.config_files import existing_config_files, read_config_files
+from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.slots import Slots
@@ -21,10 +26,13 @@ from supervisor.engines.llama.warm import LlamaWarmth
 from supervisor.engines.log import Log
 from supervisor.engines.warmth import Warmth
 from supervisor.host.gguf import parts_of
+from supervisor.host.gpu.visible import VISIBLE_DEVICES
+from supervisor.host.process import Command
 from supervisor.host.shelf import Shelf
 from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
 
 OURS_TO_SET = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
+NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
 SLOT_COUNTERS = ("id_task", "next_token", "n_prompt_tokens_processed")
 SLOWEST_PREFILL = 4.0
 """Tokens a second, until a speed has been seen."""
@@ -33,15 +41,24 @@ SLOWEST_PREFILL = 4.0
 class LlamaEngine(Engine):
     program = "llama-server"
     default_stall = 120.0
+    woken_by: tuple[str, ...] = ("/slots", "/metrics")
 
     def __init__(self, spec: UnitSpec) -> None:
         super().__init__(spec)
-        self.flags = LlamaFlags(spec.command[len(self.launcher) :], self.env)
+        self._config_files = existing_config_files(self.env) if self.launcher else []
+        if self._config_files and not self.build_blocking().reads_config_files:
+            self._config_files = []
+        self.flags = LlamaFlags(spec.command[len(self.launcher) :], self.env, read_config_files(self._config_files))
         self.traits = self.flags.traits(msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile))
+        if not self.launcher and (spec.stop_command or CONTAINER_RUNTIMES & {Path(word).name for word in spec.command}):
+            self.traits = msgspec.structs.replace(self.traits, workers=())  # its addresses may mean nothing out here
         if self.traits.gpus == () and spec.gpus is None:
             self.keep_off_the_cards()
         self._hides_slots = self.flags.has(f.NO_SLOTS) or self.flags.value(f.SLOTS) in OFF
-        self.keeps_cache = spec.keep_cache and not self.flags.has(f.SLOT_SAVE_PATH)
+        self._has_own_slot_files = self.flags.has(f.SLOT_SAVE_PATH)
+        self.tool_paths = () if self.flags.has(f.ALLOW_OPEN_TOOLS) else ("/tools", "/cors-proxy")
+        shows_key = self.flags.in_args(f.API_KEY) or self.flags.in_env(f.API_KEY) or self.flags.in_args(f.API_KEY_FILE)
+        self.checks_remote_clients = not shows_key and (self.flags.has(f.API_KEY) or self.flags.has(f.API_KEY_FILE))
         if not (self.flags.has(f.GRAMMAR) or self.flags.has(f.NO_PREFILL)):
             self.continues = Continues.PLAIN_TEXT
         self.uses_mtp = any("mtp" in kinds for kinds in self.flags.values(f.SPECULATION))
@@ -55,7 +72,9 @@ class LlamaEngine(Engine):
             if not self.traits.adjustable:
                 notes.append(f"without {PROFILE_ARGS} in the command, it cannot fall back to a smaller profile")
             return notes
-        if self.spec.keep_cache and not self.keeps_cache:
+        if self.flags.has(f.CONNECT):
+            notes.append(NO_TUNNEL)
+        if self.spec.keep_cache and self._has_own_slot_files:
             notes.append("with a --slot-save-path of your own, the supervisor does not keep the cache over a swap")
         return notes
 
@@ -69,70 +88,103 @@ class LlamaEngine(Engine):
             notes.append("--api-key guards only the server's private address; clients are checked by [server] api_keys")
         return notes
 
+    def offers_unguarded_tools(self) -> bool:
+        # A shell takes its whole script as one word.
+        words = self.flags.args if self.launcher else [part for word in self.flags.args for part in word.split()]
+        flags = replace(self.flags, args=words)
+        return flags.has_tools and not flags.has(f.ALLOW_OPEN_TOOLS)
+
+    def files(self) -> list[Path]:
+        return super().files() + self._config_files
+
     def model_files(self) -> list[Path]:
-        named = (self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ))
+        named = [self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ)] + [*self.flags.items(f.SHARDS)]
         return [part for name in named if name and self.launcher for part in parts_of(self.resolve(name))]
 
     def keys(self) -> list[str]:
-        """Those that the command's own flags make the server ask for."""
-        listed = [key for value in self.flags.values(f.API_KEY) for key in value.split(",")]
-        files = [self.resolve(name) for name in self.flags.values(f.API_KEY_FILE)]
-        filed = [line for file in files if self.launcher or file.exists() for line in file.read_text().splitlines()]
-        return [key.strip() for key in listed + filed if key.strip()]
+        """Those that the server will ask for, from its flags, its variables and its config files."""
+        files = [self.resolve(name) for name in self.flags.values_everywhere(f.API_KEY_FILE)]
+        texts = [file.read_text(encoding="utf-8-sig") for file in files if self.launcher or file.exists()]
+        lines = [line.strip() for text in texts for line in text.splitlines()]
+        return self.flags.items(f.API_KEY) + [line for line in lines if line and not line.startswith("#")]
 
     async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
-        fallback_args = self.fallback_args(profile)
+        fallback_args, key = self.fallback_args(profile), next(iter(self.keys()), None)
         if self.launcher:
             plan = await self._plan_direct(self.flags.in_profile(profile).plus(*fallback_args), socket, shelf)
         else:
-            changes = LlamaFlags([]).in_profile(profile, self.flags.context_shares).plus(*fallback_args)
-            # The script's own -ngl cannot be removed, only overridden.
-            changes = changes.setting(f.GPU_LAYERS, "auto") if profile.offload else changes
+            changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)
             plan = self.on_a_port(self.spec.command, LlamaLog(), changes.args)
-        return replace(plan, key=next(iter(self.keys()), plan.key))
+        env = dict(plan.command.env) | ({VISIBLE_DEVICES: ""} if profile.on_cpu else {})
+        if key and self.launcher and not self.flags.has(f.API_KEY):
+            # The server takes the blanks, byte order mark and carriage returns of a key file for part of the key.
+            env[f.API_KEY.variables[0]] = key
+        return replace(plan, command=replace(plan.command, env=env), key=key or plan.key)
 
     async def build(self) -> Build:
-        if not (binary := self.locate(self.launcher[-1])):
-            raise FileNotFoundError(f"the program {self.launcher[-1]} was not found")
-        return await probe(binary.absolute(), self.env, self.spec.cwd)
+        return await probe(self._bare_server())
+
+    def build_blocking(self) -> Build:
+        """A build that says nothing of itself if the program cannot be run."""
+        with suppress(OSError):
+            return probe_blocking(self._bare_server())
+        return Build(frozenset(), has_unix_sockets=False)
+
+    def _bare_server(self) -> Command:
+        if not (binary := self.locate(self.executable)):
+            raise FileNotFoundError(f"the program {self.executable} was not found")
+        return Command([str(binary.absolute()), *self.subcommand], self.env, self.spec.cwd)
 
     async def _plan_direct(self, flags: LlamaFlags, socket: Path, shelf: Shelf | None) -> Plan:
+        if flags.has(f.CONNECT):
+            raise ValueError(NO_TUNNEL)
         build = await self.build()
+        honoured = replace(flags, env={name: value for name, value in flags.env.items() if name in build.variables})
+        self._has_own_slot_files = honoured.has(f.SLOT_SAVE_PATH)
         log = LlamaLog()
         log.observed.can_fit, log.observed.has_cache_ram = "--fit" in build.flags, "--cache-ram" in build.flags
         log.observed.has_cache_ram &= flags.number(f.CACHE_RAM) != 0
         if build.traces_without_prompts and self.continues is Continues.PLAIN_TEXT:
             self.continues = Continues.ANY_TEXT
+        if build.is_1_0_or_later:
+            self.woken_by = ("/slots",)
         flags, warmth = flags.without(*OURS_TO_SET, f.NO_SLOTS), Warmth()
+        for configured in filter(flags.has, (f.API_PREFIX, f.SSL_KEY, f.SSL_CERT)):
+            flags = flags.setting(configured, "")
         if (build.hides_slots or self._hides_slots) and not flags.has(f.SLOTS):
             flags, self._hides_slots = flags.plus(f.SLOTS.name), True
-        if shelf and self.keeps_cache and "--slot-save-path" in build.flags:
+        if shelf and self.spec.keep_cache and not self._has_own_slot_files and "--slot-save-path" in build.flags:
             warmth = LlamaWarmth(
                 shelf, log.observed, cache_key(self, flags), shares_cells=flags.context_shares == 1, stall=self.stall
             )
             flags = flags.setting(f.SLOT_SAVE_PATH, shelf.folder)
-        if build.traces_without_prompts and not (flags.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
+        if build.traces_without_prompts and not (honoured.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
             flags = flags.setting(f.VERBOSITY, 4)
         private = build.has_unix_sockets and len(bytes(socket)) <= LONGEST_SOCKET_PATH
         flags = flags.plus("--host", str(socket)) if private else flags.plus("--host", "127.0.0.1", "--port", PORT)
         plan = self.on_a_port([*self.launcher, *flags.args], log)
-        env = {name: value for name, value in plan.command.env.items() if name in flags.env}
+        env = {name: value for name, value in plan.command.env.items() if name in flags.env or name not in self.env}
         return Plan(replace(plan.command, env=env), socket if private else plan.address, log, warmth=warmth)
 
     def access(self, method: str, path: str) -> Access:
         """We need the slots whatever the command says, and the saved caches are ours."""
-        is_ours = path.startswith("/slots/") and not self.flags.has(f.SLOT_SAVE_PATH)
+        is_ours = path.startswith("/slots/") and not self._has_own_slot_files
         if is_ours or (path == "/slots" and self._hides_slots):
             return Access.FORBIDDEN
         opens_its_page = path in ("/", "/index.html")
         return Access.LOOK if method in ("GET", "HEAD") and not opens_its_page else Access.WORK
 
     def objection(self, status: int, body: bytes) -> Objection | None:
-        is_fault = status == 500 and b'"message":"Compute error.' in body
-        return Objection(500, "Compute error.", is_fault=True) if is_fault else None
+        return fault_in(status, body)
 
-    def is_beyond_hope(self, log: Log) -> bool:
-        return log.crashes.broken
+    def reason_to_kill(self, log: Log) -> Crash | None:
+        if log.crashes.broken:
+            return Crash(Cause.CRASH_OTHER, evidence=("its log says that it cannot go on",))
+        return log.observed.missing_worker
+
+    async def resumes_streams(self, upstream: Upstream) -> bool:
+        status, _ = await upstream.ask("/v1/streams/lookup", {"conversation_ids": []})
+        return status == 200
 
     async def work_done(self, upstream: Upstream) -> tuple[object, ...] | None:
         if (slots := await Slots(upstream).read()) is None:
@@ -150,6 +202,10 @@ class LlamaEngine(Engine):
         observed.props = props if isinstance(props, dict) and "error" not in props else None
         context = dig(props, "default_generation_settings", "n_ctx")
         observed.served_context = context if isinstance(context, int) and context > 0 else None
+        observed.takes_images = dig(props, "modalities", "vision")
+        if profile.on_cpu:
+            message = "the whole model runs on the CPU, because the card had no room for it"
+            return [WarningEvent(code="cpu_offload", message=message)] if not self.traits.workers else []
         if profile.context and (observed.served_context or 0) >= profile.context + CONTEXT_STEP:
             message = f"the profile asks for a context of {profile.context}, but the server has {context}"
             return [

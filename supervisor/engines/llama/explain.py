@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from supervisor.core.crash import Cause, Crash
+from supervisor.core.diagnosis import by_projection
 from supervisor.core.events import Event
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.logline import LONGEST_LINE, strip_ansi
@@ -67,7 +68,8 @@ def explain(lines: Iterable[str], typed_exit: str | None) -> Reading:
                 logged_exit = None
     events.extend(log.close())
     if given != _ALIVE:
-        return Reading(log.crashes.verdict(given or logged_exit), list(events))
+        crash = log.crashes.verdict(given or logged_exit)
+        return Reading(crash and by_projection(crash, log.observed), list(events))
     crash = log.crashes.verdict(None)
     return Reading(crash if crash and crash.cause is not Cause.UNKNOWN else None, list(events))
 

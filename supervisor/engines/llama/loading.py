@@ -4,13 +4,19 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
+from supervisor.core.crash import Cause, Crash
 from supervisor.core.events import BufferEvent, Event, WarningEvent
 from supervisor.core.profile import Observed
-from supervisor.core.quantities import MIB
+from supervisor.core.quantities import MIB, format_size
 from supervisor.engines.logline import decimal
 
 _Kind = Literal["model", "kv", "compute", "output"]
-_KINDS: dict[str, _Kind] = {"KV": "kv", "RS": "kv", "compute": "compute", "output": "output"}
+_KINDS: dict[str, _Kind] = {
+    **dict.fromkeys(("KV", "RS", "state", "rotation"), "kv"),
+    **dict.fromkeys(("compute", "input", "h_nextn"), "compute"),
+    "output": "output",
+}
+"""By the word before "buffer size". Any other buffer holds weights."""
 _MOST_BUFFERS = 256
 
 
@@ -32,6 +38,10 @@ class Load:
         self._gpu_listed = False
         self._gpu_complaint: str | None = None
         self._flash_attention_off = False
+        self._dry_runs = 0
+        self._missing_bytes = 0
+        """By how much the command as given exceeds the free GPU memory that --fit may use."""
+        self._speculation_failure: str | None = None
 
     def read(self, text: str) -> None:
         for phrase, pattern, take in _RULES:
@@ -45,7 +55,8 @@ class Load:
         events: list[Event] = [
             BufferEvent(kind=kind, device=device, size_bytes=size) for (_, kind, device), size in self._buffers.items()
         ]
-        if self._gpu_complaint and not self._has_gpu:
+        # One backend may complain although another has a GPU, which --fit then found too small to use.
+        if self._gpu_complaint and not (self._has_gpu or self._gpu_listed or self._fit_placed_layers):
             message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_complaint})"
             events.append(WarningEvent(code="cpu_fallback", message=message))
         elif completed and (spill := self._spill()):
@@ -53,6 +64,21 @@ class Load:
         if completed and self._flash_attention_off:
             message = "flash attention was turned off, as a device does not support it for this model"
             events.append(WarningEvent(code="flash_attention_off", message=message))
+        if completed:
+            self._observed.projected_shortage = None
+            events += self._what_it_serves_without()
+        return events
+
+    def _what_it_serves_without(self) -> list[Event]:
+        events: list[Event] = []
+        if self._speculation_failure:
+            self._observed.speculation_off = True
+            message = (
+                f"the server runs without its draft model or MTP, and so more slowly ({self._speculation_failure})"
+            )
+            events.append(WarningEvent(code="speculation_off", message=message))
+        if missing := self._observed.missing_worker:
+            events.append(WarningEvent(code="worker_missing", message=f"{missing.evidence[0]}, so it is not used"))
         return events
 
     @property
@@ -69,10 +95,11 @@ class Load:
         return self._fit_placed_layers and bool(self._layers_on_cpu or self._split_layers)
 
     def _spill(self) -> str | None:
-        if self._fit_placed_layers and self._layers_on_cpu:
-            return f"{self._layers_on_cpu} of {self._observed.layers} layers did not fit the GPU and run on the CPU"
         if self._fit_spilled:
-            return f"the experts of {self._split_layers} layers did not fit the GPU and run on the CPU"
+            whole = f"{self._layers_on_cpu} of {self._observed.layers} layers"
+            part = whole if self._layers_on_cpu else f"the experts of {self._split_layers} layers"
+            excess = f"; the model is {format_size(self._missing_bytes)} too big for it" if self._missing_bytes else ""
+            return f"{part} did not fit the GPU and run on the CPU{excess}"
         caches = [device for part, kind, device in self._buffers if kind == "kv" and part != "draft"]
         if caches and self._observed.gpu_weights and all(map(_is_host, caches)):
             return "the KV cache is on the CPU, although the weights are on a GPU"
@@ -84,8 +111,9 @@ class Load:
         if self._rehearsing or not size or len(self._buffers) >= _MOST_BUFFERS:
             return
         key = ("draft" if self._drafting else source, kind, device)
+        self._observed.has_kv_cache |= kind == "kv"
         # A model may have several caches, but a compute buffer that is printed again is the same one.
-        self._buffers[key] = size if kind == "compute" else self._buffers.get(key, 0) + size
+        self._buffers[key] = size if found[3] == "compute" else self._buffers.get(key, 0) + size
         if kind == "model" and not _is_host(device):
             self._observed.gpu_weights += size
         elif kind == "compute" and not self._has_gpu and self._observed.gpu_layers:
@@ -108,11 +136,48 @@ class Load:
     def _on_fit_start(self, _: re.Match[str]) -> None:
         self._rehearsing = True
 
-    def _on_fit_end(self, _: re.Match[str]) -> None:
+    def _on_fit_end(self, found: re.Match[str]) -> None:
         self._rehearsing = False
+        if "successfully" in found.string:
+            self._observed.projected_shortage = None
+
+    def _on_dry_run(self, _: re.Match[str]) -> None:
+        self._dry_runs += 1
+
+    def _on_projection(self, found: re.Match[str]) -> None:
+        """Only the first dry run is of the command as given."""
+        if not self._rehearsing or self._dry_runs != 1 or self._observed.projected_shortage:
+            return
+        device, (free, *sizes) = found[1], map(int, found.groups()[1:])
+        reason = f"its dry run found that it needs {sum(sizes)} MiB on {device}, where {free} MiB were free"
+        for cause, size in zip((Cause.OOM_WEIGHTS, Cause.OOM_KV, Cause.OOM_COMPUTE), sizes, strict=True):
+            if (free := free - size) < 0:
+                self._observed.projected_shortage = Crash(cause, None, (reason,), device, size * MIB)
+                return
+
+    def _on_excess(self, found: re.Match[str]) -> None:
+        self._missing_bytes = self._missing_bytes or int(found[1]) * MIB
+
+    def _on_projector(self, _: re.Match[str]) -> None:
+        self._observed.takes_images = True
+
+    def _on_no_speculation(self, found: re.Match[str]) -> None:
+        """The server cannot serve without its main context, so one that it outlives was the draft's."""
+        if not self._rehearsing:
+            self._speculation_failure = self._speculation_failure or found[0]
+
+    def _on_worker_missing(self, found: re.Match[str]) -> None:
+        problem = Crash(Cause.UNREACHABLE, evidence=(f"the RPC worker {found[1]} is not there",))
+        self._observed.missing_worker = self._observed.missing_worker or problem
+
+    def _on_worker_refused(self, found: re.Match[str]) -> None:
+        reason = f"the RPC worker {found[1]} does not speak this build's version of the protocol"
+        self._observed.missing_worker = self._observed.missing_worker or Crash(Cause.CONFIG_ERROR, evidence=(reason,))
 
     def _on_fit_context(self, found: re.Match[str]) -> None:
-        self._fit_cut_context |= int(found[2]) < int(found[1]) and not self._drafting
+        if int(found[2]) < int(found[1]) and not self._drafting:
+            self._fit_cut_context, self._observed.projected_shortage = True, None
+            self._missing_bytes = max(self._missing_bytes - int(found[3] or 0) * MIB, 0)
 
     def _on_fit_device(self, found: re.Match[str]) -> None:
         # Each card overflows into the next, so only the last row tells what is left for the CPU.
@@ -130,8 +195,17 @@ class Load:
         self._flash_attention_off = True
 
 
+_BUFFER_OF = r"^\.*(\w+): +(\S+) +"
+_MIB = r"(\d{1,12}(?:[.,]\d+)?) Mi?B"
+_PROJECTION = r"\| +- (\S+) .*\| *\d+ = *(\d+) \+ \( *\d+ = *(\d+) \+ *(\d+) \+ *(\d+)\)"
+"""A card's row in a memory breakdown: its name, and the MiB that are free and that weights, KV and compute take."""
+_NO_SPECULATION = (
+    r"failed to initialize the context: failed to allocate.{0,80}|failed to create (?:MTP|draft) context"
+    r"|failed to initialize speculative decoding context.{0,120}|speculative decoding not supported by this context"
+)
 _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
-    ("buffer size =", r"^\.*(\w+): +(\S+) +(?:(\w+) )?buffer size = *(\d{1,12}(?:[.,]\d+)?) Mi?B", Load._on_buffer),
+    ("buffer size =", rf"{_BUFFER_OF}(?:(?:\w+ ){{0,2}}(\w+) )?buffer size = *{_MIB}", Load._on_buffer),
+    ("MoE cache size =", rf"{_BUFFER_OF}(MoE) cache size = *{_MIB}", Load._on_buffer),
     ("loading model tensors", r"", Load._on_weights),
     ("offloaded", r"offloaded (?P<gpu_layers>\d+)/(?P<layers>\d+) layers", Load._on_figure),
     ("n_ctx", r": n_ctx(?:_seq|_per_seq)? += (?P<context>\d+)$", Load._on_figure),
@@ -141,12 +215,19 @@ _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
     ("draft", r"loading draft model|creating \w+ draft context", Load._on_draft),
     ("fit", r"fitting params to device memory", Load._on_fit_start),
     ("fit", r"fit(?:ting)? params to free", Load._on_fit_end),
-    ("context size reduced", r"from (\d+) to (\d+)", Load._on_fit_context),
+    ("context size reduced", r"from (\d+) to (\d+)(?: -> need (\d+) MiB less)?", Load._on_fit_context),
+    ("memory breakdown [", r"", Load._on_dry_run),
+    ("breakdown_print", _PROJECTION, Load._on_projection),
+    ("cannot meet free memory", r"need to (?:reduce device memory by|use) (\d+) MiB", Load._on_excess),
     ("MiB used", r"\d layers(?: \( *(\d+) overflowing\))?, +-?\d+ MiB used", Load._on_fit_device),
     ("MiB free)", r"^- (\w+) *: ", Load._on_device),
     ("no usable GPU", r"no usable GPU found", Load._on_gpu_complaint),
     ("failed to init", r"failed to initialize (?:CUDA|ROCm|MUSA).{0,120}", Load._on_gpu_complaint),
     ("No devices found", r"ggml_\w+: No devices found", Load._on_gpu_complaint),
-    ("Flash Attention", r"set to disabled", Load._on_flash_attention_off),
+    ("Flash Attention", r"Flash Attention (?!over ).*set to disabled", Load._on_flash_attention_off),
+    ("has vision encoder", r"", Load._on_projector),
+    ("context", _NO_SPECULATION, Load._on_no_speculation),
+    ("Failed to connect", r"^Failed to connect to (\S+:\d+)$", Load._on_worker_missing),
+    ("RPC handshake", r"^RPC handshake failed for (\S+)", Load._on_worker_refused),
 )
 _RULES = tuple((phrase, re.compile(pattern), take) for phrase, pattern, take in _TABLE)

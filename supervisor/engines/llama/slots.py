@@ -20,7 +20,7 @@ class Slots:
     upstream: Upstream
 
     async def read(self) -> list[dict[str, Any]] | None:
-        """Waits for the batch that is being computed, and wakes a server that dozes."""
+        """Wakes a server from its own sleep. Before llama.cpp 1.0, waits for the batch that is being computed."""
         _, slots = await self.upstream.ask("/slots")
         return slots if isinstance(slots, list) else None
 

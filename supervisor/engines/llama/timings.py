@@ -16,7 +16,7 @@ _ROW = re.compile(
     rf"(?:(?P<name>prompt eval|eval|total|unaccounted) time = *(?P<ms>{_NUMBER}) ms"
     r"(?: / *(?P<tokens>\d{1,15}) (?:tokens|runs))?(?:.* per token, *(?P<tps>\S+) tokens per second)?"
     r"|draft acceptance[^(]*\( *(?P<accepted>\d{1,15}) accepted / *(?P<drafted>\d{1,15}) generated"
-    r"|graphs reused|$)"
+    r"|graphs? re(?:used|allocs)|$)"
 )
 _EMPTY = PerfEvent(
     prompt_tokens=0, prompt_ms=0.0, prompt_tps=None, completion_tokens=0, completion_ms=0.0, completion_tps=None

@@ -164,6 +164,10 @@ class LlamaWarmth(Warmth):
             if recalled and (used := await slots.used()):
                 await save_slot(used[0], turn)
 
+    def discard_save(self) -> None:
+        if self._manifest:  # a file gets its checksum only in `close`
+            self._manifest.saved = [saved for saved in self._manifest.saved if saved.crc32 is not None]
+
     async def close(self) -> list[Event]:
         if not (self._manifest and self._changed):
             return []

@@ -88,7 +88,8 @@ class Sensor:
             sample.problems.update([NO_PROCESS_FIGURES])
         for reading in readings:
             visible = {pid: size for pid, size in reading.processes.items() if pid in sample.holders}
-            sample.readings.append(replace(reading, processes=visible))
+            names = {pid: sample.holders[pid].name for pid in visible}
+            sample.readings.append(replace(reading, processes=visible, process_names=names))
         return sample
 
 

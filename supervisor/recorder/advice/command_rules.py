@@ -6,9 +6,10 @@ from difflib import get_close_matches
 from supervisor.core.quantities import format_size
 from supervisor.engines.flags import OFF
 from supervisor.engines.llama import flags as f
+from supervisor.engines.llama.build import Build
 from supervisor.recorder.advice.facts import Advice, Facts
 
-BYTES_PER_LOGIT = 4
+BYTES_PER_FLOAT = 4
 MYTHS = {
     "--max-tokens": "-n",
     "--stop": "-r, or the request field stop",
@@ -17,10 +18,14 @@ MYTHS = {
 }
 MYTHICAL_VARIABLES = {"LLAMA_SET_ROPE": "--rope-scaling and --rope-scale"}
 MYTHICAL_CACHE_TYPES = ("turbo3", "iso3")
-SUCCESSORS = {
-    **dict.fromkeys(("--draft", "--draft-n", "--draft-max"), "--spec-draft-n-max"),
-    **dict.fromkeys(("--draft-min", "--draft-n-min"), "--spec-draft-n-min"),
+LOAD_MODES = {
+    "--mmap": "mmap",
+    "--no-mmap": "none",
+    "--mlock": "mmap+mlock",
+    **dict.fromkeys(("-dio", "--direct-io"), "dio"),
+    **dict.fromkeys(("-ndio", "--no-direct-io"), "auto"),
 }
+"""Flags that --load-mode replaced. --help has forgotten them."""
 
 
 def too_many_threads(facts: Facts) -> Advice | None:
@@ -40,7 +45,7 @@ def large_ubatch(facts: Facts) -> Advice | None:
         return None
     weights = model.size * (model.layers - _layers_left_out(facts)) // model.layers
     room = max(sum(card.total for card in facts.cards) - weights, 0)
-    buffer = ubatch * model.vocabulary * BYTES_PER_LOGIT
+    buffer = ubatch * _compute_bytes_per_token(facts)
     if buffer <= room / 2:
         return None
     return Advice(
@@ -107,7 +112,10 @@ def row_split_on_mixed_cards(facts: Facts) -> Advice | None:
 def rejected_flags(facts: Facts) -> Advice | None:
     if not (build := facts.build):
         return None
-    fixes = {name: _replacement(name, build.flags) for name in build.rejected(facts.flags.args) if name not in MYTHS}
+    fixes = {name: _replacement(name, build) for name in build.rejected(facts.flags.args) if name not in MYTHS}
+    if {"--no-mmap", "--mlock"} <= fixes.keys() and "--load-mode" in build.flags:
+        del fixes["--no-mmap"], fixes["--mlock"]
+        fixes["--no-mmap, --mlock"] = "In place of --no-mmap and --mlock, use --load-mode mlock."
     value = facts.flags.value(f.FLASH_ATTENTION)
     if "-fa" in build.flags_with_values and value is not None and value != "-1" and value[:1] in ("", "-"):
         fixes["-fa without a value"] = "Write -fa on."
@@ -134,11 +142,29 @@ def mythical_flags(facts: Facts) -> Advice | None:
     )
 
 
-def _replacement(name: str, known: frozenset[str]) -> str:
-    if name.endswith("=") and name[:-1] in known:
+def _replacement(name: str, build: Build) -> str:
+    if name.endswith("=") and name[:-1] in build.flags:
         return f"Write {name[:-1]} and its value with a space between."
-    meant = [SUCCESSORS[name]] if SUCCESSORS.get(name) in known else get_close_matches(name, known, 1, 0.8)
-    return f"In place of {name}, try {meant[0]}." if meant else f"Remove {name}."
+    if name in LOAD_MODES and "--load-mode" in build.flags:
+        return f"In place of {name}, use --load-mode {LOAD_MODES[name]}."
+    meant = build.successors.get(name) or _misspelt(name, build.flags)
+    return f"In place of {name}, try {meant}." if meant else f"Remove {name}."
+
+
+def _misspelt(name: str, known: frozenset[str]) -> str | None:
+    """The dashes and a "no-" that two flags share must not make them look alike."""
+    prefix = "--no-" if name.startswith("--no-") else ""
+    stems = {flag.removeprefix(prefix).lstrip("-"): flag for flag in sorted(known) if flag.startswith(prefix)}
+    stem = name.removeprefix(prefix).lstrip("-")
+    return next((stems[close] for close in get_close_matches(stem, stems, 1, 0.85)), None)
+
+
+def _compute_bytes_per_token(facts: Facts) -> int:
+    """Before llama.cpp 1.0 the logits of every token outweigh the rest: one layer's activations, and the mask."""
+    model = facts.model
+    if not (facts.build and facts.build.is_1_0_or_later):
+        return model.vocabulary * BYTES_PER_FLOAT
+    return (3 * model.feed_forward + 4 * model.width) * BYTES_PER_FLOAT + 2 * (facts.traits.context or 0)
 
 
 def _layers_left_out(facts: Facts) -> int:

@@ -26,6 +26,8 @@ class Model(Struct, frozen=True):
     size: int = 0
     layers: int = 0
     vocabulary: int = 0
+    width: int = 0
+    feed_forward: int = 0
     has_experts: bool = False
     i_quant: str | None = None
 

@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
+from supervisor.core.diagnosis import is_nearly_full
 from supervisor.core.events import MAKING_ROOM, RequestEvent, StateEvent, WarningEvent
-from supervisor.core.quantities import MIB, format_duration, format_size
+from supervisor.core.quantities import format_duration, format_size
 from supervisor.engines.llama import flags as f
 from supervisor.recorder.advice.facts import Advice, Facts
 
 A_FEW, SEVERAL, MANY = 3, 5, 20
-AMPLE_FREE = 768 * MIB
-"""--fit leaves 1 GiB by default, which is under 5% of a large card and is no fault."""
 PROMPT_WORTH_CACHING = 256
 SIDE_REQUESTS = 4
 """How many may come between two turns: chat apps also ask for titles, tags and suggestions."""
@@ -27,7 +26,7 @@ def cpu_offload(facts: Facts) -> Advice | None:
     return Advice(
         "Part of the model is quietly on the CPU, which slows every token.",
         warning,
-        "Lower -c, shrink the cache with -ctk q8_0 -ctv q8_0, or lower --fit-target.",
+        "Lower -c, shrink the cache with -ctk q8_0 -ctv q8_0, lower --fit-target, or use a smaller quantisation.",
     )
 
 
@@ -41,8 +40,18 @@ def cpu_fallback(facts: Facts) -> Advice | None:
     )
 
 
+def speculation_off(facts: Facts) -> Advice | None:
+    if not (warning := facts.load_warning("speculation_off")):
+        return None
+    return Advice(
+        "The server could not set up speculative decoding, and went on without it.",
+        warning,
+        "If memory ran out, lower -c or -ub to make room for the draft; otherwise remove -md and --spec-type.",
+    )
+
+
 def vram_nearly_full(facts: Facts) -> Advice | None:
-    full = [sample for sample in facts.samples if sample.free_bytes < min(sample.total_bytes * 0.05, AMPLE_FREE)]
+    full = [sample for sample in facts.samples if is_nearly_full(sample.free_bytes, sample.total_bytes)]
     if not _common(len(full), len(facts.samples), 0.25):
         return None
     worst = min(full, key=lambda sample: sample.free_bytes)

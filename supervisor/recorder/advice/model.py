@@ -36,6 +36,8 @@ def _from_header(parts: tuple[Stamp, ...]) -> Model:
         size=sum(size for _, size, _ in parts),
         layers=header.figure("block_count"),
         vocabulary=header.figure("ggml.tokens"),
+        width=header.figure("embedding_length"),
+        feed_forward=header.figure("feed_forward_length"),
         has_experts=header.figure("expert_count") > 1,
         i_quant=I_QUANTS.get(header.figure("file_type")),
     )

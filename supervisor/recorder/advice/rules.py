@@ -23,6 +23,7 @@ UNIT_RULES: Rules = {
     command.first_layers_experts: "info",
     history.cpu_fallback: "warning",
     history.cpu_offload: "warning",
+    history.speculation_off: "warning",
     history.vram_nearly_full: "warning",
     history.kv_cache_full: "warning",
     history.prompt_cache_missed: "warning",

@@ -9,6 +9,7 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -19,7 +20,13 @@ UNFINISHED = {
     "die in reasoning": [{"reasoning_content": "Well"}],
 }
 DEVICE_LOST = "ggml_vulkan: device lost on Vulkan0"
+ERRORS = {
+    "compute error": (500, "Compute error."),
+    "corrupt slot": (500, "decode() failed: vk::Device::allocateMemory: ErrorOutOfDeviceMemory"),
+    "no ram to parse": (400, "std::bad_alloc"),
+}
 faults = set()
+workers = []
 
 
 def is_first_time(name):
@@ -54,6 +61,7 @@ async def chat(request):
     if prompt == "abort":
         print("ggml.c:1: GGML_ASSERT(n_tokens > 0) failed", flush=True)
         os.abort()
+    ask_workers()
     if prompt.startswith("take "):
         await asyncio.sleep(float(prompt.split()[1]))
     if prompt in UNFINISHED:
@@ -61,20 +69,35 @@ async def chat(request):
         for delta in UNFINISHED[prompt]:
             await response.write(b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": delta}]}).encode())
         die()
-    if prompt in ("hang up", "compute error", "lose device") and is_first_time(prompt):
+    if prompt in ("hang up", "lose device", *ERRORS) and is_first_time(prompt):
         faults.add(prompt)
     if "hang up" in faults or prompt == "always hang up":
         faults.discard("hang up")
         request.transport.abort()
-    if "compute error" in faults:
-        error = {"code": 500, "message": "Compute error.", "type": "server_error"}
-        return web.Response(status=500, text=json.dumps({"error": error}, separators=(",", ":")))
+    for fault in faults & ERRORS.keys():
+        status, message = ERRORS[fault]
+        if fault == "corrupt slot":
+            faults.symmetric_difference_update({fault, "answer wrongly"})
+        error = {"code": status, "message": message, "type": "server_error"}
+        return web.Response(status=status, text=json.dumps({"error": error}, separators=(",", ":")))
     if "lose device" in faults:
         print(DEVICE_LOST, flush=True)
         await asyncio.Event().wait()
-    return web.json_response(
-        {"choices": [{"message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}]}
-    )
+    message = {"role": "assistant", "content": "wrong" if "answer wrongly" in faults else "ok"}
+    return web.json_response({"choices": [{"message": message, "finish_reason": "stop"}]})
+
+
+def ask_workers():
+    """Blocks for as long as one is frozen, as the real server does."""
+    for worker in workers:
+        worker.send(b"?")
+        if not worker.recv(1):
+            print("ggml-rpc.cpp:1: Remote RPC server crashed or returned malformed response", flush=True)
+            os.abort()
+
+
+async def no_streams(request):
+    return web.json_response([])
 
 
 async def front(request):
@@ -109,12 +132,14 @@ if __name__ == "__main__":
     parser.add_argument("--ignore-term", action="store_true")
     parser.add_argument("--download", type=int, metavar="SECONDS")
     parser.add_argument("--front", metavar="URL")
+    parser.add_argument("--rpc", default="")
     args, _ = parser.parse_known_args()
+    workers += [socket.create_connection(address.split(":")) for address in args.rpc.split(",") if address]
     if args.ignore_term:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if args.download:
         download(args.download)
     app = web.Application()
     answers = web.post("/{path:.*}", front) if args.front else web.post("/v1/chat/completions", chat)
-    app.add_routes([web.get("/health", health), answers])
-    web.run_app(app, host="127.0.0.1", port=args.port, handle_signals=False, print=None)
+    app.add_routes([web.get("/health", health), web.post("/v1/streams/lookup", no_streams), answers])
+    web.run_app(app, host="127.0.0.1", port=args.port, handle_signals=False, handler_cancellation=True, print=None)

@@ -1,0 +1,76 @@
+"""Whether a server that died without giving a reason ran out of GPU memory. Its log often loses the last lines."""
+
+from msgspec.structs import replace
+
+from supervisor.core import room
+from supervisor.core.crash import Cause, Crash, Detail
+from supervisor.core.fallback import ASSUMED_UBATCH
+from supervisor.core.lifecycle import State
+from supervisor.core.profile import Observed
+from supervisor.core.quantities import MIB, format_size
+from supervisor.core.world import Unit, World
+
+UNKNOWN_RETRIES = 3
+AMPLE_FREE = 768 * MIB
+"""--fit leaves 1 GiB by default, which is under 5% of a large card and is no shortage."""
+SCRATCH_PER_TOKEN = 256 << 10
+"""Bytes that a backend may allocate during a request, for each token of the micro-batch."""
+_FATAL_SIGNALS = ("SIGABRT", "SIGSEGV", "SIGBUS")
+
+
+def is_nearly_full(free: int, total: int, scratch: int = 0) -> bool:
+    return free < max(min(total // 20, AMPLE_FREE), scratch)
+
+
+def is_unexplained(crash: Crash) -> bool:
+    """A script that complains and exits has given its reason, although we cannot classify it."""
+    is_silent = crash.exit in _FATAL_SIGNALS or crash.device is not None or not crash.evidence
+    return crash.cause is Cause.UNKNOWN and is_silent
+
+
+def by_projection(crash: Crash, observed: Observed) -> Crash:
+    """A load that the server's own dry run had found too large died of that."""
+    if not (is_unexplained(crash) and (shortage := observed.projected_shortage)):
+        return crash
+    return replace(shortage, exit=crash.exit, evidence=(*shortage.evidence, *crash.evidence))
+
+
+def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
+    """The crash, as out of memory if the log or the card says so. The cards must have been read since the exit."""
+    crash, is_loading = by_projection(crash, unit.observed), unit.state is State.STARTING
+    if not is_unexplained(crash) or not (is_loading or unit.working):
+        return crash
+    if is_loading and crash.device:
+        return replace(crash, cause=_stage_reached(unit.observed))
+    if judged := _by_the_card(world, unit, crash):
+        return judged
+    if is_loading and unit.observed.gpu_weights and unit.futile_starts >= UNKNOWN_RETRIES:
+        why = "no reason was logged, but every start ended while the context was being allocated"
+        return replace(crash, cause=_stage_reached(unit.observed), evidence=(*crash.evidence, why))
+    return crash
+
+
+def _by_the_card(world: World, unit: Unit, crash: Crash) -> Crash | None:
+    if not world.has_readings or unit.profile.on_cpu:
+        return None
+    observed = unit.observed
+    scratch = SCRATCH_PER_TOKEN * (observed.ubatch or unit.profile.ubatch or unit.traits.ubatch or ASSUMED_UBATCH)
+    for index in sorted(room.allowed_cards(world, unit) & world.cards.keys()):
+        card = world.cards[index]
+        # The driver may or may not have handed the dead process's memory back yet.
+        free_at_death = min(card.free, abs(card.free - unit.peak_held.get(index, 0)))
+        if not is_nearly_full(free_at_death, card.total, scratch):
+            continue
+        why = f"no reason was logged, but card {index} had only {format_size(free_at_death)} free"
+        judged = replace(crash, evidence=(*crash.evidence, why))
+        if unit.state is not State.STARTING:
+            return replace(judged, cause=Cause.OOM_RUNTIME)
+        if crash.exit == "SIGABRT" and not observed.gpu_weights and is_nearly_full(card.free, card.total, scratch):
+            return replace(judged, cause=Cause.OOM_WEIGHTS, detail=Detail.NO_GPU_CONTEXT)
+        return replace(judged, cause=_stage_reached(observed))
+    return None
+
+
+def _stage_reached(observed: Observed) -> Cause:
+    """A load allocates weights, KV cache and compute buffer in turn. In doubt, lowering -c is the mildest remedy."""
+    return Cause.OOM_COMPUTE if observed.has_kv_cache else Cause.OOM_KV

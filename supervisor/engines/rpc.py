@@ -1,0 +1,49 @@
+"""llama.cpp's RPC worker, which lends its cards to a llama-server that has --rpc. It speaks no HTTP."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from supervisor.core.profile import Profile
+from supervisor.core.spec import PORT, UnitSpec
+from supervisor.engines.base import Access, Engine, Plan
+from supervisor.engines.flags import Flags, flag
+from supervisor.engines.log import PlainLog
+from supervisor.host.rpc import is_listening
+from supervisor.host.shelf import Shelf
+from supervisor.host.upstream import Upstream
+
+HOST, WORKER_PORT, DEVICE = flag("-H --host"), flag("-p --port"), flag("-d --device")
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "50052"
+
+
+class RpcEngine(Engine):
+    program = "rpc-server"
+
+    def __init__(self, spec: UnitSpec) -> None:
+        if PORT in " ".join((*spec.command, spec.url or "")):
+            raise ValueError(f"an RPC worker needs a fixed port, which its llama-server names in --rpc, and not {PORT}")
+        super().__init__(spec)
+        flags = Flags(spec.command[len(self.launcher) :] if self.launcher else ())
+        own = f"{flags.value(HOST) or DEFAULT_HOST}:{flags.value(WORKER_PORT) or DEFAULT_PORT}"
+        self._address = own if self.launcher else urlsplit(spec.url or "").netloc
+        port = self._address.rpartition(":")[2]
+        if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+            raise ValueError(f"{self._address!r} does not end in a port from 1 to 65535")
+        gpus = () if flags.value(DEVICE) == "CPU" else self.traits.gpus
+        self.traits = replace(self.traits, worker_address=self._address, gpus=gpus)
+
+    def notes(self) -> list[str]:
+        exposure = f"an RPC worker has no authentication: whoever can reach {self._address} can run code as this user"
+        return super().notes() + ([] if self._address.startswith("127.") else [exposure])
+
+    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+        args = self.fallback_args(profile)
+        return self.on_a_port([*self.spec.command, *args] if self.launcher else self.spec.command, PlainLog(), args)
+
+    async def is_ready(self, upstream: Upstream) -> bool:
+        return await is_listening(self._address)
+
+    def access(self, method: str, path: str) -> Access:
+        return Access.FORBIDDEN

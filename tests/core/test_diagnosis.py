@@ -1,0 +1,82 @@
+"""Deaths with no reason, judged by the card. Sizes are in MiB."""
+
+import pytest
+
+from supervisor.core.crash import Cause, Crash
+from supervisor.core.lifecycle import State
+from supervisor.core.profile import Observed
+from tests.core.rig import OUTSIDER, Rig
+
+
+def judged(rig):
+    return [event.cause for event in rig.events if event.type == "crash"]
+
+
+def die(rig, unit, *, memory_is_back=True, ending="SIGABRT", evidence=()):
+    held = rig.holdings.pop(unit, {})
+    rig.holdings["driver"] = {} if memory_is_back else held
+    rig.measure()
+    rig.end(unit, Cause.UNKNOWN, exit=ending, evidence=evidence)
+
+
+@pytest.mark.parametrize("memory_is_back", [True, False])
+@pytest.mark.parametrize(("outsider", "cause"), [(13_900, "oom_runtime"), (12_900, "unknown"), (0, "unknown")])
+def test_a_death_under_work_is_out_of_memory_only_on_a_nearly_full_card(outsider, cause, memory_is_back):
+    rig = Rig(24_000)
+    unit = rig.add("m", 10_000)
+    rig.ask(unit)
+    rig.come_up(unit)
+    rig.holdings[OUTSIDER] = {0: outsider}
+    die(rig, unit, memory_is_back=memory_is_back)
+    assert judged(rig) == [cause]
+
+
+def test_an_idle_server_was_not_allocating():
+    rig = Rig(24_000)
+    rig.use(unit := rig.add("m", 23_990))
+    die(rig, unit)
+    assert judged(rig) == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "evidence", "cause", "profile"),
+    [
+        ("SIGABRT", ("ggml-cuda.cu:119: CUDA error",), "oom_weights", "cpu"),
+        ("SIGSEGV", (), "oom_kv", "c8192"),
+        ("2", ("the mount is missing",), "unknown", "full"),
+    ],
+)
+def test_a_death_in_the_load_on_a_full_card(ending, evidence, cause, profile):
+    rig = Rig(80_000)
+    rig.holdings[OUTSIDER] = {0: 79_900}
+    rig.ask(unit := rig.add("m"))
+    die(rig, unit, ending=ending, evidence=evidence)
+    assert (judged(rig), unit.profile.name) == ([cause], profile)
+
+
+@pytest.mark.parametrize(("has_kv_cache", "cause"), [(False, "oom_kv"), (True, "oom_compute")])
+def test_an_allocator_line_with_no_stage_belongs_to_the_stage_that_came_next(has_kv_cache, cause):
+    rig = Rig()
+    rig.ask(unit := rig.add("m"))
+    rig.fleet.observe(unit, Observed(has_kv_cache=has_kv_cache))
+    rig.end(unit, Cause.UNKNOWN, device="CUDA0")
+    assert judged(rig) == [cause]
+
+
+def test_the_dry_run_names_the_stage_on_a_card_that_looks_empty():
+    rig = Rig(24_000)
+    rig.ask(unit := rig.add("m"))
+    rig.fleet.observe(unit, Observed(projected_shortage=Crash(Cause.OOM_COMPUTE, device="CUDA0")))
+    die(rig, unit, ending="SIGSEGV")
+    assert (judged(rig), unit.profile.name) == (["oom_compute"], "ub256")
+
+
+def test_a_fourth_silent_death_after_the_weights_is_taken_for_the_kv_cache():
+    rig = Rig(24_000)
+    rig.ask(unit := rig.add("m"))
+    for _ in range(4):
+        assert unit.state is State.STARTING
+        rig.fleet.observe(unit, Observed(gpu_weights=1))
+        die(rig, unit, ending="SIGSEGV")
+        rig.step(10)
+    assert judged(rig) == ["unknown"] * 3 + ["oom_kv"]
