@@ -15,15 +15,20 @@ from pathlib import Path
 from typing import Any
 
 from tests.support import tools
-from tests.support.daemon import Daemon, free_port
+from tests.support.daemon import Daemon, free_port, is_running
 
-OPTIONS = {"threads": "1", "ctx-size": "4096"}
+Options = dict[str, object]
+"""Flags by their long names, without the dashes."""
+OPTIONS: Options = {"threads": 1, "ctx-size": 4096}
+START_WITHIN = 300
 
 
 @dataclass
 class Front:
     name: str
     port: int
+    pid: int = 0
+    daemon: Daemon | None = None
 
     def __post_init__(self) -> None:
         self.connection = http.client.HTTPConnection("127.0.0.1", self.port)
@@ -48,8 +53,8 @@ class Front:
         return self.post("/v1/chat/completions", json.dumps(request).encode())
 
     def wait_until_healthy(self) -> "Front":
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline:
+        deadline = time.monotonic() + START_WITHIN
+        while time.monotonic() < deadline and is_running(self.pid):
             with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", self.port)) as probe:
                 probe.request("GET", "/health")
                 if probe.getresponse().status == 200:
@@ -58,17 +63,17 @@ class Front:
         raise RuntimeError(f"{self.name} did not start")
 
 
-def server_command(model: Path) -> list[str]:
-    options = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]
-    return [str(tools.llama_server()), "-m", str(model), *options]
+def server_command(model: Path, options: Options = OPTIONS) -> list[str]:
+    flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    return [str(tools.llama_server()), "-m", str(model), *flags]
 
 
 @contextmanager
-def running(*argv: object) -> Iterator[None]:
+def running(*argv: object) -> Iterator[int]:
     quiet = subprocess.DEVNULL
     with subprocess.Popen(list(map(str, argv)), stdout=quiet, stderr=quiet, start_new_session=True) as process:
         try:
-            yield
+            yield process.pid
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -78,41 +83,46 @@ def running(*argv: object) -> Iterator[None]:
 
 
 @contextmanager
-def bare(model: Path) -> Iterator[Front]:
-    with running(*server_command(model), "--port", port := free_port()):
-        yield Front("bare", port).wait_until_healthy()
+def bare(model: Path, options: Options = OPTIONS) -> Iterator[Front]:
+    with running(*server_command(model, options), "--port", port := free_port()) as pid:
+        yield Front("bare", port, pid).wait_until_healthy()
 
 
 @contextmanager
 def relay(model: Path, folder: Path) -> Iterator[Front]:
     with (
         running(*server_command(model), "--host", socket := folder / "relayed.sock"),
-        running(sys.executable, "-m", "contrib.bench.parts.relay", port := free_port(), socket),
+        running(sys.executable, "-m", "contrib.bench.parts.relay", port := free_port(), socket) as pid,
     ):
-        yield Front("minimal relay", port).wait_until_healthy()
+        yield Front("minimal relay", port, pid).wait_until_healthy()
 
 
 @contextmanager
-def router(model: Path, folder: Path) -> Iterator[Front]:
-    settings = "".join(f"{name} = {value}\n" for name, value in ({"model": model} | OPTIONS).items())
+def router(model: Path, folder: Path, options: Options = OPTIONS) -> Iterator[Front]:
+    settings = "".join(f"{name} = {value}\n" for name, value in ({"model": model} | options).items())
     (presets := folder / "presets.ini").write_text(f"[a]\n{settings}[b]\n{settings}")
-    with running(tools.llama_server(), "--models-preset", presets, "--models-max", 1, "--port", port := free_port()):
-        yield Front("router mode", port).wait_until_healthy()
+    flags = ("--models-preset", presets, "--models-max", 1, "--port", port := free_port())
+    with running(tools.llama_server(), *flags) as pid:
+        yield Front("router mode", port, pid).wait_until_healthy()
 
 
 @contextmanager
 def llama_swap(binary: Path, model: Path, folder: Path) -> Iterator[Front]:
     unit = {"cmd": f"{shlex.join(server_command(model))} --port ${{PORT}}"}
     (config := folder / "llama-swap.yaml").write_text(json.dumps({"models": {"a": unit, "b": unit}}))
-    with running(binary, "-config", config, "-listen", f"127.0.0.1:{(port := free_port())}"):
-        yield Front("llama-swap", port).wait_until_healthy()
+    with running(binary, "-config", config, "-listen", f"127.0.0.1:{(port := free_port())}") as pid:
+        yield Front("llama-swap", port, pid).wait_until_healthy()
 
 
 @contextmanager
-def supervisor(model: Path, folder: Path) -> Iterator[Front]:
-    unit = {"command": server_command(model), "group": "one at a time"}
+def supervisor(model: Path, folder: Path, options: Options = OPTIONS, **tables: object) -> Iterator[Front]:
+    unit = {"command": server_command(model, options), "group": "one at a time"}
     with closing(Daemon(folder / "supervisor")) as daemon:
-        yield Front("supervisor", daemon.configure({"a": unit, "b": unit}).start().port)
+        daemon.configure({"a": unit, "b": unit}, **tables).start()
+        try:
+            yield Front("supervisor", daemon.port, daemon.process.pid, daemon)
+        finally:
+            daemon.act("all", "stop", force=True)  # returns once the memory is free for the next contender
 
 
 def swappers(stack: ExitStack, model: Path, folder: Path, llama_swap_binary: Path | None) -> list[Front]:
