@@ -1,6 +1,7 @@
 """Loads a TOML file, or a folder of them."""
 
 import ipaddress
+import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from supervisor.config.tables import (
 )
 from supervisor.config.units import build_unit, read_unit_keys
 from supervisor.core.spec import Config, GpuSpec, ServerSpec, UnitSpec
-from supervisor.engines.registry import engine_for
+from supervisor.engines.llama.engine import LlamaEngine
 
 LARGEST_FILE = 4 << 20
 _SETTINGS: dict[str, type] = {"server": ServerSpec, "gpu": GpuSpec}
@@ -67,7 +68,10 @@ def load_config(path: Path, listen: str | None = None) -> Config:
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
     """llama-server refuses this itself, but sees only the private socket that we give it. Raises ValueError."""
     exposed = next((address for address in addresses if not is_loopback(split_address(address)[0])), None)
-    if exposed and not server.has_keys and engine_for(unit).offers_unguarded_tools():
+    runs_llama = unit.kind == "llama" or (
+        unit.kind == "generic" and re.search("llama[-_ ]serve", " ".join(unit.command))
+    )
+    if exposed and not server.has_keys and runs_llama and LlamaEngine(unit).offers_unguarded_tools():
         raise ValueError(
             f"its tools (--agent, --tools or MCP) can run commands, and {exposed} can be reached from other machines "
             f"with no key; set {key}, listen on 127.0.0.1, or add --allow-unauthenticated-tools on a trusted network"

@@ -40,6 +40,8 @@ def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
     crash, is_loading = by_projection(crash, unit.observed), unit.state is State.STARTING
     if not is_unexplained(crash) or not (is_loading or unit.working):
         return crash
+    if unit.spec.kind != "llama" and not (crash.exit in _FATAL_SIGNALS or crash.device):
+        return crash
     if is_loading and crash.device:
         return replace(crash, cause=_stage_reached(unit.observed))
     if judged := _by_the_card(world, unit, crash):
@@ -55,7 +57,8 @@ def _by_the_card(world: World, unit: Unit, crash: Crash) -> Crash | None:
         return None
     observed = unit.observed
     scratch = SCRATCH_PER_TOKEN * (observed.ubatch or unit.profile.ubatch or unit.traits.ubatch or ASSUMED_UBATCH)
-    for index in sorted(room.allowed_cards(world, unit) & world.cards.keys()):
+    used = unit.peak_held.keys() or room.allowed_cards(world, unit)
+    for index in sorted(used & world.cards.keys()):
         card = world.cards[index]
         # The driver may or may not have handed the dead process's memory back yet.
         free_at_death = min(card.free, abs(card.free - unit.peak_held.get(index, 0)))

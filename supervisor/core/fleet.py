@@ -91,6 +91,8 @@ class Fleet:
         unit.wish = max(wish, unit.wish or wish, key=lambda candidate: candidate.value)
         unit.forced |= force
         unit.comeback, unit.held_until, unit.swapped_in = None, -math.inf, False
+        for user in room.units_on_worker(self.world, unit):
+            self.wish(user, Wish.SLEEP, force=force)
 
     def recycle(self, unit: Unit) -> None:
         """Replace the process once its running work has ended."""
@@ -131,6 +133,8 @@ class Fleet:
             new.since, new.profile, new.pressure = now, new.learned.profile, new.learned.pressure
             new.comeback = Comeback.NOW if new.spec.preload and new.state is not State.STOPPED else None
             return
+        for user in room.units_on_worker(self.world, old):
+            self.recycle(user)
         old.successor = new
         old.forced |= force
         if new.spec.preload or (old.state in RUNNING and old.wish in (None, Wish.REMOVE)):

@@ -132,6 +132,12 @@ def local_workers(world: World, unit: Unit | None) -> list[Unit]:
     return [other for other in world.units.values() if other.traits.worker_address in addresses] if addresses else []
 
 
+def units_on_worker(world: World, worker: Unit) -> list[Unit]:
+    """The units whose process has part of its model on this RPC worker."""
+    candidates = world.units.values() if worker.traits.worker_address else ()
+    return [unit for unit in candidates if unit.state in ALIVE and worker in local_workers(world, unit)]
+
+
 def available(world: World, card: int, staying: Collection[Unit], leaving: Collection[Unit] | None = None) -> int:
     """What is free on a card and promised to nobody: now, or once `leaving` has gone and all memory is back."""
     free = world.cards[card].free

@@ -124,7 +124,7 @@ class _Turn:
         return self.passed(unit.retry_at) and bool(is_worth_a_try)
 
     def retire(self, unit: Unit) -> Iterator[Decision]:
-        is_working = unit.working or self.holds_work_of_others(unit)
+        is_working = unit.working or bool(room.units_on_worker(self.world, unit))
         unused = not (is_working or unit.waiting)
         if unit.wish and unit.state in DOWN:
             yield Settle(unit)
@@ -140,12 +140,6 @@ class _Turn:
             yield Halt(unit, "the daemon is stopping")
         elif unused and unit.state is State.READY and self.passed(_bedtime(unit)):
             yield Halt(unit, f"idle for {format_duration(unit.spec.idle)}")
-
-    def holds_work_of_others(self, unit: Unit) -> bool:
-        """Whether this is an RPC worker of a local unit that is answering, about to, or saving its cache."""
-        users = (other for other in self.world.units.values() if other.state in ALIVE and other.traits.workers)
-        busy = (other for other in users if other.state is not State.READY or other.working or other.waiting)
-        return bool(unit.traits.worker_address) and any(unit in room.local_workers(self.world, each) for each in busy)
 
     def share_cards(self, units: list[Unit]) -> Iterator[Decision]:
         """RPC workers and restarts of held or pinned units; demands in order of arrival; what nobody is waiting for."""

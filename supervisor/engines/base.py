@@ -87,8 +87,10 @@ class Engine:
     """Routes that can run commands or reach other hosts, and so are closed to other machines unless there is a key."""
     woken_by: tuple[str, ...] = ()
     """Passive routes that would nevertheless wake the server from a sleep of its own."""
-    checks_remote_clients = False
-    """The server asks for a key that its command does not show, so the supervisor does not answer for strangers."""
+    allows_open_tools = False
+    """Its owner has opened those routes to other machines on purpose."""
+    has_hidden_key = False
+    """The server asks for a key that its command does not show, so clients must go on giving it."""
 
     def __init__(self, spec: UnitSpec) -> None:
         self.spec = spec
@@ -136,10 +138,6 @@ class Engine:
     def overruled(self) -> list[str]:
         """Notes on those of the command's flags whose job a config file's [server] takes over."""
         return []
-
-    def offers_unguarded_tools(self) -> bool:
-        """Whether the command turns on tools, such as a shell, that must not face the network without a key."""
-        return False
 
     def model_files(self) -> list[Path]:
         return []

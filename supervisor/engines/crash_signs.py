@@ -68,17 +68,19 @@ _EXHAUSTED = (
 _NO_ROOM = rf"(?:{_EXHAUSTED}|(?:unable|failed) to allocate|[Cc]annot allocate memory|bad.alloc|OutOfHostMemory)"
 
 _WRONG_BUILD = (
-    r"no kernel image|invalid device function|kernel image is invalid|named symbol not found"
-    r"|unsupported (?:toolchain|PTX)"
+    r"no kernel image|[Ii]nvalid ?[Dd]evice ?[Ff]unction|kernel image is invalid|invalid kernel file"
+    r"|named symbol not found|shared object initialization failed|unsupported (?:toolchain|PTX)|PTX JIT compil"
+    r"|ARCH_MISMATCH|architectural feature absent|ErrorFeatureNotPresent|ErrorIncompatibleDriver"
     r"|driver version is insufficient|(?:no device code|not compiled (?:with|for)) .{0,60}(?:arch|<=)"
     r"|NoBinaryForGpu|[Uu]nable to find code object|INVALID_ISA|ERROR_INVALID_BINARY|No kernel named .{0,300} was found"
-    r"|(?:rocBLAS|rocblaslt|hipBLASLt) error: .{0,200}Tensile|(?:GLIBC|GLIBCXX|CXXABI)_[\d.]+' not found"
+    r"|rocBLAS error: (?:Cannot read|Could not load) .{0,200}Tensile|(?:GLIBC|GLIBCXX|CXXABI)_[\d.]+' not found"
+    r"|ISA level is lower|trap invalid opcode"
 )
-# What the kernel's drivers say, for a log from the journal. Their words for a fault vary; their prefixes do not.
+# For a log from the journal: the prefix of one of the kernel's GPU drivers, and then any word for a fault.
 _KERNEL_FAULT = (
-    r"NVRM: (?:Xid|.{0,80}fallen off the bus)|(?:amdgpu|radeon|i915|\bxe|nouveau)\b.{0,120}"
-    r"(?:ring \S+ timeout|GPU reset|GPU HANG|GPU lockup|page fault|VM_L2_PROTECTION_FAULT|device wedged|Engine reset"
-    r"|[Tt]imedout job|MES failed to respond|failed to remove hardware queue)"
+    r"NVRM: Xid|(?:NVRM:|\[drm:amdgpu_|\b(?:amdgpu|radeon|i915|xe|nouveau)(?::| [\da-f]{4}:)).{0,160}"
+    r"(?i:(?<![a-z])(?:fault|timed? ?out|reset|resetting|hang|lockup|wedged)(?![a-z=])|fallen off|failed to respond"
+    r"|failed to remove|not enough memory for command)"
 )
 _SLOTS_CLEARED = r"Context size has been exceeded|Invalid input batch|Compute error"
 """The server empties its slots before it reports one of these, and has logged it in other words already."""
@@ -92,8 +94,8 @@ _TROUBLE = (
     (Sign.HARMLESS, rf"\bdecode\(\) failed: (?:{_SLOTS_CLEARED})"),
     (Sign.WRONG_BUILD, _WRONG_BUILD),
     (Sign.DEVICE_LOST, r"DeviceLost|DEVICE_LOST|device lost|backend is in error state"),
-    (Sign.DEVICE_LOST, _KERNEL_FAULT),
     (Sign.DRIVER_SHORTAGE, r"radv\S*: (?:Not enough memory|Failed to allocate a buffer)"),
+    (Sign.DEVICE_LOST, _KERNEL_FAULT),
     (Sign.NO_GPU_CONTEXT, r"MemGetInfo failed \(out of memory"),
     (Sign.NO_WEIGHTS, rf"error loading model: .{{0,200}}{_NO_ROOM}|unable to allocate \S+ buffer"),
     (Sign.NO_WEIGHTS, r"failed to allocate memory for the model|failed to allocate buffer for MoE cache"),
@@ -157,7 +159,7 @@ _TROUBLE_WORDS = (
     *("unknown", "requires", "exiting due", "current device", "bad_alloc", "Killed", ".cpp:", ".cu:", ".c:"),
     *(".h:", ".hpp:", ".cuh:", ".m:", "double free", "corrupt", "out of memory", "OutOf", "retrying", "NULL"),
     *("NVRM", "amdgpu", "radeon", "i915", "xe 0", "nouveau", "radv", "Hang", "No kernel", "No devices", "no GGUF"),
-    *("nsupported", "Invalid", "Unable"),
+    *("nsupported", "Invalid", "Unable", "ISA level", "ARCH_"),
 )
 
 _COURSE = (

@@ -33,6 +33,7 @@ _FAULTS = frozenset({Sign.DEVICE_LOST, Sign.FAULT, Sign.BATCH_FAILED, Sign.DRIVE
 _REFUSALS = frozenset({Sign.MISCONFIGURED, Sign.LOAD_FAILED, Sign.NOT_RUNNABLE})
 _ONLY_WHILE_LOADING = _REFUSALS | {Sign.COMPLAINT, Sign.DOWNLOAD_FAILED}
 
+_ABORT_MESSAGE = re.compile(r"\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: |terminate called")
 # Whisper names the upload, and an exception may go on to quote a prompt or an answer unless a driver threw it.
 _QUOTATION = re.compile(
     r"((?:what\(\):|\(\) failed:|\(\): processing) ++(?!vk::|std::|\w+ backend failed|Native API|UR )[^:'\"]*)[:'\"].*"
@@ -99,14 +100,15 @@ class CrashReader:
 
     def verdict(self, ending: str | None) -> Crash | None:
         """`ending` is a code, a signal's name, or None if it is unknown or yet to come. None if nothing was fatal."""
-        doomed = self.broken or self.is_aborting
+        doomed = self.broken or self._is_aborting
         if ending in _STOP_SIGNALS and not doomed:
             return Crash(Cause.KILLED, ending, self._last_words())
         if ending == "0" and self._has_had_clients and not doomed:
             return None
         findings = self._findings_that_explain(ending)
         mismatches = [finding for finding in findings if finding.sign is Sign.WRONG_BUILD]
-        if mismatches or ending == "SIGILL":
+        has_other_reason = ending == "SIGKILL" or any(finding.sign in _MEMORY for finding in findings)
+        if (mismatches and not has_other_reason) or ending == "SIGILL":
             evidence = choose_evidence(mismatches) or (*self._last_words(), "Illegal instruction")
             return Crash(Cause.CONFIG_ERROR, ending, evidence, detail=Detail.WRONG_BUILD)
         if cause := self._cause(findings):
@@ -175,7 +177,7 @@ class CrashReader:
                 self._load_shortage, self._failed_download, self._is_loading_draft = None, None, False
                 self._carry_on()
             case Sign.SUCCEEDED if not self._has_corrupt_slots:
-                if self.is_aborting:
+                if self._is_aborting:
                     self._overtaken = self._findings.copy()
                 self._start_afresh()
             case Sign.RETRYING:
@@ -192,7 +194,7 @@ class CrashReader:
 
     def _carry_on(self) -> None:
         # An abort is written at once, so it can overtake cheerful lines that were still queued.
-        if not self._findings or not (self.broken or self.is_aborting):
+        if not self._findings or not (self.broken or self._is_aborting):
             self._findings.clear()
             self._projector_line = None
 
@@ -202,7 +204,12 @@ class CrashReader:
         self._projector_line = None
 
     @property
-    def is_aborting(self) -> bool:
+    def has_announced_its_abort(self) -> bool:
+        """Stricter than `_is_aborting`, since a living server is killed for it."""
+        return any(finding.certain and _ABORT_MESSAGE.match(finding.text) for finding in self._findings)
+
+    @property
+    def _is_aborting(self) -> bool:
         # An uncaught exception has the sign of what was thrown.
         certain = (finding for finding in self._findings if finding.certain)
         return any(finding.sign in _ABORTS or "terminate called" in finding.text for finding in certain)

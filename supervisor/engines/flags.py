@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+ON = ("on", "1", "true", "enabled")
 OFF = ("off", "0", "false", "disabled")
 
 
@@ -75,7 +76,7 @@ class Flags:
 
     def has(self, flag: Flag) -> bool:
         value = self.value(flag)
-        return value is not None and (flag.takes_value or value not in OFF)
+        return value is not None and (flag.takes_value or value in ON)
 
     def without(self, *flags: Flag) -> Self:
         dropped = {at + offset for flag in flags for at in self.positions(flag) for offset in (0, flag.takes_value)}

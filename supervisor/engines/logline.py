@@ -12,9 +12,10 @@ _STAMP = re.compile(r"\.*\d+\.\d\d\.\d{3}\.\d{3} ([IWED])(?: |$)")
 _ECHO = re.compile(
     r"(?:srv|slot|res|que) [^:]{1,16}: (?:id +\d+ \| task -?\d+ \| )?"
     r"(?:(?:done )?request:|response:|got exception|task id = \d+, error: (?!Compute error\.$)|converted request"
-    r"|prompt token|n_decoded = \d+, n_remaining|sending |data stream|http: |old: |new: )"
+    r"|prompt token|n_decoded = \d+, n_remaining|sending |data stream|http: |old: |new: "
+    r"|downloading image|unsupported Responses|conv_id=|DELETE /v1/stream)"
     r"|parse: error parsing grammar|Pars(?:ing|ed) |Grammar|common_chat_|llama_model_loader: - kv"
-    r"|got exception|Received request|\{"
+    r"|got exception|Received request|WARNING: JSON schema|\{"
 )
 # Echoes that are seen to end on the line where they begin.
 _WHOLE_ECHO = re.compile(r"llama_model_loader: |\{.*\}$|[^{]*exception: \{.*\}$|srv .*request: [A-Z]+ \S+ \S* ?\d{3}$")

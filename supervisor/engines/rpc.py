@@ -9,6 +9,7 @@ from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, Plan
 from supervisor.engines.flags import Flags, flag
+from supervisor.engines.launcher import find_program
 from supervisor.engines.log import PlainLog
 from supervisor.host.rpc import is_listening
 from supervisor.host.shelf import Shelf
@@ -19,11 +20,13 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "50052"
 
 
 class RpcEngine(Engine):
-    program = "rpc-server"
+    program: str = "rpc-server"
 
     def __init__(self, spec: UnitSpec) -> None:
         if PORT in " ".join((*spec.command, spec.url or "")):
             raise ValueError(f"an RPC worker needs a fixed port, which its llama-server names in --rpc, and not {PORT}")
+        if not spec.url and find_program(spec.command, self.program) is None:
+            raise ValueError('it does not run ggml-rpc-server itself, so give its address as url = "http://host:port"')
         super().__init__(spec)
         flags = Flags(spec.command[len(self.launcher) :] if self.launcher else ())
         own = f"{flags.value(HOST) or DEFAULT_HOST}:{flags.value(WORKER_PORT) or DEFAULT_PORT}"

@@ -77,6 +77,8 @@ class Call:
     """The server is asked for a stream, although the client wants the reply whole."""
     wanted_fields: list[str] | None = None
     """Its `response_fields`, which would have taken the end mark out of that stream."""
+    uses_tools: bool = False
+    """It goes to a route by which the server runs commands or reaches other hosts."""
     _longest_input: int = 0
 
     def __post_init__(self) -> None:

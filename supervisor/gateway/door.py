@@ -80,16 +80,17 @@ class Door:
             response.headers.add("Vary", "Origin")
 
 
-def guard_tools(call: Call, server: ServerSpec) -> None:
+def guard_tools(call: Call, server: ServerSpec, *, may_be_open: bool) -> None:
     """The server makes these checks itself on TCP, but takes every caller on its Unix socket for a local one.
 
     A config whose tools we can see is refused at the start. This covers those that a script hides.
     """
     if server.has_keys or isinstance(call.request.get_extra_info("sockname"), str):
         return
-    if not call.is_local:
+    if call.is_local:
+        _refuse_foreign_host(call.request, server)
+    elif not may_be_open:
         raise ApiError(403, "forbidden", "the server's tools are closed to other machines until the daemon has a key")
-    _refuse_foreign_host(call.request, server)
 
 
 def _presented_keys(request: web.Request) -> tuple[list[bytes], bool]:

@@ -22,7 +22,7 @@ _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 def for_server(call: Call, server: ServerSpec, run: Run) -> CIMultiDict[str]:
     unit, dropped = run.unit.spec, _OF_ONE_HOP
-    server_checks_key = run.engine.checks_remote_clients and not (server.has_keys or call.is_local)
+    server_checks_key = not server.has_keys and run.upstream.has_key and (run.engine.has_hidden_key or call.uses_tools)
     if unit.kind == "remote":
         dropped |= _CREDENTIALS | _OF_THIS_SITE
     if unit.kind == "llama":

@@ -126,9 +126,11 @@ class Gateway:
         if access is Access.FORBIDDEN:
             raise ApiError(403, "forbidden", f"{path} would change {unit.name} behind the supervisor's back")
         body = await read_body(request, supervisor.config.server.max_body)
-        call = Call(request, f"{raw_path}?{query}" if query else raw_path, body)
-        if path.startswith(engine.tool_paths):
-            guard_tools(call, supervisor.config.server)
+        call = Call(
+            request, f"{raw_path}?{query}" if query else raw_path, body, uses_tools=path.startswith(engine.tool_paths)
+        )
+        if call.uses_tools:
+            guard_tools(call, supervisor.config.server, may_be_open=engine.allows_open_tools)
         if unit.spec.kind == "llama" and (handler := self._resumable.handler(request.method, path)):
             return await handler(unit, call)
         if request.method == "POST" and path in ROUTES:

@@ -231,9 +231,9 @@ class Run:
         """An aborting ggml program waits for a debugger. Ours ends at once, but a container has its own."""
         while self.engine.program:
             await self._logged.wait()
-            if log.crashes.is_aborting:
+            if log.crashes.has_announced_its_abort:
                 await anyio.sleep(ABORT_ENDS_WITHIN)
-                if log.crashes.is_aborting:
+                if log.crashes.has_announced_its_abort:
                     self._hung_in_abort = True
                     child.kill()
 

@@ -55,13 +55,15 @@ class Workers:
                 tasks.start_soon(watch_one, address)
 
     async def blame(self, crash: Crash) -> Crash:
-        """Once the server is dead: the crash as a worker's fault, if it is one."""
+        """Once the server is dead: the crash, with the name of the worker that caused it, if one did."""
         lost_connection = any("Remote RPC server" in line for line in crash.evidence)
         if not self.addresses or not (lost_connection or crash.cause is Cause.STALLED):
             return crash
         absent = await self.absent()
-        if absent is None and lost_connection:  # it is back already
-            absent = _unreachable({" or ".join(self.addresses): "went away"})
+        if lost_connection:
+            # The load itself may be what kills the worker, so this counts towards the limit on failed starts.
+            gone = absent or _unreachable({" or ".join(self.addresses): "went away"})
+            return replace(crash, evidence=gone.evidence + crash.evidence)
         return replace(absent, exit=crash.exit, evidence=absent.evidence + crash.evidence) if absent else crash
 
 

@@ -80,3 +80,20 @@ def test_a_fourth_silent_death_after_the_weights_is_taken_for_the_kv_cache():
         die(rig, unit, ending="SIGSEGV")
         rig.step(10)
     assert judged(rig) == ["unknown"] * 3 + ["oom_kv"]
+
+
+def test_a_full_card_that_it_never_used_is_not_blamed():
+    rig = Rig(24_000, 24_000)
+    rig.holdings[OUTSIDER] = {1: 23_990}
+    rig.ask(unit := rig.add("m"))
+    rig.come_up(unit)
+    die(rig, unit)
+    assert judged(rig) == ["unknown"]
+
+
+def test_nor_is_a_full_card_blamed_when_another_kind_of_program_merely_exits():
+    rig = Rig(24_000)
+    rig.holdings[OUTSIDER] = {0: 23_990}
+    rig.ask(unit := rig.add("m", kind="generic"))
+    die(rig, unit, ending="3")
+    assert judged(rig) == ["unknown"]

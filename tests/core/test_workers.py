@@ -3,6 +3,7 @@
 from supervisor.core.crash import Cause
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import Traits
+from supervisor.core.world import Wish
 from tests.core.rig import Rig
 
 SPLIT = Traits(adjustable=True, context=16384, workers=("localhost:50052",))
@@ -49,3 +50,14 @@ def test_a_local_worker_wakes_for_its_unit_is_not_evicted_for_it_and_outlasts_it
     assert (unit.state, worker.state) == (State.STOPPING, State.READY)
     rig.settle()
     assert worker.state is State.ASLEEP
+
+
+def test_a_worker_that_is_put_to_sleep_goes_after_its_unit():
+    rig = Rig(1000)
+    worker, unit = rig.add("w", known=True, traits=WORKER), rig.add("m", traits=SPLIT)
+    rig.use(unit)
+    rig.fleet.wish(worker, Wish.SLEEP)
+    rig.step()
+    assert (unit.state, worker.state) == (State.STOPPING, State.DRAINING)
+    rig.settle()
+    assert (unit.state, worker.state, unit.crashes) == (State.ASLEEP, State.ASLEEP, 0)

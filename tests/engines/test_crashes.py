@@ -190,6 +190,8 @@ def test_a_projector_starved_at_the_start_is_blamed_for_its_first_image_only():
         ["srv    send_error: task id = 7, error: unknown role secret CUDA error: out of memory"],
         ['srv    operator(): got exception: {"error":{"message":"secret ErrorDeviceLost"}}'],
         ["srv  log_server_r: done request: GET /secret/ErrorDeviceLost 127.0.0.1 404"],
+        ["WARNING: JSON schema conversion was incomplete: pattern ^(?=secret DeviceLost)$", "terminate called"],
+        ["srv  handle_media: downloading image from 'http://host/secret/ErrorDeviceLost'"],
         ["parse: error parsing grammar: expecting name at", COMPUTE_ERROR.removeprefix("srv"), "secret DEVICE_LOST"],
     ],
 )
@@ -197,6 +199,7 @@ def test_a_clients_words_neither_classify_nor_become_evidence(echo):
     reader = read(LISTENING, TASK, *echo)
     crash = reader.verdict("SIGSEGV")
     assert not reader.broken
+    assert not reader.has_announced_its_abort
     assert (crash.cause, crash.evidence) == (Cause.UNKNOWN, ())
 
 

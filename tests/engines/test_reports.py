@@ -20,6 +20,8 @@ RADV = "radv/amdgpu: Not enough memory for command submission."
         "CUDA error: no kernel image is available for execution on the device",
         "CUDA error: the provided PTX was compiled with an unsupported toolchain.",
         "ROCm error: invalid device function",
+        "ROCm error: shared object initialization failed",
+        "CUDA error: CUBLAS_STATUS_ARCH_MISMATCH",
         "rocBLAS error: Cannot read /usr/lib/TensileLibrary.dat: No such file or directory for GPU arch : gfx1012",
         'hip_code_object.cpp:92: guarantee(false && "hipErrorNoBinaryForGpu: Unable to find code object")',
         "mmq.cuh:2600: ERROR: CUDA kernel mul_mat_q has no device code compatible with CUDA arch 520.",
@@ -46,6 +48,8 @@ def test_so_is_an_illegal_instruction(last, ending):
         ("NVRM: Xid (PCI:0000:41:00): 31, pid=812, name=llama-server, MMU Fault", "restart unchanged"),
         ("amdgpu 0000:03:00.0: amdgpu: [gfxhub] page fault (src_id:0 ring:24 vmid:8)", "restart unchanged"),
         ("amdgpu 0000:03:00.0: amdgpu: GPU reset begin!", "restart unchanged"),
+        ("amdgpu 0000:03:00.0: amdgpu: GPU fault detected: 146", "restart unchanged"),
+        ("amdgpu: qcm fence wait loop timeout expired", "restart unchanged"),
         ("i915 0000:00:02.0: [drm] GPU HANG: ecode 12:1:85dffffb", "restart unchanged"),
         ("Memory critical error by agent node-1 on address 0x7f00. Reason: Memory in use.", "restart unchanged"),
         ("[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring gfx_0.0.0 timeout, signaled seq=5", "halve -ub"),
@@ -58,6 +62,19 @@ def test_a_gpu_fault_is_never_nothing_fatal(fault, remedy, prefix):
         crash = explain([LISTENING, TASK, prefix + fault], ending).crash
         assert (crash.cause, describe_remedy(crash)) == ("crash_other", remedy)
         assert [line.endswith(fault) for line in crash.evidence] == [True]
+
+
+def test_a_library_that_falls_back_or_runs_out_of_memory_is_no_wrong_build():
+    survived = "rocblaslt error: Cannot read TensileLibrary_lazy_gfx1151.dat"
+    assert explain([LISTENING, TASK, survived, "ROCm error: out of memory"], "SIGABRT").crash.cause == "oom_runtime"
+    assert explain([LISTENING, TASK, survived], "SIGKILL").crash.cause == "killed"
+
+
+def test_an_embedding_model_was_never_meant_to_speculate():
+    assert (
+        explain([LOADING, "srv load_model: speculative decoding not supported by this context", LISTENING], None).events
+        == []
+    )
 
 
 def test_a_drivers_ordinary_lines_are_no_fault():

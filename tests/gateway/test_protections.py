@@ -23,12 +23,12 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def from_the_network(daemon, path, body=None, headers=None):
+def from_the_network(daemon, path, body):
     """The status and body of a request to this machine's own network address."""
     own = [each.address for card in psutil.net_if_addrs().values() for each in card if each.family == socket.AF_INET]
     if not (address := next((each for each in own if not each.startswith("127.")), None)):
         pytest.skip("this machine has only loopback")
-    request = Request(f"http://{address}:{daemon.port}{path}", body and json.dumps(body).encode(), headers or {})
+    request = Request(f"http://{address}:{daemon.port}{path}", json.dumps(body).encode())
     try:
         with urlopen(request) as reply:
             return reply.status, reply.read()
@@ -46,6 +46,7 @@ def from_the_network(daemon, path, body=None, headers=None):
         "llama-server --host 0.0.0.0 --no-webui-mcp-proxy --ui-mcp-proxy",
         "LLAMA_ARG_TOOLS=all LLAMA_ARG_HOST=0.0.0.0 llama-server",
         "llama-server --host 0.0.0.0 --agent --api-key ,",
+        "LLAMA_ARG_ALLOW_UNAUTHENTICATED_TOOLS=no llama-server --host 0.0.0.0 --agent",
     ],
 )
 def test_tools_with_no_key_are_not_offered_to_the_network(command):
@@ -72,6 +73,7 @@ def test_what_the_bare_server_allows_is_allowed(flags):
     [
         ({"command": "llama-server --agent --api-key only-for-the-socket"}, OPEN),
         ({"command": "llama-server --agent", "listen": "0.0.0.0:9"}, {"allow_open": True}),
+        ({"kind": "generic", "command": "llama-server --agent --port ${PORT}"}, OPEN),
         ({"command": "sh -c 'llama-server --tools all --port ${PORT}'"}, OPEN),
     ],
 )
@@ -115,10 +117,15 @@ def test_a_key_file_as_people_write_it(new_daemon, tmp_path, given):
 
 
 @needs_llama_1_0
-def test_a_key_that_the_command_does_not_show_still_keeps_the_network_out(serve, tmp_path):
+def test_a_key_that_the_command_does_not_show_is_still_asked_of_clients(serve, tmp_path):
     (tmp_path / "llama.cpp").mkdir()
     (tmp_path / "llama.cpp/config.ini").write_text("api-key = hidden\napi-prefix = /llama\n")
-    daemon = serve({"m": llama()}, env={"XDG_CONFIG_HOME": str(tmp_path)}, server=OPEN)
+    daemon = serve({"m": llama()}, env={"XDG_CONFIG_HOME": str(tmp_path)})
+    statuses = [daemon.post(CHAT, chat_body("m"), headers).status for headers in ({}, bearer("no"), bearer("hidden"))]
+    assert statuses == [401, 401, 200]
+
+
+def test_a_units_own_key_still_guards_its_tools(serve):
+    daemon = serve({"m": llama("--api-key own --tools read_file")})
     assert daemon.chat("m").status == 200
-    statuses = [from_the_network(daemon, CHAT, chat_body("m"), headers)[0] for headers in ({}, bearer("hidden"))]
-    assert statuses == [401, 200]
+    assert [daemon.get("/upstream/m/tools", headers).status for headers in ({}, bearer("own"))] == [401, 200]

@@ -30,7 +30,7 @@ def test_kv_oom_lowers_the_context_and_the_first_request_is_answered(serve, simg
     daemon = serve({"m": llama("-c 16384 -ngl 99", tools.smol_model())}, simgpu(400))
     reply = answered(daemon.chat("m", "What is the capital of France?", max_tokens=12))
     assert "Paris" in reply.json["choices"][0]["message"]["content"]
-    assert causes(daemon) == ["oom_kv"]
+    assert causes(daemon) == ["oom_kv"] + ["oom_compute"] * (not tools.is_llama_1_0())
     assert re.search("cudaMalloc failed|its dry run found", " ".join(daemon.events("crash")[0]["evidence"]))
     profile = daemon.unit("m")["profile"]
     assert profile["reduced"]

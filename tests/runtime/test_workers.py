@@ -28,7 +28,9 @@ def cluster(serve, simgpu):
         ports = {"a": free_port(), "b": free_port()}
         addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
         rpc = f"--rpc {','.join(addresses.values())}"
-        server = llama(f"{flags} -ngl 99 {rpc}", tools.tiny_model()) if WORKER.exists() else standin("llama", rpc)
+        server = (
+            llama(f"{flags} -ngl 99 {rpc}", tools.tiny_model()) if WORKER.exists() else standin("llama", rpc, "-b 1")
+        )
         units = {"m": {"command": server, "gpus": [0]} | keys, "a": worker(ports["a"], 1), "b": worker(ports["b"], 2)}
         return serve(units | (more_units or {}), simgpu(*sizes)), addresses
 
@@ -108,6 +110,15 @@ def test_a_full_worker_costs_no_local_unit_its_place(cluster):
     named = {(crash["cause"], addresses["a"] in " ".join(crash["evidence"])) for crash in daemon.events("crash")}
     assert named == {("oom_kv", True)}
     assert daemon.unit("near")["pid"] == pid
+
+
+@needs_rpc
+def test_a_load_that_kills_its_worker_is_not_tried_for_ever(serve, simgpu):
+    greedy = worker(port := free_port(), 0) | {"env": {"SIMGPU_POOL_KIB_PER_TOKEN": "999999"}}
+    daemon = serve({"m": {"command": llama(f"-ngl 99 --rpc 127.0.0.1:{port}"), "gpus": []}, "w": greedy}, simgpu(400))
+    error = daemon.chat("m").error
+    assert (error["code"], f"RPC worker 127.0.0.1:{port}" in error["message"]) == ("crash_other", True)
+    assert (daemon.unit("m")["state"], daemon.unit("m")["restarts"]) == ("failed", 2)
 
 
 @needs_rpc

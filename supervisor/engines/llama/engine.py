@@ -41,6 +41,7 @@ SLOWEST_PREFILL = 4.0
 class LlamaEngine(Engine):
     program = "llama-server"
     default_stall = 120.0
+    tool_paths = ("/tools", "/cors-proxy")
     woken_by: tuple[str, ...] = ("/slots", "/metrics")
 
     def __init__(self, spec: UnitSpec) -> None:
@@ -56,9 +57,9 @@ class LlamaEngine(Engine):
             self.keep_off_the_cards()
         self._hides_slots = self.flags.has(f.NO_SLOTS) or self.flags.value(f.SLOTS) in OFF
         self._has_own_slot_files = self.flags.has(f.SLOT_SAVE_PATH)
-        self.tool_paths = () if self.flags.has(f.ALLOW_OPEN_TOOLS) else ("/tools", "/cors-proxy")
+        self.allows_open_tools = self.flags.has(f.ALLOW_OPEN_TOOLS)
         shows_key = self.flags.in_args(f.API_KEY) or self.flags.in_env(f.API_KEY) or self.flags.in_args(f.API_KEY_FILE)
-        self.checks_remote_clients = not shows_key and (self.flags.has(f.API_KEY) or self.flags.has(f.API_KEY_FILE))
+        self.has_hidden_key = not shows_key and (self.flags.has(f.API_KEY) or self.flags.has(f.API_KEY_FILE))
         if not (self.flags.has(f.GRAMMAR) or self.flags.has(f.NO_PREFILL)):
             self.continues = Continues.PLAIN_TEXT
         self.uses_mtp = any("mtp" in kinds for kinds in self.flags.values(f.SPECULATION))
@@ -89,6 +90,7 @@ class LlamaEngine(Engine):
         return notes
 
     def offers_unguarded_tools(self) -> bool:
+        """Whether the command turns on tools, such as a shell, that must not face the network without a key."""
         # A shell takes its whole script as one word.
         words = self.flags.args if self.launcher else [part for word in self.flags.args for part in word.split()]
         flags = replace(self.flags, args=words)

@@ -107,7 +107,7 @@ class LlamaFlags(Flags):
 
     @property
     def has_tools(self) -> bool:
-        return any(self.has(each) and self.value(each) for each in TOOLS)
+        return any(self.value(each) not in (None, "", *OFF) for each in TOOLS)
 
     @property
     def port(self) -> str | None:

@@ -166,6 +166,11 @@ class Load:
         if not self._rehearsing:
             self._speculation_failure = self._speculation_failure or found[0]
 
+    def _on_speculation_unsupported(self, found: re.Match[str]) -> None:
+        """The server says this of every embedding model too, with no draft asked for."""
+        if self._drafting:
+            self._on_no_speculation(found)
+
     def _on_worker_missing(self, found: re.Match[str]) -> None:
         problem = Crash(Cause.UNREACHABLE, evidence=(f"the RPC worker {found[1]} is not there",))
         self._observed.missing_worker = self._observed.missing_worker or problem
@@ -201,7 +206,7 @@ _PROJECTION = r"\| +- (\S+) .*\| *\d+ = *(\d+) \+ \( *\d+ = *(\d+) \+ *(\d+) \+ 
 """A card's row in a memory breakdown: its name, and the MiB that are free and that weights, KV and compute take."""
 _NO_SPECULATION = (
     r"failed to initialize the context: failed to allocate.{0,80}|failed to create (?:MTP|draft) context"
-    r"|failed to initialize speculative decoding context.{0,120}|speculative decoding not supported by this context"
+    r"|failed to initialize speculative decoding context.{0,120}"
 )
 _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
     ("buffer size =", rf"{_BUFFER_OF}(?:(?:\w+ ){{0,2}}(\w+) )?buffer size = *{_MIB}", Load._on_buffer),
@@ -227,6 +232,7 @@ _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
     ("Flash Attention", r"Flash Attention (?!over ).*set to disabled", Load._on_flash_attention_off),
     ("has vision encoder", r"", Load._on_projector),
     ("context", _NO_SPECULATION, Load._on_no_speculation),
+    ("speculative decoding not supported", r"speculative.*", Load._on_speculation_unsupported),
     ("Failed to connect", r"^Failed to connect to (\S+:\d+)$", Load._on_worker_missing),
     ("RPC handshake", r"^RPC handshake failed for (\S+)", Load._on_worker_refused),
 )
