@@ -14,6 +14,7 @@ from supervisor.core.lifecycle import HEALTHY_AFTER, RUNNING, SERVING, Move, Sta
 from supervisor.core.profile import FULL, Observed
 from supervisor.core.scheduler import SHUTTING_DOWN, Rest, decide
 from supervisor.core.spec import UnitSpec
+from supervisor.core.workers import local_workers, units_on_worker
 from supervisor.core.world import Claim, Comeback, Lease, Pressure, Refusal, Unit, Wish, World
 
 Effect = do.Grant | do.Refuse | do.Launch | do.Halt | Event
@@ -46,7 +47,7 @@ class Fleet:
             return Refusal("queue_full", f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)")
         claim.queued_at, claim.alone = claim.since, unit.traits.leaks_options
         unit.waiting.append(claim)
-        for worker in room.local_workers(self.world, unit):
+        for worker in local_workers(self.world, unit):
             if worker.state is State.ASLEEP:
                 worker.comeback = Comeback.NOW
         return None
@@ -91,7 +92,7 @@ class Fleet:
         unit.wish = max(wish, unit.wish or wish, key=lambda candidate: candidate.value)
         unit.forced |= force
         unit.comeback, unit.held_until, unit.swapped_in = None, -math.inf, False
-        for user in room.units_on_worker(self.world, unit):
+        for user in units_on_worker(self.world, unit):
             self.wish(user, Wish.SLEEP, force=force)
 
     def recycle(self, unit: Unit) -> None:
@@ -118,7 +119,7 @@ class Fleet:
         for other in self.world.units.values():
             if other in mates or not cards.isdisjoint(room.cards_of(self.world, other)):
                 other.held_until, other.swapped_in = -math.inf, False
-        rivals = {*room.tenants(self.world, cards, but=unit), *mates} - set(room.local_workers(self.world, unit))
+        rivals = {*room.tenants(self.world, cards, but=unit), *mates} - set(local_workers(self.world, unit))
         leaving = [other for other in rivals if not other.spec.pinned]
         for other in leaving:
             self.wish(other, Wish.SLEEP, force=force)
@@ -133,7 +134,7 @@ class Fleet:
             new.since, new.profile, new.pressure = now, new.learned.profile, new.learned.pressure
             new.comeback = Comeback.NOW if new.spec.preload and new.state is not State.STOPPED else None
             return
-        for user in room.units_on_worker(self.world, old):
+        for user in units_on_worker(self.world, old):
             self.recycle(user)
         old.successor = new
         old.forced |= force

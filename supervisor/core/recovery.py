@@ -10,6 +10,7 @@ from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
 from supervisor.core.fallback import Action, Needs, Remedy, Scene, choose_remedy
 from supervisor.core.lifecycle import State
+from supervisor.core.workers import local_workers
 from supervisor.core.world import Claim, Pressure, Unit, World
 
 REPLY_ROOM = 64
@@ -50,7 +51,7 @@ def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
     if unit.running and unit.observed.prompt_tokens:
         needs.append(Needs(context=unit.observed.prompt_tokens + REPLY_ROOM))
     neighbours = room.tenants(world, room.allowed_cards(world, unit), but=unit)
-    neighbours = [other for other in neighbours if other not in room.local_workers(world, unit)]
+    neighbours = [other for other in neighbours if other not in local_workers(world, unit)]
     evictable = [] if unit.wants_empty_card else [other.name for other in neighbours if not room.protection(other, now)]
     observed, learned = unit.observed, unit.learned
     return Scene(

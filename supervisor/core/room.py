@@ -7,6 +7,7 @@ from itertools import chain, combinations, islice
 
 from supervisor.core.lifecycle import ALIVE, SERVING, State
 from supervisor.core.profile import FULL, Profile
+from supervisor.core.workers import local_workers
 from supervisor.core.world import Lease, PerCard, Unit, World
 
 MOST_VICTIM_SETS = 2000
@@ -123,19 +124,6 @@ def largest_holders(world: World, unit: Unit) -> list[tuple[str, int]]:
         held.update({other.name: other.held.get(card, 0) for other in tenants(world, (card,), but=unit)})
         held.update({str(lease): lease.held.get(card, 0) for lease in granted_leases(world, (card,))})
     return (+held).most_common(MOST_HOLDERS_NAMED)
-
-
-def local_workers(world: World, unit: Unit | None) -> list[Unit]:
-    """The units that are this one's RPC workers."""
-    addresses = {address.replace("localhost", "127.0.0.1") for address in (unit.traits.workers if unit else ())}
-    addresses |= {address.replace("127.0.0.1", "0.0.0.0") for address in addresses}
-    return [other for other in world.units.values() if other.traits.worker_address in addresses] if addresses else []
-
-
-def units_on_worker(world: World, worker: Unit) -> list[Unit]:
-    """The units whose process has part of its model on this RPC worker."""
-    candidates = world.units.values() if worker.traits.worker_address else ()
-    return [unit for unit in candidates if unit.state in ALIVE and worker in local_workers(world, unit)]
 
 
 def available(world: World, card: int, staying: Collection[Unit], leaving: Collection[Unit] | None = None) -> int:

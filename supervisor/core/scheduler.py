@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from supervisor.core import room
-from supervisor.core.crash import Cause
 from supervisor.core.decisions import (
     Decision,
     Drain,
@@ -26,6 +25,7 @@ from supervisor.core.decisions import (
 from supervisor.core.events import MAKING_ROOM
 from supervisor.core.lifecycle import ALIVE, DOWN, RUNNING, SERVING, State
 from supervisor.core.quantities import format_duration, format_size
+from supervisor.core.workers import awaits_worker, units_on_worker
 from supervisor.core.world import Claim, Comeback, Lease, Refusal, Unit, Wish, World
 
 READING_IS_FRESH = 0.25
@@ -115,16 +115,11 @@ class _Turn:
 
     def may_try_again(self, unit: Unit) -> bool:
         """Nothing is evicted for a unit whose RPC worker is known to be away, unless an operator asks."""
-        lacks_worker = unit.traits.workers and unit.last_crash and unit.last_crash.cause is Cause.UNREACHABLE
-        is_coming = any(
-            each.comeback is Comeback.NOW or each.state is State.STARTING
-            for each in room.local_workers(self.world, unit)
-        )
-        is_worth_a_try = not lacks_worker or is_coming or unit.comeback or any(claim.urgent for claim in unit.waiting)
-        return self.passed(unit.retry_at) and bool(is_worth_a_try)
+        is_urgent = any(claim.urgent for claim in unit.waiting)
+        return self.passed(unit.retry_at) and (is_urgent or not awaits_worker(self.world, unit))
 
     def retire(self, unit: Unit) -> Iterator[Decision]:
-        is_working = unit.working or bool(room.units_on_worker(self.world, unit))
+        is_working = unit.working or bool(units_on_worker(self.world, unit))
         unused = not (is_working or unit.waiting)
         if unit.wish and unit.state in DOWN:
             yield Settle(unit)
@@ -143,14 +138,8 @@ class _Turn:
 
     def share_cards(self, units: list[Unit]) -> Iterator[Decision]:
         """RPC workers and restarts of held or pinned units; demands in order of arrival; what nobody is waiting for."""
-        starting = (
-            unit for unit in units if unit.comeback is Comeback.NOW and unit.state in DOWN and not self.world.closing
-        )
-        protected = [
-            unit
-            for unit in starting
-            if unit.traits.worker_address or (unit.launches and room.protection(unit, self.now))
-        ]
+        due = (unit for unit in units if unit.comeback is Comeback.NOW and unit.state in DOWN)
+        protected = [unit for unit in due if self.goes_first(unit) and not self.world.closing]
         for unit in protected:
             yield from self.keep_place(unit)
         units = [unit for unit in units if unit not in protected]
@@ -166,6 +155,9 @@ class _Turn:
                 yield from self.bring_back(unit)
             elif unit.awaits_room and unit.state is State.READY and not (unit.working or unit.waiting):
                 yield from self.regrow(unit)
+
+    def goes_first(self, unit: Unit) -> bool:
+        return bool(unit.traits.worker_address or (unit.launches and room.protection(unit, self.now)))
 
     def keep_place(self, unit: Unit) -> Iterator[Decision]:
         if unit.waiting:

@@ -33,7 +33,7 @@ _FAULTS = frozenset({Sign.DEVICE_LOST, Sign.FAULT, Sign.BATCH_FAILED, Sign.DRIVE
 _REFUSALS = frozenset({Sign.MISCONFIGURED, Sign.LOAD_FAILED, Sign.NOT_RUNNABLE})
 _ONLY_WHILE_LOADING = _REFUSALS | {Sign.COMPLAINT, Sign.DOWNLOAD_FAILED}
 
-_ABORT_MESSAGE = re.compile(r"\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: |terminate called")
+_ABORT_MESSAGE = re.compile(r"\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: |terminate called|current device: -?\d+, in")
 # Whisper names the upload, and an exception may go on to quote a prompt or an answer unless a driver threw it.
 _QUOTATION = re.compile(
     r"((?:what\(\):|\(\) failed:|\(\): processing) ++(?!vk::|std::|\w+ backend failed|Native API|UR )[^:'\"]*)[:'\"].*"
@@ -134,8 +134,8 @@ class CrashReader:
         if sign is Sign.DOWNLOAD_FAILED:
             self._failed_download = self._failed_download or finding
             return
-        if sign in (Sign.MISCONFIGURED, Sign.LOAD_FAILED) and not self._has(Sign.LOAD_FAILED):
-            self._findings += [each for each in self._complaints if not self._has(Sign.COMPLAINT)]
+        if sign in (Sign.MISCONFIGURED, Sign.LOAD_FAILED) and not self._has(Sign.LOAD_FAILED, Sign.COMPLAINT):
+            self._findings += self._complaints
         self._complaints.clear()
         if sign is Sign.ALLOCATOR and not self._has_had_clients:
             self._load_shortage = finding
@@ -156,16 +156,14 @@ class CrashReader:
         if len(alike) < _FINDINGS_PER_SIGN and finding not in alike:
             self._findings.append(finding)
 
-    def _has(self, sign: Sign) -> bool:
-        return any(finding.sign is sign for finding in self._findings)
+    def _has(self, *signs: Sign) -> bool:
+        return any(finding.sign in signs for finding in self._findings)
 
     def _follow(self, course: Sign, text: str) -> None:
         match course:
             case Sign.LOADING:
                 # The cards are asked for their memory before the load begins.
-                full_cards = (
-                    [] if self._serving else [kept for kept in self._findings if kept.sign is Sign.NO_GPU_CONTEXT]
-                )
+                full_cards = [kept for kept in self._findings if kept.sign is Sign.NO_GPU_CONTEXT and not self._serving]
                 self._start_afresh()
                 self._findings += full_cards
                 self._serving = self._projector_proven = self._has_corrupt_slots = self._is_loading_draft = False
@@ -280,7 +278,7 @@ class CrashReader:
         # A refusal that came before the real trouble was survived.
         findings = list(dropwhile(lambda finding: finding.sign in _ONLY_WHILE_LOADING, findings))
         # A load that reached a stage had a card that it could use.
-        unrelated = {Sign.COMPLAINT, *([Sign.NO_GPU_CONTEXT] if any(map(self._has, _STAGES)) else [])}
+        unrelated = {Sign.COMPLAINT, *([Sign.NO_GPU_CONTEXT] if self._has(*_STAGES) else [])}
         findings = [finding for finding in findings if finding.sign not in unrelated]
         lines, evidence = [finding.text for finding in findings], choose_evidence(findings, first=_MEMORY)
         detail = detail_in(lines, is_oom=cause.is_oom) if cause.is_oom or cause is Cause.CRASH_OTHER else None

@@ -57,11 +57,10 @@ class Gateway:
 
     def find_unit(self, model: str | None) -> Unit:
         config, units = self._supervisor.config, self._supervisor.world.units
-        models = (
-            [] if model and not config.stands_in_for else [u for u in units.values() if not u.traits.worker_address]
-        )
-        if len(models) == 1:
-            return models[0]
+        if config.stands_in_for or not model:
+            models = [unit for unit in units.values() if not unit.traits.worker_address]
+            if len(models) == 1:
+                return models[0]
         if unit := self._supervisor.find(model or ""):
             return unit
         names = ", ".join(name for unit in units.values() for name in (unit.name, *unit.spec.aliases))

@@ -81,7 +81,13 @@ def test_nothing_to_serve_is_an_error(tmp_path, folder, cause):
 def test_a_split_model_and_an_embedder_serve(tmp_path, new_daemon):
     models, programs = tmp_path / "my models", tools.llama_server().parent
     (models / "big").mkdir(parents=True)
-    split = [programs / "llama-gguf-split", "--split-max-tensors", "8", tools.fast_model(), models / "big/Chat"]
+    split = [
+        tools.llama_prefix() / "bin/llama-gguf-split",
+        "--split-max-tensors",
+        "8",
+        tools.fast_model(),
+        models / "big/Chat",
+    ]
     subprocess.run(split, check=True, capture_output=True)
     assert len(list(models.glob("big/*"))) > 1
     (models / "embed.gguf").symlink_to(tools.fast_model())

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import tools
-from tests.support.daemon import chat_body, free_port, llama, standin, wait_for
+from tests.support.daemon import chat_body, free_port, llama, standin
 
 WORKER = tools.llama_server().with_name("ggml-rpc-server")
 needs_rpc = pytest.mark.skipif(not WORKER.exists(), reason="this build has no RPC backend")
@@ -60,8 +60,7 @@ def test_a_missing_worker_is_named_and_the_unit_returns_with_it(cluster):
         assert addresses["a"] not in told
 
     daemon.act("b", "start")
-    assert daemon.until("m", state="ready")["profile"]["name"] == "full"
-    assert daemon.chat("m").status == 200
+    assert daemon.chat("m").headers["X-Supervisor-Profile"] == "full"
 
 
 def test_a_worker_that_is_killed_under_an_idle_unit_is_named_at_once(cluster):
@@ -82,7 +81,8 @@ def test_a_frozen_worker_is_named(cluster):
     assert {crash["cause"] for crash in daemon.events("crash")} == {"unreachable"}
 
     os.kill(pid, signal.SIGCONT)
-    wait_for(lambda: daemon.chat("m").status == 200)
+    daemon.until("m", state="ready")
+    assert daemon.chat("m").status == 200
 
 
 @needs_rpc
