@@ -222,7 +222,7 @@ def serve_example(new_daemon, name, card, model, env=None):
 
 
 def test_the_hand_placed_example_starts_and_recovers(new_daemon, simgpu):
-    card = simgpu(340 if tools.is_llama_1_0() else 500)  # 1.0's compute buffer holds no logits
+    card = simgpu(360 if tools.is_llama_1_0() else 500)  # 1.0's compute buffer holds no logits
     daemon = serve_example(new_daemon, "1-moe-on-6gb.toml", card, tools.smol_model())
     answered(daemon.chat("moe"))
     assert set(causes(daemon)) == {"oom_compute"}
