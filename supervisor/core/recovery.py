@@ -50,8 +50,9 @@ def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
     needs = [claim.needs() for claim in (*unit.running, *unit.waiting)]
     if unit.running and unit.observed.prompt_tokens:
         needs.append(Needs(context=unit.observed.prompt_tokens + REPLY_ROOM))
-    neighbours = room.tenants(world, room.allowed_cards(world, unit), but=unit)
-    neighbours = [other for other in neighbours if other not in local_workers(world, unit)]
+    tenants = room.tenants(world, room.allowed_cards(world, unit), but=unit)
+    workers = local_workers(world, unit)
+    neighbours = [other for other in tenants if other not in workers]
     evictable = [] if unit.wants_empty_card else [other.name for other in neighbours if not room.protection(other, now)]
     observed, learned = unit.observed, unit.learned
     return Scene(

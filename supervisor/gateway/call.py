@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from supervisor.config.reader import is_loopback
 from supervisor.core.fallback import Needs
 from supervisor.gateway.dialects import Dialect, Embedding, Form, Mend
 from supervisor.gateway.errors import ApiError
@@ -99,12 +98,6 @@ class Call:
     @property
     def is_websocket(self) -> bool:
         return self.request.headers.get("Upgrade", "").lower() == "websocket"
-
-    @property
-    def is_local(self) -> bool:
-        """Whether it came in on the Unix socket or on a loopback address."""
-        address = self.request.get_extra_info("sockname")
-        return isinstance(address, str) or (address is not None and is_loopback(address[0].removeprefix("::ffff:")))
 
     @property
     def has_media(self) -> bool:

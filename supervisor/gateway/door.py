@@ -12,7 +12,6 @@ from aiohttp.typedefs import Handler
 
 from supervisor.config.reader import is_loopback, split_address
 from supervisor.core.spec import Config, ServerSpec
-from supervisor.gateway.call import Call
 from supervisor.gateway.errors import ApiError
 
 H = TypeVar("H")
@@ -80,15 +79,16 @@ class Door:
             response.headers.add("Vary", "Origin")
 
 
-def guard_tools(call: Call, server: ServerSpec, *, may_be_open: bool) -> None:
+def guard_tools(request: web.Request, server: ServerSpec, *, may_be_open: bool) -> None:
     """The server makes these checks itself on TCP, but takes every caller on its Unix socket for a local one.
 
     A config whose tools we can see is refused at the start. This covers those that a script hides.
     """
-    if server.has_keys or isinstance(call.request.get_extra_info("sockname"), str):
+    address = request.get_extra_info("sockname")
+    if server.has_keys or isinstance(address, str):
         return
-    if call.is_local:
-        _refuse_foreign_host(call.request, server)
+    if address is not None and is_loopback(address[0].removeprefix("::ffff:")):
+        _refuse_foreign_host(request, server)
     elif not may_be_open:
         raise ApiError(403, "forbidden", "the server's tools are closed to other machines until the daemon has a key")
 

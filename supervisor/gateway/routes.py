@@ -129,7 +129,7 @@ class Gateway:
             request, f"{raw_path}?{query}" if query else raw_path, body, uses_tools=path.startswith(engine.tool_paths)
         )
         if call.uses_tools:
-            guard_tools(call, supervisor.config.server, may_be_open=engine.allows_open_tools)
+            guard_tools(request, supervisor.config.server, may_be_open=engine.allows_open_tools)
         if unit.spec.kind == "llama" and (handler := self._resumable.handler(request.method, path)):
             return await handler(unit, call)
         if request.method == "POST" and path in ROUTES:
