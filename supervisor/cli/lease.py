@@ -15,7 +15,7 @@ import typer
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.exits import fail
-from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_card, visible_cards
+from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 
 app = typer.Typer()
 
@@ -29,15 +29,15 @@ _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 def lease(
     context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As in 8GiB. The whole card if not given.")] = None,
-    gpu: Annotated[int | None, typer.Option(min=0, help="The card, which the command is then confined to.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As in 8GiB. The whole GPU if not given.")] = None,
+    gpu: Annotated[int | None, typer.Option(min=0, help="The GPU, which the command is then confined to.")] = None,
     ttl: Annotated[str, typer.Option(metavar="TIME", help="How long it lasts if this process is killed.")] = "15s",
 ) -> None:
-    """Make room on a card, run a command, and give the room back."""
+    """Make room on a GPU, run a command, and give the room back."""
     if not shutil.which(command[0]):
         fail(f"the program {command[0]} was not found", CANNOT_RUN)
-    card = _card_of_the_job(context.obj) if gpu is None else gpu
-    with leased(context.obj, memory=memory, gpu=card, ttl=ttl, note=Path(command[0]).name[:200]) as granted:
+    index = _gpu_of_the_job(context.obj) if gpu is None else gpu
+    with leased(context.obj, memory=memory, gpu=index, ttl=ttl, note=Path(command[0]).name[:200]) as granted:
         confined = {} if gpu is None else {VISIBLE_DEVICES: granted["gpu_uuid"] or str(gpu)}
         try:
             job = subprocess.Popen(command, env=os.environ | confined)
@@ -49,13 +49,13 @@ def lease(
     raise SystemExit(status if status >= 0 else 128 - status)
 
 
-def _card_of_the_job(client: Client) -> int:
+def _gpu_of_the_job(client: Client) -> int:
     """The first that it can see, which is where a program goes unless it is told otherwise."""
-    first, *_ = visible_cards(os.environ.get(VISIBLE_DEVICES)) or (0,)
+    first, *_ = visible_gpus(os.environ.get(VISIBLE_DEVICES)) or (0,)
     if isinstance(first, int):
         return first
-    cards = client.call("GET", "/control/status")["gpus"]
-    return next((card["index"] for card in cards if names_card(first, card["index"], card["uuid"])), 0)
+    gpus = client.call("GET", "/control/status")["gpus"]
+    return next((gpu["index"] for gpu in gpus if names_gpu(first, gpu["index"], gpu["uuid"])), 0)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ INSTRUCTIONS = (
 )
 _KEY_ADVICE = "Ask the owner to set LLAMA_SUPERVISOR_KEY, for this MCP server, to one of the daemon's admin_keys."
 _NEXT_STEP = {
-    "conflict": "Call status to see what holds the card. Wait for that to end, or lease less memory.",
+    "conflict": "Call status to see what holds the GPU. Wait for that to end, or lease less memory.",
     "invalid_api_key": _KEY_ADVICE,
     "admin_key_needed": _KEY_ADVICE,
     "unreachable": "Ask the owner to start llama-supervisor, or to set LLAMA_SUPERVISOR_URL for this MCP server.",
@@ -41,7 +41,7 @@ class Tools:
     client: Client
 
     async def status(self) -> str:
-        """Every unit's state and why, who holds each card's memory, and the leases. Wakes nothing: start here."""
+        """Every unit's state and why, who holds each GPU's memory, and the leases. Wakes nothing: start here."""
         return await self._answer("GET", "/control/status")
 
     async def recent_events(
@@ -73,7 +73,7 @@ class Tools:
         hold: Annotated[str | None, Field(description='How long nothing may evict it, as in "30m".')] = None,
         force: Force = False,
     ) -> str:
-        """Load a unit now, and put the others on its cards to sleep. Returns when it is ready, maybe in minutes."""
+        """Load a unit now, and put the others on its GPUs to sleep. Returns when it is ready, maybe in minutes."""
         return await self._answer("POST", unit_path(unit, "swap"), hold=hold, force=force)
 
     async def sleep(self, unit: Unit, force: Force = False) -> str:
@@ -83,9 +83,9 @@ class Tools:
     async def take_lease(
         self,
         note: Annotated[str, Field(description="What it is for. Those who wait are told.")],
-        memory: Annotated[str | None, Field(description='As in "8GiB". Without it, the whole card.')] = None,
+        memory: Annotated[str | None, Field(description='As in "8GiB". Without it, the whole GPU.')] = None,
         ttl: Annotated[str, Field(description="It lapses after this long, so cover the whole job.")] = "10m",
-        gpu: Annotated[int, Field(description="The index of a card.")] = 0,
+        gpu: Annotated[int, Field(description="The index of a GPU.")] = 0,
     ) -> str:
         """Take GPU memory for a job of your own. Returns once the units in the way have finished and gone to sleep.
 

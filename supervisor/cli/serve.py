@@ -56,7 +56,7 @@ async def serve(load: Callable[[], Config]) -> None:
         gc.freeze()  # or each full collection walks every imported module, while all streams wait
         for chore in (
             supervisor.keep_time,
-            supervisor.gpus.keep_reading,
+            supervisor.gpu_sampler.keep_reading,
             store.keep_saved,
             recorder.keep_recording,
             notifier.keep_watchdog_fed,

@@ -127,7 +127,7 @@ def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str
                 outcome = error
             tasks.cancel_scope.cancel()
 
-    with progress_line() as tell, _cards_leased(client, specs, tell):
+    with progress_line() as tell, _gpus_leased(client, specs, tell):
         anyio.run(work, tell)
     if isinstance(outcome, signal.Signals):
         fail("interrupted", 128 + outcome)
@@ -137,21 +137,21 @@ def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str
 
 
 @contextmanager
-def _cards_leased(client: Client, specs: list["UnitSpec"], tell: Callable[[str], None]) -> Iterator[None]:
+def _gpus_leased(client: Client, specs: list["UnitSpec"], tell: Callable[[str], None]) -> Iterator[None]:
     from supervisor.engines.registry import engine_for
 
     was_named = client.url is not None
     try:
-        cards = client.get("/control/status")["gpus"]
+        gpus = client.get("/control/status")["gpus"]
     except DaemonError as error:
         if was_named or error.exit_status != NOT_FOUND:
             raise
-        cards = []
+        gpus = []
 
     note = f"trial of {specs[0].name}"[:200]
     with ExitStack() as leases:
-        for card in cards:
-            if any(engine_for(spec).may_use_card(card["index"], card["uuid"]) for spec in specs):
-                tell(f"asking the daemon for card {card['index']}")
-                leases.enter_context(leased(client, gpu=card["index"], ttl="15s", note=note))
+        for gpu in gpus:
+            if any(engine_for(spec).may_use_gpu(gpu["index"], gpu["uuid"]) for spec in specs):
+                tell(f"asking the daemon for GPU {gpu['index']}")
+                leases.enter_context(leased(client, gpu=gpu["index"], ttl="15s", note=note))
         yield

@@ -34,5 +34,5 @@ class AdviceRoutes:
         supervisor = self._supervisor
         units = [unit_named(supervisor, given.unit)] if given.unit else list(supervisor.world.units.values())
         await self._recorder.opened.wait()
-        await supervisor.gpus.look()
-        return Advice(await examine(units, supervisor.gpus.latest.readings, self._recorder.path, given.since))
+        await supervisor.gpu_sampler.look()
+        return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, self._recorder.path, given.since))

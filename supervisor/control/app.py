@@ -14,7 +14,7 @@ from supervisor.control.report import ReportRoutes
 from supervisor.control.requests import RequestRoutes
 from supervisor.control.units import UnitRoutes
 from supervisor.control.watching import WatchRoutes
-from supervisor.gateway.door import Door
+from supervisor.gateway.auth import Auth
 from supervisor.gateway.errors import errors_as_json
 from supervisor.gateway.routes import Gateway
 from supervisor.recorder.recorder import Recorder
@@ -27,10 +27,10 @@ def applications(
 ) -> tuple[web.Application, dict[str, web.Application]]:
     """The daemon's own, and by address those for its further addresses and for the units that have a `listen`."""
 
-    def behind_a_door(listen: str, routes: list[web.RouteDef]) -> web.Application:
-        door = Door(lambda: supervisor.config, listen)
-        app = web.Application(middlewares=[errors_as_json, door.admit])
-        app.on_response_prepare.append(door.add_cors_headers)
+    def with_auth(listen: str, routes: list[web.RouteDef]) -> web.Application:
+        auth = Auth(lambda: supervisor.config, listen)
+        app = web.Application(middlewares=[errors_as_json, auth.admit])
+        app.on_response_prepare.append(auth.add_cors_headers)
         app.add_routes(routes)
         return app
 
@@ -55,10 +55,10 @@ def applications(
         gateway,
     )
     routes = [each.route() for each in endpoints] + [route for part in parts for route in part.routes()]
-    main = behind_a_door(config.server.listen, routes)
-    more = {address: behind_a_door(address, routes) for address in config.more_addresses}
+    main = with_auth(config.server.listen, routes)
+    more = {address: with_auth(address, routes) for address in config.more_addresses}
     return main, more | {
-        spec.listen: behind_a_door(spec.listen, gateway.routes_of_own_port(spec.name))
+        spec.listen: with_auth(spec.listen, gateway.routes_of_own_port(spec.name))
         for spec in config.units.values()
         if spec.listen
     }

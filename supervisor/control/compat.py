@@ -13,7 +13,7 @@ from supervisor.control.watching import stream
 from supervisor.core.events import Event
 from supervisor.core.lifecycle import ALIVE, SERVING, State
 from supervisor.core.world import Unit
-from supervisor.gateway.door import Level, needs, no_links
+from supervisor.gateway.auth import Level, needs, no_links
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.routes import Gateway
 from supervisor.runtime import operations

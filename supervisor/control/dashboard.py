@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from supervisor.control.endpoint import endpoint
 from supervisor.control.history import HistoryReader
 from supervisor.core.quantities import parse_duration
-from supervisor.gateway.door import Level, needs
+from supervisor.gateway.auth import Level, needs
 from supervisor.recorder.recorder import Recorder
 from supervisor.recorder.timeline import Timeline, read_timeline
 from supervisor.runtime.supervisor import Supervisor

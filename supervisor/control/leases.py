@@ -1,4 +1,4 @@
-"""Leases: room on a card for a job outside the supervisor."""
+"""Leases: room on a GPU for a job outside the supervisor."""
 
 from typing import Annotated
 
@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import bad_request
 from supervisor.core.quantities import parse_duration, parse_size
-from supervisor.core.spec import CardIndex, Positive
+from supervisor.core.spec import GpuIndex, Positive
 from supervisor.core.world import Lease
 from supervisor.gateway.errors import ApiError
 from supervisor.runtime.leases import end_lease, renew_lease, take_lease
@@ -25,9 +25,9 @@ def _ttl(given: object) -> float:
 
 
 class LeaseArguments(Struct):
-    memory: Annotated[int | None, parse_size, Meta(description='As in "8GiB". Without it, the whole card.')] = None
+    memory: Annotated[int | None, parse_size, Meta(description='As in "8GiB". Without it, the whole GPU.')] = None
     ttl: Annotated[float, _ttl, Meta(description="How long it lasts unless renewed, up to 7 days.")] = 60.0
-    gpu: Annotated[CardIndex, Meta(description="The `index` of a card.")] = 0
+    gpu: Annotated[GpuIndex, Meta(description="The `index` of a GPU.")] = 0
     note: Annotated[str, Meta(max_length=200, description="What it is for. Those who wait are told.")] = ""
     pid: Annotated[Positive | None, Meta(description="The process that, with its descendants, is the job.")] = None
 
@@ -49,10 +49,10 @@ class LeaseRoutes:
         409 `conflict` names the pinned unit, hold or lease that rules it out: ask for less, or try again later.
         """
         supervisor = self._supervisor
-        await supervisor.gpus.look()
-        cards = supervisor.world.cards
-        if cards and given.gpu not in cards:
-            raise bad_request(ValueError(f"there is no card {given.gpu}; the cards are: {', '.join(map(str, cards))}"))
+        await supervisor.gpu_sampler.look()
+        gpus = supervisor.world.gpus
+        if gpus and given.gpu not in gpus:
+            raise bad_request(ValueError(f"there is no GPU {given.gpu}; the GPUs are: {', '.join(map(str, gpus))}"))
         lease = await take_lease(supervisor, given.gpu, given.memory, given.ttl, given.note, given.pid)
         return lease_status(supervisor, lease)
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from supervisor.core.events import CrashEvent, Event, ReloadEvent, RequestEvent, StateEvent, WarningEvent
 from supervisor.core.lifecycle import State
-from supervisor.gateway.door import Level, needs
+from supervisor.gateway.auth import Level, needs
 from supervisor.runtime.status import GpuStatus, LeaseStatus, UnitStatus, status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -152,17 +152,17 @@ def _unit_gauges(units: list[UnitStatus]) -> Iterator[GaugeMetricFamily]:
 
 def _gpu_gauges(gpus: list[GpuStatus]) -> Iterator[GaugeMetricFamily]:
     gauges: _Gauges[GpuStatus] = (
-        ("gpu_memory_total_bytes", "A card's memory.", lambda gpu: gpu.total_bytes),
-        ("gpu_memory_free_bytes", "A card's free memory.", lambda gpu: gpu.free_bytes),
-        ("gpu_utilisation_ratio", "How busy a card is.", lambda gpu: gpu.utilisation and gpu.utilisation / 100),
-        ("gpu_temperature_celsius", "A card's temperature.", lambda gpu: gpu.temperature),
-        ("gpu_power_watts", "A card's power draw.", lambda gpu: gpu.power_watts),
-        ("gpu_throttled", "1 while a card is being slowed down.", lambda gpu: bool(gpu.throttled)),
+        ("gpu_memory_total_bytes", "A GPU's memory.", lambda gpu: gpu.total_bytes),
+        ("gpu_memory_free_bytes", "A GPU's free memory.", lambda gpu: gpu.free_bytes),
+        ("gpu_utilisation_ratio", "How busy a GPU is.", lambda gpu: gpu.utilisation and gpu.utilisation / 100),
+        ("gpu_temperature_celsius", "A GPU's temperature.", lambda gpu: gpu.temperature),
+        ("gpu_power_watts", "A GPU's power draw.", lambda gpu: gpu.power_watts),
+        ("gpu_throttled", "1 while a GPU is being slowed down.", lambda gpu: bool(gpu.throttled)),
     )
     for name, description, read in gauges:
         yield _gauge(name, description, ("gpu",), ((gpu.index, read(gpu)) for gpu in gpus))
     held = (row for gpu in gpus for row in _tenants(gpu))
-    yield _gauge("gpu_memory_held_bytes", "A card's memory, by tenant.", ("gpu", "kind", "unit"), held)
+    yield _gauge("gpu_memory_held_bytes", "A GPU's memory, by tenant.", ("gpu", "kind", "unit"), held)
 
 
 def _tenants(gpu: GpuStatus) -> Iterator[tuple[int, str, str, int]]:

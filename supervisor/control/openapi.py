@@ -12,15 +12,15 @@ from msgspec import Struct
 from supervisor.control.endpoint import Endpoint
 from supervisor.control.inputs import parsers
 from supervisor.core.quantities import parse_size
+from supervisor.gateway.auth import Level, needs
 from supervisor.gateway.dialects import ROUTES, Form
-from supervisor.gateway.door import Level, needs
 from supervisor.gateway.errors import json_response
 
 Json = dict[str, Any]
 JSON = "application/json"
 DESCRIPTION = """\
 Runs model servers, called units, that take turns on the GPUs. An inference request loads the unit that its `model`
-names, so most clients need no control route. To use a card for a job of your own, take a lease.
+names, so most clients need no control route. To use a GPU for a job of your own, take a lease.
 
 Control arguments go in the query or in a JSON body. An action replies once it is done, which can take minutes, so set
 no short timeout.

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import UnitName, unit_named
 from supervisor.core.quantities import parse_duration
-from supervisor.gateway.door import Level, needs
+from supervisor.gateway.auth import Level, needs
 from supervisor.gateway.errors import json_response
 from supervisor.runtime import operations
 from supervisor.runtime.operations import Operation, Options
@@ -43,8 +43,8 @@ class UnitRoutes:
 
     @endpoint("GET", "/control/status")
     async def get_status(self) -> Status:
-        """Every unit's state and why, who holds each card's memory, and the leases. Wakes nothing: start here."""
-        await self._supervisor.gpus.look()
+        """Every unit's state and why, who holds each GPU's memory, and the leases. Wakes nothing: start here."""
+        await self._supervisor.gpu_sampler.look()
         return status(self._supervisor)
 
     @endpoint("POST", "/control/units/all/sleep")
@@ -61,7 +61,7 @@ class UnitRoutes:
     async def swap_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
         """Give a unit its GPUs, and return when it is ready.
 
-        Units on those cards that are not pinned finish their work and sleep. An inference request loads its unit by
+        Units on those GPUs that are not pinned finish their work and sleep. An inference request loads its unit by
         itself, so swap only to load ahead of time or to `hold`. 409 `conflict` names the lease in the way: release it
         if it is yours, or wait for it to end.
         """

@@ -28,14 +28,14 @@ class Detail(Enum):
     """A special case of a cause, which has a remedy of its own."""
 
     NO_GPU_CONTEXT = auto()
-    """The card had no room even for the driver's context, so no smaller profile can use it."""
+    """The GPU had no room even for the driver's context, so no smaller profile can use it."""
     EXPERT_CACHE = auto()
     DRAFT_MODEL = auto()
     GPU_TIMEOUT = auto()
-    """The driver reset a card that took too long over one micro-batch."""
+    """The driver reset a GPU that took too long over one micro-batch."""
     IMAGE_TOO_LARGE = auto()
     WRONG_BUILD = auto()
-    """The program was not compiled for this processor, card or driver."""
+    """The program was not compiled for this processor, GPU or driver."""
 
 
 class Crash(Struct, frozen=True):
@@ -55,7 +55,7 @@ class Crash(Struct, frozen=True):
 
     @property
     def lacked_local_gpu_memory(self) -> bool:
-        """Whether memory on this machine's cards would have prevented it. An RPC worker's memory is elsewhere."""
+        """Whether memory on this machine's GPUs would have prevented it. An RPC worker's memory is elsewhere."""
         return self.cause.is_oom and self.on_gpu and not (self.device or "").startswith("RPC")
 
     def __str__(self) -> str:

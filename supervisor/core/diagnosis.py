@@ -12,7 +12,7 @@ from supervisor.core.world import Unit, World
 
 UNKNOWN_RETRIES = 3
 AMPLE_FREE = 768 * MIB
-"""--fit leaves 1 GiB by default, which is under 5% of a large card and is no shortage."""
+"""--fit leaves 1 GiB by default, which is under 5% of a large GPU and is no shortage."""
 SCRATCH_PER_TOKEN = 256 << 10
 """Bytes that a backend may allocate during a request, for each token of the micro-batch."""
 _FATAL_SIGNALS = ("SIGABRT", "SIGSEGV", "SIGBUS")
@@ -36,7 +36,7 @@ def by_projection(crash: Crash, observed: Observed) -> Crash:
 
 
 def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
-    """The crash, as out of memory if the log or the card says so. The cards must have been read since the exit."""
+    """The crash, as out of memory if the log or the GPU says so. The GPUs must have been read since the exit."""
     crash, is_loading = by_projection(crash, unit.observed), unit.state is State.STARTING
     if not is_unexplained(crash) or not (is_loading or unit.working):
         return crash
@@ -44,7 +44,7 @@ def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
         return crash
     if is_loading and crash.device:
         return replace(crash, cause=_stage_reached(unit.observed))
-    if judged := _by_the_card(world, unit, crash):
+    if judged := _by_the_gpu(world, unit, crash):
         return judged
     if is_loading and unit.observed.gpu_weights and unit.futile_starts >= UNKNOWN_RETRIES:
         why = "no reason was logged, but every start ended while the context was being allocated"
@@ -52,23 +52,23 @@ def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
     return crash
 
 
-def _by_the_card(world: World, unit: Unit, crash: Crash) -> Crash | None:
+def _by_the_gpu(world: World, unit: Unit, crash: Crash) -> Crash | None:
     if not world.has_readings or unit.profile.on_cpu:
         return None
     observed = unit.observed
     scratch = SCRATCH_PER_TOKEN * (observed.ubatch or unit.profile.ubatch or unit.traits.ubatch or ASSUMED_UBATCH)
-    used = unit.peak_held.keys() or room.allowed_cards(world, unit)
-    for index in sorted(used & world.cards.keys()):
-        card = world.cards[index]
+    used = unit.peak_held.keys() or room.allowed_gpus(world, unit)
+    for index in sorted(used & world.gpus.keys()):
+        gpu = world.gpus[index]
         # The driver may or may not have handed the dead process's memory back yet.
-        free_at_death = min(card.free, abs(card.free - unit.peak_held.get(index, 0)))
-        if not is_nearly_full(free_at_death, card.total, scratch):
+        free_at_death = min(gpu.free, abs(gpu.free - unit.peak_held.get(index, 0)))
+        if not is_nearly_full(free_at_death, gpu.total, scratch):
             continue
-        why = f"no reason was logged, but card {index} had only {format_size(free_at_death)} free"
+        why = f"no reason was logged, but GPU {index} had only {format_size(free_at_death)} free"
         judged = replace(crash, evidence=(*crash.evidence, why))
         if unit.state is not State.STARTING:
             return replace(judged, cause=Cause.OOM_RUNTIME)
-        if crash.exit == "SIGABRT" and not observed.gpu_weights and is_nearly_full(card.free, card.total, scratch):
+        if crash.exit == "SIGABRT" and not observed.gpu_weights and is_nearly_full(gpu.free, gpu.total, scratch):
             return replace(judged, cause=Cause.OOM_WEIGHTS, detail=Detail.NO_GPU_CONTEXT)
         return replace(judged, cause=_stage_reached(observed))
     return None

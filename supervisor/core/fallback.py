@@ -15,13 +15,13 @@ from supervisor.core.spec import UnitSpec
 CONTEXT_STEP = 256
 ASSUMED_CONTEXT = 32768
 ASSUMED_UBATCH = 512
-ASSUMED_CARD = 32 * GIB
+ASSUMED_GPU = 32 * GIB
 SMALLEST_FIT_TARGET = 64 * MIB
 
 
 class Action(Enum):
     RESTART = auto()
-    CLEAR_CARD = auto()
+    CLEAR_GPU = auto()
     REDUCE = auto()
     GIVE_UP = auto()
 
@@ -33,7 +33,7 @@ class Remedy(Struct, frozen=True):
 
     @property
     def is_new(self) -> bool:
-        return self.action in (Action.CLEAR_CARD, Action.REDUCE)
+        return self.action in (Action.CLEAR_GPU, Action.REDUCE)
 
 
 class Needs(Struct, frozen=True):
@@ -55,12 +55,12 @@ class Scene:
     needs: tuple[Needs, ...] = ()
     headroom: int = 0
     free: int | None = None
-    """What its cards had free when the unit started, if they can be read."""
-    card_size: int | None = None
+    """What its GPUs had free when the unit started, if they can be read."""
+    gpu_size: int | None = None
     neighbour: str | None = None
-    """A unit on the same card that can be put to sleep."""
+    """A unit on the same GPU that can be put to sleep."""
     holders: tuple[tuple[str, int], ...] = ()
-    """Who else holds the most memory on its cards, and how many bytes."""
+    """Who else holds the most memory on its GPUs, and how many bytes."""
 
     @property
     def context(self) -> int:
@@ -92,7 +92,7 @@ def choose_remedy(scene: Scene) -> Remedy:
         # A worker that comes back is a new process, of whose memory nothing is known.
         return Remedy(Action.GIVE_UP, _without_steps(crash), FULL if scene.profile != FULL else None)
     if crash.lacked_local_gpu_memory and scene.neighbour:
-        return Remedy(Action.CLEAR_CARD, f"put {scene.neighbour} to sleep and retry unchanged")
+        return Remedy(Action.CLEAR_GPU, f"put {scene.neighbour} to sleep and retry unchanged")
     if not scene.traits.adjustable or (scene.profile.on_cpu and crash.lacked_local_gpu_memory):
         steps: tuple[Step, ...] = ()
     elif scene.spec.fallbacks is not None:
@@ -123,9 +123,9 @@ def _next_listed(scene: Scene) -> Remedy | None:
 
 def _raise_fit_target(scene: Scene) -> Remedy | None:
     """Comes first for a squeezed run, because fit would spend whatever another step frees."""
-    if not scene.observed.squeezed or scene.observed.gpu_layers == 0:
+    if not scene.observed.fit_reduced or scene.observed.gpu_layers == 0:
         return None
-    if scene.fit_target >= (scene.card_size or ASSUMED_CARD):
+    if scene.fit_target >= (scene.gpu_size or ASSUMED_GPU):
         return None
     target = max(2 * scene.fit_target, SMALLEST_FIT_TARGET)
     return scene.reduce(f"raise --fit-target to {target // MIB}", fit_target=target)
@@ -170,12 +170,12 @@ def _offload(scene: Scene) -> Remedy | None:
 
 
 def _run_on_cpu(scene: Scene) -> Remedy | None:
-    """For a card that cannot be used at all: an offloaded server still takes a context and a compute buffer there."""
+    """For a GPU that cannot be used at all: an offloaded server still takes a context and a compute buffer there."""
     is_last_resort = scene.profile.offload or scene.crash.detail is Detail.NO_GPU_CONTEXT
     if scene.profile.on_cpu or not (is_last_resort and scene.spec.offload and scene.crash.lacked_local_gpu_memory):
         return None
     profile = Profile(on_cpu=True, cache_ram=scene.profile.cache_ram)
-    return Remedy(Action.REDUCE, f"run on the CPU until the card has room{_who_holds_it(scene)}", profile)
+    return Remedy(Action.REDUCE, f"run on the CPU until the GPU has room{_who_holds_it(scene)}", profile)
 
 
 def _move_draft(scene: Scene) -> Remedy | None:
@@ -215,7 +215,7 @@ def _give_up(scene: Scene) -> Remedy:
     crash = scene.crash
     text = "no smaller profile is allowed" if scene.traits.adjustable else "this command takes no smaller profile"
     if crash.detail is Detail.NO_GPU_CONTEXT:
-        text = f"the card has no room even for the driver's context, and {text}"
+        text = f"the GPU has no room even for the driver's context, and {text}"
     elif failed := crash.failed_bytes:
         is_measured = scene.free is not None and crash.lacked_local_gpu_memory
         left = (scene.free or 0) - scene.observed.gpu_weights
@@ -231,14 +231,14 @@ def _who_holds_it(scene: Scene) -> str:
     return "".join(f"; {name} holds {format_size(size)}" for name, size in holders)
 
 
-_LEAVE_THE_CARD: tuple[Step, ...] = (_offload, _run_on_cpu)
-_SHRINK_CONTEXT: tuple[Step, ...] = (_lower_expert_cache, _lower_context, *_LEAVE_THE_CARD)
+_LEAVE_THE_GPU: tuple[Step, ...] = (_offload, _run_on_cpu)
+_SHRINK_CONTEXT: tuple[Step, ...] = (_lower_expert_cache, _lower_context, *_LEAVE_THE_GPU)
 _STEPS: dict[Cause | Detail, tuple[Step, ...]] = {
     Cause.OOM_COMPUTE: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
     Cause.OOM_RUNTIME: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
     Cause.OOM_MMPROJ: (_raise_fit_target, _move_mmproj, _halve_ubatch, *_SHRINK_CONTEXT),
-    Cause.OOM_KV: (_raise_fit_target, _lower_context, *_LEAVE_THE_CARD),
-    Cause.OOM_WEIGHTS: (_raise_fit_target, *_LEAVE_THE_CARD),
+    Cause.OOM_KV: (_raise_fit_target, _lower_context, *_LEAVE_THE_GPU),
+    Cause.OOM_WEIGHTS: (_raise_fit_target, *_LEAVE_THE_GPU),
     Cause.OOM_HOST: (_lower_cache_ram, _lower_context),
     Detail.NO_GPU_CONTEXT: (_run_on_cpu,),
     Detail.EXPERT_CACHE: _SHRINK_CONTEXT,
@@ -262,7 +262,7 @@ _ADVICE: dict[Step, str] = {
     _lower_expert_cache: "if the command has --moe-cache-mib, lower it",
     _lower_context: "lower -c",
     _offload: "remove -ngl and -ot, so that --fit can move layers to the CPU",
-    _run_on_cpu: "stop whatever else holds the card, or run on the CPU with CUDA_VISIBLE_DEVICES empty",
+    _run_on_cpu: "stop whatever else holds the GPU, or run on the CPU with CUDA_VISIBLE_DEVICES empty",
     _lower_cache_ram: "lower --cache-ram",
 }
 

@@ -61,7 +61,7 @@ class Fleet:
             else:
                 _dequeue(unit, (claim,))
             if unit.state in SERVING:
-                unit.wants_empty_card &= unit.is_replaying
+                unit.wants_empty_gpu &= unit.is_replaying
 
     def report_jobs(self, unit: Unit, now: float, *, any_left: bool) -> None:
         if unit.has_jobs:
@@ -113,13 +113,13 @@ class Fleet:
             self._move(unit, Move.REST, "started by an operator", now)
 
     def swap(self, unit: Unit, now: float, hold: float, *, force: bool = False) -> list[Unit]:
-        """Give the unit its cards. Returns those that have to go."""
+        """Give the unit its GPUs. Returns those that have to go."""
         self.enable(unit, now)
-        cards, mates = room.cards_of(self.world, unit), room.group_mates(self.world, unit)
+        gpus, mates = room.gpus_of(self.world, unit), room.group_mates(self.world, unit)
         for other in self.world.units.values():
-            if other in mates or not cards.isdisjoint(room.cards_of(self.world, other)):
+            if other in mates or not gpus.isdisjoint(room.gpus_of(self.world, other)):
                 other.held_until, other.swapped_in = -math.inf, False
-        rivals = {*room.tenants(self.world, cards, but=unit), *mates} - set(local_workers(self.world, unit))
+        rivals = {*room.tenants(self.world, gpus, but=unit), *mates} - set(local_workers(self.world, unit))
         leaving = [other for other in rivals if not other.spec.pinned]
         for other in leaving:
             self.wish(other, Wish.SLEEP, force=force)
@@ -171,7 +171,7 @@ class Fleet:
             return
         self._move(unit, Move.COME_UP, f"loaded in {now - unit.launched_at:.1f} s", now)
         unit.last_used, unit.futile_starts, unit.trouble_since = now, 0, None
-        unit.wants_empty_card &= unit.is_replaying
+        unit.wants_empty_gpu &= unit.is_replaying
         learned, observed = unit.learned, unit.observed
         learned.profile, learned.pressure = unit.profile, unit.pressure
         learned.trained_context = observed.trained_context or learned.trained_context
@@ -190,7 +190,7 @@ class Fleet:
     def ended(self, unit: Unit, crash: Crash, now: float) -> Crash:
         """The process is gone. `crash` is how its log reads, and counts unless we were stopping the process anyway.
 
-        Returns the crash as it is judged with what else is known, such as how full the card was.
+        Returns the crash as it is judged with what else is known, such as how full the GPU was.
         """
         if unit.state is State.STOPPING:
             self._settle(unit, unit.why, now)
@@ -214,7 +214,7 @@ class Fleet:
         unit.retry_at = now + backoff(unit.failures, self._chance())
         self._effects.append(notices.crashed(unit, crash, remedy.text, now))
         unit.last_crash, unit.last_error = crash, f"{crash}; {remedy.text}"
-        unit.wants_empty_card |= remedy.action is Action.CLEAR_CARD
+        unit.wants_empty_gpu |= remedy.action is Action.CLEAR_GPU
         unit.comeback = None if verdict.fails else unit.comeback if unit.wish else Comeback.NOW
         if remedy.profile:
             unit.profile, unit.pressure = remedy.profile, recovery.pressure_at(self.world, unit, crash)

@@ -32,7 +32,7 @@ def runs_reduced(unit: Unit) -> WarningEvent:
 
 
 def lease_changed(lease: Lease, change: str) -> LeaseEvent:
-    return LeaseEvent(lease=lease.id, change=change, gpu=lease.card, memory_bytes=lease.memory, note=lease.note)
+    return LeaseEvent(lease=lease.id, change=change, gpu=lease.gpu, memory_bytes=lease.memory, note=lease.note)
 
 
 def removed(name: str) -> Refusal:

@@ -19,7 +19,7 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     fallback: str | None = None
     """The name of one of the unit's own `fallbacks`."""
     on_cpu: bool = False
-    """Keep the server off this machine's cards altogether."""
+    """Keep the server off this machine's GPUs altogether."""
     draft_on_cpu: bool = False
     expert_cache: int | None = None
     """Bytes of GPU memory that cache the experts which live in RAM."""
@@ -55,7 +55,7 @@ class Traits(Struct, frozen=True):
     image_tokens: int = 0
     """The micro-batch that one image needs; 0 if the command can have no projector."""
     fit_target: int | None = None
-    """What the server leaves free on a card, if it places the model itself."""
+    """What the server leaves free on a GPU, if it places the model itself."""
     cache_ram: int | None = None
     expert_cache: int = 0
     workers: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class Traits(Struct, frozen=True):
     worker_address: str | None = None
     """Where it listens, if it is an RPC worker itself."""
     gpus: tuple[int | str, ...] | None = None
-    """The cards that the command confines itself to, by index or by the start of a UUID."""
+    """The GPUs that the command confines itself to, by index or by the start of a UUID."""
     elastic: bool = False
     """It takes whatever is free while it works, and can give most of it back without stopping."""
     leaks_options: bool = False
@@ -83,7 +83,7 @@ class Observed(Struct):
     gpu_layers: int | None = None
     layers: int | None = None
     gpu_weights: int = 0
-    """Bytes of weights on all cards."""
+    """Bytes of weights on all GPUs."""
     has_kv_cache: bool = False
     """The load got as far as allocating its KV cache."""
     projected_shortage: Crash | None = None
@@ -93,7 +93,7 @@ class Observed(Struct):
     """It serves without the draft model or MTP that its command asks for."""
     missing_worker: Crash | None = None
     """It could not use one of its RPC workers, and went on without it."""
-    squeezed: bool = False
+    fit_reduced: bool = False
     """The server's own fitting left layers, or parts of them, on the CPU, or cut the context."""
     can_fit: bool = True
     has_cache_ram: bool = True
@@ -103,5 +103,5 @@ class Observed(Struct):
     """Tokens a second, in its latest prefill of some length."""
     props: dict[str, object] | None = None
     """How it describes itself."""
-    dozing: bool = False
+    self_sleeping: bool = False
     """In a sleep of its own, with its memory given back."""

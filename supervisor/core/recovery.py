@@ -50,10 +50,10 @@ def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
     needs = [claim.needs() for claim in (*unit.running, *unit.waiting)]
     if unit.running and unit.observed.prompt_tokens:
         needs.append(Needs(context=unit.observed.prompt_tokens + REPLY_ROOM))
-    tenants = room.tenants(world, room.allowed_cards(world, unit), but=unit)
+    tenants = room.tenants(world, room.allowed_gpus(world, unit), but=unit)
     workers = local_workers(world, unit)
     neighbours = [other for other in tenants if other not in workers]
-    evictable = [] if unit.wants_empty_card else [other.name for other in neighbours if not room.protection(other, now)]
+    evictable = [] if unit.wants_empty_gpu else [other.name for other in neighbours if not room.protection(other, now)]
     observed, learned = unit.observed, unit.learned
     return Scene(
         crash,
@@ -68,7 +68,7 @@ def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
         tuple(needs),
         headroom=world.gpu.headroom,
         free=unit.free_at_launch,
-        card_size=room.capacity(world, unit) or None,
+        gpu_size=room.capacity(world, unit) or None,
         neighbour=", ".join(evictable) or None,
         holders=tuple(room.largest_holders(world, unit)),
     )

@@ -33,7 +33,7 @@ RESULTS_GRACE = 3.0
 """How long an elastic unit outlives its last job, because its results are gone with the process."""
 REGROW_AFTER_IDLE = 2.0
 SHORT_BACKOFF = 2.0
-"""A unit that will retry this soon keeps its turn on the card."""
+"""A unit that will retry this soon keeps its turn on the GPU."""
 _NO_ROOM = "there is no room for {0} beside {1}; reload later, or run `supervisorctl swap {0}`"
 _WISH_TEXT = {Wish.SLEEP: "asked to sleep", Wish.STOP: "stopped by an operator", Wish.REMOVE: "removed from the config"}
 
@@ -59,7 +59,7 @@ class _Turn:
     now: float
     next_deadline: float = math.inf
     contested: dict[int | str, str] = field(default_factory=dict)
-    """Cards and groups that an earlier demand is clearing, and that demand's name."""
+    """GPUs and groups that an earlier demand is clearing, and that demand's name."""
     yielding: set[Unit] = field(default_factory=set)
 
     def passed(self, moment: float) -> bool:
@@ -80,7 +80,7 @@ class _Turn:
         if owed and not self.world.measuring and (overdue or self.world.measured_at == -math.inf):
             yield Measure()
         is_fresh = self.now - self.world.measured_at <= READING_IS_FRESH
-        for decision in self.share_cards(units):
+        for decision in self.share_gpus(units):
             if isinstance(decision, Wait) or (is_fresh and not isinstance(decision, Measure)):
                 yield decision
             elif self.world.measuring:
@@ -136,7 +136,7 @@ class _Turn:
         elif unused and unit.state is State.READY and self.passed(_bedtime(unit)):
             yield Halt(unit, f"idle for {format_duration(unit.spec.idle)}")
 
-    def share_cards(self, units: list[Unit]) -> Iterator[Decision]:
+    def share_gpus(self, units: list[Unit]) -> Iterator[Decision]:
         """RPC workers and restarts of held or pinned units; demands in order of arrival; what nobody is waiting for."""
         due = (unit for unit in units if unit.comeback is Comeback.NOW and unit.state in DOWN)
         protected = [unit for unit in due if self.goes_first(unit) and not self.world.closing]
@@ -175,7 +175,7 @@ class _Turn:
                 self.contest(want, unit.name)
             yield from _wait(unit, f"its next try after {unit.last_error}")
             return
-        yield from self.read_cards_after(unit.waiting[0].since)
+        yield from self.read_gpus_after(unit.waiting[0].since)
         yield from self.try_full_profile(unit, may_evict=bool(work))
         clearance = room.clear(self.world, want, self.now)
         if not work and (holder := self.rival(want) or clearance.obstacle or _names(clearance.victims)):
@@ -193,13 +193,13 @@ class _Turn:
             if not clearance.obstacle and (may_evict or not clearance.victims):
                 yield TryFullProfile(unit)
 
-    def read_cards_after(self, asked_at: float) -> Iterator[Decision]:
+    def read_gpus_after(self, asked_at: float) -> Iterator[Decision]:
         """Whoever frees memory and then asks must find it free, which a reading that was under way may not show."""
         if self.world.reading_began <= asked_at:
             yield Measure()
 
     def serve_lease(self, lease: Lease) -> Iterator[Decision]:
-        yield from self.read_cards_after(lease.since)
+        yield from self.read_gpus_after(lease.since)
         want = room.lease_wants(self.world, lease)
         clearance = room.clear(self.world, want, self.now)
         timeout = self.world.server.queue_timeout
@@ -208,9 +208,9 @@ class _Turn:
                 lease,
                 Refusal("conflict", f"there is no room for it beside {clearance.obstacle}; ask for less, or later"),
             )
-        card = self.world.cards.get(lease.card)
-        if card and (lease.memory or 0) > card.total:
-            yield EndLease(lease, Refusal("conflict", f"card {lease.card} has only {format_size(card.total)}"))
+        gpu = self.world.gpus.get(lease.gpu)
+        if gpu and (lease.memory or 0) > gpu.total:
+            yield EndLease(lease, Refusal("conflict", f"GPU {lease.gpu} has only {format_size(gpu.total)}"))
         if self.passed(lease.since + timeout):
             yield EndLease(lease, _timed_out("the lease", timeout, lease.waiting_for))
         if room.fits(self.world, want, clearance.victims):
@@ -230,8 +230,8 @@ class _Turn:
         busy = [unit for unit in victims if unit.state is State.STARTING or (unit.state in SERVING and unit.working)]
         if not victims:
             # Tried beside a pinned unit that is still loading, it would race that one for the memory.
-            busy = [unit for unit in room.tenants(self.world, want.cards) if unit.state is State.STARTING]
-            if room.fits(self.world, want) or (not busy and want.cards.isdisjoint(self.world.returning)):
+            busy = [unit for unit in room.tenants(self.world, want.gpus) if unit.state is State.STARTING]
+            if room.fits(self.world, want) or (not busy and want.gpus.isdisjoint(self.world.returning)):
                 yield start
         if not busy or self.passed(patience_ends):
             self.contest(want, name)
@@ -259,7 +259,7 @@ class _Turn:
         clearance = room.clear(self.world, want, self.now)
         why = "restarting" if unit.state is State.BACKOFF or not unit.spec.preload else "preload"
         start = Launch(unit, why, parked=unit.traits.elastic)
-        if any(tenant.swapped_in for tenant in room.tenants(self.world, want.cards)) and why == "preload":
+        if any(tenant.swapped_in for tenant in room.tenants(self.world, want.gpus)) and why == "preload":
             return
         if clearance.obstacle or not all(self.gives_way(victim, unit, want) for victim in clearance.victims):
             if unit.state is State.BACKOFF or not unit.spec.preload:
@@ -278,7 +278,7 @@ class _Turn:
         free, before = room.free_for(self.world, unit), unit.free_at_launch
         if free is None or before is None or free - before < room.capacity(self.world, unit) // 20:
             return
-        uncontested = self.contested.keys().isdisjoint(room.cards_of(self.world, unit))
+        uncontested = self.contested.keys().isdisjoint(room.gpus_of(self.world, unit))
         if uncontested and room.would_fit_afresh(self.world, unit) and self.passed(unit.last_used + REGROW_AFTER_IDLE):
             yield Halt(unit, "there is room for more of it now", Comeback.NOW)
 
@@ -320,7 +320,7 @@ def _admissible(unit: Unit) -> tuple[Claim, ...]:
 
 
 def _stakes(want: room.Want) -> list[int | str]:
-    return [*want.cards, *(sorted(want.unit.spec.exclusions) if want.unit else ())]
+    return [*want.gpus, *(sorted(want.unit.spec.exclusions) if want.unit else ())]
 
 
 def _wait(waiter: Unit | Lease, reason: str) -> Iterator[Decision]:

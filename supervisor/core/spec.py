@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from supervisor.core.quantities import MIB, Duration, Size
 
 Positive = Annotated[int, Meta(gt=0)]
-CardIndex = Annotated[int, Meta(ge=0)]
+GpuIndex = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 Kind = Literal["llama", "comfyui", "whisper", "generic", "remote", "rpc"]
 
@@ -83,7 +83,7 @@ class UnitSpec(Struct, frozen=True):
     priority: int = 0
     max_requests: Positive = 512
 
-    gpus: tuple[CardIndex, ...] | None = None
+    gpus: tuple[GpuIndex, ...] | None = None
     memory: Size | None = None
     group: Text | None = None
 

@@ -13,8 +13,8 @@ from supervisor.core.lifecycle import State
 from supervisor.core.profile import FULL, Observed, Profile, Traits
 from supervisor.core.spec import GpuSpec, ServerSpec, UnitSpec
 
-PerCard = dict[int, int]
-"""Bytes, by card index."""
+PerGpu = dict[int, int]
+"""Bytes, by GPU index."""
 
 
 class Refusal(Struct, frozen=True):
@@ -60,9 +60,9 @@ class Claim:
 @dataclass(eq=False)
 class Lease:
     id: str
-    card: int
+    gpu: int
     memory: int | None
-    """None for the whole card."""
+    """None for the whole GPU."""
     ttl: float
     since: float
     note: str = ""
@@ -70,7 +70,7 @@ class Lease:
     """What this process and its descendants hold is the job's own use."""
     expires: float | None = None
     """None until it is granted."""
-    held: PerCard = field(default_factory=dict)
+    held: PerGpu = field(default_factory=dict)
     waiting_for: str = ""
     ended: Refusal | None = None
 
@@ -90,7 +90,7 @@ class Learned(Struct):
 
     profile: Profile = FULL
     pressure: Pressure | None = None
-    footprints: dict[str, PerCard] = {}
+    footprints: dict[str, PerGpu] = {}
     """The peak, by profile name."""
     served_context: dict[str, int] = {}
     """By profile name."""
@@ -129,12 +129,12 @@ class Unit:
     launched_at: float = 0.0
     free_at_launch: int | None = None
     crowded: bool = False
-    """Others held memory on its cards when it started."""
-    wants_empty_card: bool = False
+    """Others held memory on its GPUs when it started."""
+    wants_empty_gpu: bool = False
     """It ran out of memory beside others. They stay away until it has started and replayed what it was running."""
 
-    held: PerCard = field(default_factory=dict)
-    peak_held: PerCard = field(default_factory=dict)
+    held: PerGpu = field(default_factory=dict)
+    peak_held: PerGpu = field(default_factory=dict)
     """The most that its latest process was seen to hold."""
     parked: bool = False
     """An elastic unit that runs, but has given its memory back and needs room before its next job."""
@@ -156,7 +156,7 @@ class Unit:
         return self.spec.name
 
     @property
-    def named_cards(self) -> tuple[int | str, ...] | None:
+    def named_gpus(self) -> tuple[int | str, ...] | None:
         return self.traits.gpus if self.spec.gpus is None else self.spec.gpus
 
     @property
@@ -170,7 +170,7 @@ class Unit:
     @property
     def cramped(self) -> bool:
         """It fitted itself into less than it wants, because of others."""
-        return self.crowded and self.observed.squeezed
+        return self.crowded and self.observed.fit_reduced
 
     @property
     def awaits_room(self) -> bool:
@@ -183,7 +183,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     total: int
     free: int
     uuid: str = ""
@@ -209,9 +209,9 @@ class World:
     leases: dict[str, Lease] = field(default_factory=dict)
     closing: bool = False
 
-    cards: dict[int, Card] = field(default_factory=dict)
+    gpus: dict[int, Gpu] = field(default_factory=dict)
     has_readings: bool = False
-    """False when `cards` is empty or holds only the sizes that the config declares."""
+    """False when `gpus` is empty or holds only the sizes that the config declares."""
     measured_at: float = -math.inf
     reading_began: float = -math.inf
     """The last reading may miss whatever has happened since."""

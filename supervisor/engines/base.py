@@ -13,12 +13,12 @@ from supervisor.core.crash import Crash
 from supervisor.core.events import Event
 from supervisor.core.profile import Observed, Profile, Traits
 from supervisor.core.spec import ANY_ANSWER, PORT, PROFILE_ARGS, UnitSpec
+from supervisor.engines.cache_keeper import CacheKeeper
 from supervisor.engines.launcher import find_program, subcommand_at
 from supervisor.engines.log import Log, PlainLog
-from supervisor.engines.warmth import Warmth
-from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_card, visible_cards
+from supervisor.host.cache_dir import CacheDir
+from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 from supervisor.host.process import Command
-from supervisor.host.shelf import Shelf
 from supervisor.host.stamps import fingerprint, stamps
 from supervisor.host.systemd import PRIVATE_VARIABLES
 from supervisor.host.upstream import Upstream, fresh_port
@@ -57,7 +57,7 @@ class Plan:
     address: Path | str
     log: Log
     key: str | None = None
-    warmth: Warmth = field(default_factory=Warmth)
+    cache_keeper: CacheKeeper = field(default_factory=CacheKeeper)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Engine:
         hidden = {*PRIVATE_VARIABLES, "LLAMA_SUPERVISOR_KEY", "GGML_NO_BACKTRACE"}
         self.env = {name: value for name, value in os.environ.items() if name not in hidden} | spec.env
         if spec.gpus == ():
-            self.keep_off_the_cards()
+            self.keep_off_the_gpus()
         at = find_program(spec.command, self.program) if self.program else None
         self.executable = spec.command[at or 0] if spec.command else ""
         """That program as the command names it; for a script or a container, the command's first word."""
@@ -110,7 +110,7 @@ class Engine:
         self.traits = Traits(
             adjustable=self.takes_a_profile and bool(spec.fallbacks),
             opaque=not self.launcher,
-            gpus=visible_cards(self.env.get(VISIBLE_DEVICES)),
+            gpus=visible_gpus(self.env.get(VISIBLE_DEVICES)),
         )
 
     @property
@@ -121,13 +121,13 @@ class Engine:
     def takes_a_profile(self) -> bool:
         return bool(self.launcher) or self.mentions(PROFILE_ARGS)
 
-    def keep_off_the_cards(self) -> None:
-        """Even with nothing to place there, a CUDA program takes memory on every card that it can see."""
+    def keep_off_the_gpus(self) -> None:
+        """Even with nothing to place there, a CUDA program takes memory on every GPU that it can see."""
         self.env[VISIBLE_DEVICES] = self.spec.env.get(VISIBLE_DEVICES, "")
 
-    def may_use_card(self, index: int, uuid: str) -> bool:
+    def may_use_gpu(self, index: int, uuid: str) -> bool:
         named = self.traits.gpus if self.spec.gpus is None else self.spec.gpus
-        return named is None or any(names_card(name, index, uuid) for name in named)
+        return named is None or any(names_gpu(name, index, uuid) for name in named)
 
     def notes(self) -> list[str]:
         """What the owner should know before relying on this unit."""
@@ -157,8 +157,8 @@ class Engine:
         spec = self.spec
         return fingerprint(spec.command, sorted(spec.env.items()), spec.gpus, spec.fallbacks, stamps(self.files()))
 
-    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
-        """`socket` is a private path that the server may listen on, and `shelf` a place for its caches."""
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
+        """`socket` is a private path that the server may listen on, and `cache_dir` a place for its caches."""
         return self.on_a_port(self.spec.command, PlainLog(), self.fallback_args(profile))
 
     async def is_ready(self, upstream: Upstream) -> bool:

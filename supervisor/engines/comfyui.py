@@ -13,7 +13,7 @@ from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.launcher import ENCLOSURES
 from supervisor.engines.log import PlainLog
-from supervisor.host.shelf import Shelf
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.upstream import Upstream, dig
 
 CUDA_DEVICE = flag("--cuda-device")
@@ -42,15 +42,15 @@ class ComfyEngine(Engine):
         super().__init__(spec)
         self.env.setdefault("PYTHONUNBUFFERED", "1")
         flags = Flags(spec.command)
-        card = flags.number(CUDA_DEVICE)
-        gpus = () if flags.has(CPU) else self.traits.gpus if card is None else (card,)
+        gpu = flags.number(CUDA_DEVICE)
+        gpus = () if flags.has(CPU) else self.traits.gpus if gpu is None else (gpu,)
         self.traits = replace(self.traits, elastic=True, opaque=not self._runs_main, gpus=gpus)
 
     @property
     def takes_our_address(self) -> bool:
         return self._runs_main
 
-    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
         argv = [*self.spec.command, *(("--listen", "127.0.0.1", "--port", PORT) if self._runs_main else ())]
         return self.on_a_port(argv, ComfyLog(), self.fallback_args(profile))
 

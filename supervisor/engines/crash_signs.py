@@ -36,9 +36,9 @@ class Sign(Enum):
     ALLOCATOR = auto()
     NULL_BUFFER = auto()
     NO_GPU_CONTEXT = auto()
-    """A warning by itself: the program aborts only when it goes on to use that card."""
+    """A warning by itself: the program aborts only when it goes on to use that GPU."""
     DRIVER_SHORTAGE = auto()
-    """RADV also says this of a card that it has reset, so it means a lack of memory only if the weights fail."""
+    """RADV also says this of a GPU that it has reset, so it means a lack of memory only if the weights fail."""
 
     # Other trouble.
     WRONG_BUILD = auto()
@@ -60,7 +60,7 @@ class Sign(Enum):
     """Printed between a backend's error and its abort, and at no other time."""
 
 
-# Intel's drivers say OUT_OF_HOST_MEMORY of a full card too, where a smaller prompt cache would not help.
+# Intel's drivers say OUT_OF_HOST_MEMORY of a full GPU too, where a smaller prompt cache would not help.
 _EXHAUSTED = (
     r"(?:out of memory|OutOfDeviceMemory|OUT_OF_(?:DEVICE|HOST)_MEMORY|OUT_OF_RESOURCES|ALLOC(?:ATION)?_FAIL"
     r"|resource allocation failed|OutOfMemory)"
@@ -99,7 +99,7 @@ _TROUBLE = (
     (Sign.NO_GPU_CONTEXT, r"MemGetInfo failed \(out of memory"),
     (Sign.NO_WEIGHTS, rf"error loading model: .{{0,200}}{_NO_ROOM}|unable to allocate \S+ buffer"),
     (Sign.NO_WEIGHTS, r"failed to allocate memory for the model|failed to allocate buffer for MoE cache"),
-    # With nothing at all free, sharing the layers among the cards divides by zero and picks a card past the last.
+    # With nothing at all free, sharing the layers among the GPUs divides by zero and picks a GPU past the last.
     (Sign.NO_WEIGHTS, r"error loading model: vector::_M_range_check: __n \(which is (\d)\) >= \S+ \(which is \1\)"),
     (
         Sign.NO_WEIGHTS,

@@ -162,10 +162,10 @@ class CrashReader:
     def _follow(self, course: Sign, text: str) -> None:
         match course:
             case Sign.LOADING:
-                # The cards are asked for their memory before the load begins.
-                full_cards = [kept for kept in self._findings if kept.sign is Sign.NO_GPU_CONTEXT and not self._serving]
+                # The GPUs are asked for their memory before the load begins.
+                full_gpus = [kept for kept in self._findings if kept.sign is Sign.NO_GPU_CONTEXT and not self._serving]
                 self._start_afresh()
-                self._findings += full_cards
+                self._findings += full_gpus
                 self._serving = self._projector_proven = self._has_corrupt_slots = self._is_loading_draft = False
                 self._projector_shortage, self._overtaken = [], []
             case Sign.LOADING_DRAFT:
@@ -277,7 +277,7 @@ class CrashReader:
             return Crash(cause, ending, choose_evidence(download + findings))
         # A refusal that came before the real trouble was survived.
         findings = list(dropwhile(lambda finding: finding.sign in _ONLY_WHILE_LOADING, findings))
-        # A load that reached a stage had a card that it could use.
+        # A load that reached a stage had a GPU that it could use.
         unrelated = {Sign.COMPLAINT, *([Sign.NO_GPU_CONTEXT] if self._has(*_STAGES) else [])}
         findings = [finding for finding in findings if finding.sign not in unrelated]
         lines, evidence = [finding.text for finding in findings], choose_evidence(findings, first=_MEMORY)

@@ -64,7 +64,7 @@ class Flags:
         return next(reversed(self.values(flag)), None)
 
     def number(self, flag: Flag) -> int | None:
-        """Of a list with one value for each card, the first."""
+        """Of a list with one value for each GPU, the first."""
         try:
             return int((self.value(flag) or "").split(",")[0])
         except ValueError:

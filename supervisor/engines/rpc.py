@@ -1,4 +1,4 @@
-"""llama.cpp's RPC worker, which lends its cards to a llama-server that has --rpc. It speaks no HTTP."""
+"""llama.cpp's RPC worker, which lends its GPUs to a llama-server that has --rpc. It speaks no HTTP."""
 
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,8 +11,8 @@ from supervisor.engines.base import Access, Engine, Plan
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.launcher import find_program
 from supervisor.engines.log import PlainLog
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.rpc import is_listening
-from supervisor.host.shelf import Shelf
 from supervisor.host.upstream import Upstream
 
 HOST, WORKER_PORT, DEVICE = flag("-H --host"), flag("-p --port"), flag("-d --device")
@@ -41,7 +41,7 @@ class RpcEngine(Engine):
         exposure = f"an RPC worker has no authentication: whoever can reach {self._address} can run code as this user"
         return super().notes() + ([] if self._address.startswith("127.") else [exposure])
 
-    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
         args = self.fallback_args(profile)
         return self.on_a_port([*self.spec.command, *args] if self.launcher else self.spec.command, PlainLog(), args)
 

@@ -12,7 +12,7 @@ from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, Objection, Plan
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import PlainLog
-from supervisor.host.shelf import Shelf
+from supervisor.host.cache_dir import CacheDir
 
 ROUTE = "/v1/audio/transcriptions"
 OURS_TO_SET = (flag("--host"), flag("--port"), flag("--inference-path"), flag("--request-path"))
@@ -51,7 +51,7 @@ class WhisperEngine(Engine):
     def notes(self) -> list[str]:
         return super().notes() + ([] if self.launcher else [f"the script has to pass --inference-path {ROUTE}"])
 
-    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
         if not self.launcher:
             return self.on_a_port(self.spec.command, WhisperLog(), self.fallback_args(profile))
         flags = self.flags.without(*OURS_TO_SET).plus(*self.fallback_args(profile))

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from supervisor.core.spec import ServerSpec
 from supervisor.core.world import Claim, Refusal, Unit
-from supervisor.engines.warmth import Turn
+from supervisor.engines.cache_keeper import CachedRequest
 from supervisor.gateway import headers
 from supervisor.gateway.account import CLIENT_LEFT, Account
 from supervisor.gateway.call import Call
@@ -158,7 +158,9 @@ class Exchange:
             tokens = (usage.prompt_tokens or 0) + (usage.completion_tokens or 0) if usage.completion_tokens else 0
             body = call.body if answered else b""
             sets_adapters = bool(call.head.lora) or call.path == "/lora-adapters"
-            run.note_turn(Turn(call.head.conversation(), call.path, body, tokens, usage.cached_tokens, sets_adapters))
+            run.note_turn(
+                CachedRequest(call.head.conversation(), call.path, body, tokens, usage.cached_tokens, sets_adapters)
+            )
 
     def _naming(self) -> dict[str, str]:
         return headers.naming(self._unit.name, profile_name(self._unit))

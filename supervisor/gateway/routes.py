@@ -13,9 +13,9 @@ from supervisor.core.lifecycle import SERVING
 from supervisor.core.world import Unit
 from supervisor.engines.base import Access
 from supervisor.engines.registry import engine_for
+from supervisor.gateway.auth import Level, guard_tools, needs
 from supervisor.gateway.call import Call, read_body, read_head
 from supervisor.gateway.dialects import ROUTES, Dialect, Form
-from supervisor.gateway.door import Level, guard_tools, needs
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange, look
 from supervisor.gateway.recording import Recording
@@ -139,7 +139,7 @@ class Gateway:
         if access is Access.VISIT:
             with supervisor.claim(unit.name, visit=True) as ticket:
                 await ticket.granted()
-        if unit.observed.dozing and path in engine.woken_by:
+        if unit.observed.self_sleeping and path in engine.woken_by:
             raise ApiError(503, "not_running", f"{unit.name} is in its own sleep, from which {path} would wake it")
         if unit.state not in SERVING:
             raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and looking at it does not wake it")

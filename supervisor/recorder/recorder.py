@@ -103,17 +103,17 @@ class Recorder:
         return replace(request, **{name: value for name, value in logged.items() if getattr(request, name) is None})
 
     async def _keep_sampling(self) -> None:
-        gpus = self._supervisor.gpus
+        sampler = self._supervisor.gpu_sampler
         recorded: list[GpuStatus] = []
         recorded_at, seen = -math.inf, None
         while True:
-            if gpus.latest is seen:
-                await gpus.sampled.wait()
-            seen, cards = gpus.latest, [gpu_status(self._supervisor, reading) for reading in gpus.latest.readings]
-            if cards != recorded or current_time() - recorded_at >= UNCHANGED_SAMPLES_APART:
-                recorded, recorded_at = cards, current_time()
-                for card in cards:
-                    self._add("gpu_samples", _sample(card))
+            if sampler.latest is seen:
+                await sampler.sampled.wait()
+            seen, gpus = sampler.latest, [gpu_status(self._supervisor, reading) for reading in sampler.latest.readings]
+            if gpus != recorded or current_time() - recorded_at >= UNCHANGED_SAMPLES_APART:
+                recorded, recorded_at = gpus, current_time()
+                for gpu in gpus:
+                    self._add("gpu_samples", _sample(gpu))
                 await anyio.sleep(SAMPLES_APART)
 
     async def _write(self) -> None:
@@ -156,17 +156,17 @@ def _is_same_task(request: RequestEvent, perf: PerfEvent) -> bool:
     )
 
 
-def _sample(card: GpuStatus) -> dict[str, object]:
-    holders = [{"name": each.name, "kind": each.kind, "memory_bytes": each.memory_bytes} for each in card.holders]
+def _sample(gpu: GpuStatus) -> dict[str, object]:
+    holders = [{"name": each.name, "kind": each.kind, "memory_bytes": each.memory_bytes} for each in gpu.holders]
     return {
         "time": time.time(),
-        "gpu": card.index,
-        "total_bytes": card.total_bytes,
-        "free_bytes": card.free_bytes,
-        "utilisation": card.utilisation,
-        "temperature": card.temperature,
-        "power_watts": card.power_watts,
-        "throttled": ",".join(card.throttled),
+        "gpu": gpu.index,
+        "total_bytes": gpu.total_bytes,
+        "free_bytes": gpu.free_bytes,
+        "utilisation": gpu.utilisation,
+        "temperature": gpu.temperature,
+        "power_watts": gpu.power_watts,
+        "throttled": ",".join(gpu.throttled),
         "holders": _json(holders),
     }
 

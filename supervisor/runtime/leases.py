@@ -1,4 +1,4 @@
-"""Room on a card for a job that the supervisor does not run."""
+"""Room on a GPU for a job that the supervisor does not run."""
 
 import secrets
 
@@ -13,7 +13,7 @@ MOST_LEASES = 64
 
 
 async def take_lease(
-    supervisor: Supervisor, card: int, memory: int | None, ttl: float, note: str, pid: int | None
+    supervisor: Supervisor, gpu: int, memory: int | None, ttl: float, note: str, pid: int | None
 ) -> Lease:
     """Returns once the room is free. Raises RefusedError."""
     world = supervisor.world
@@ -21,7 +21,7 @@ async def take_lease(
         raise RefusedError(SHUTTING_DOWN)
     if len(world.leases) >= MOST_LEASES:
         raise RefusedError(Refusal("queue_full", f"there are {MOST_LEASES} leases already; release one"))
-    lease = Lease(secrets.token_hex(4), card, memory, ttl, current_time(), note, pid)
+    lease = Lease(secrets.token_hex(4), gpu, memory, ttl, current_time(), note, pid)
     supervisor.fleet.lease(lease)
     try:
         supervisor.step()

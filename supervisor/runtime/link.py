@@ -7,7 +7,7 @@ import anyio
 
 from supervisor.core.crash import Cause, Crash
 from supervisor.engines.remote import RemoteEngine
-from supervisor.host.shelf import Shelf
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.upstream import Upstream
 from supervisor.runtime.run import CHECK_IN_DOUBT, Run
 
@@ -18,7 +18,7 @@ CHECK_WHILE_IDLE = 10.0
 class Link(Run):
     engine: RemoteEngine
 
-    async def live(self, socket: Path, shelf: Shelf) -> None:
+    async def live(self, socket: Path, cache_dir: CacheDir) -> None:
         async with aclosing(self._connect()) as self.upstream:
             self.crash = await self._check(self.upstream) or await self._stay_up()
         self._over.set()

@@ -23,7 +23,7 @@ Operation = Callable[[Supervisor, Unit, Options], Coroutine[None, None, None]]
 
 
 async def sleep(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    await supervisor.gpus.refresh()  # for the peak of its last request
+    await supervisor.gpu_sampler.refresh()  # for the peak of its last request
     supervisor.fleet.wish(unit, Wish.SLEEP, force=options.force)
     await _settled(supervisor, unit)
 
@@ -47,12 +47,12 @@ async def restart(supervisor: Supervisor, unit: Unit, options: Options) -> None:
 
 
 async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    await supervisor.gpus.refresh()
+    await supervisor.gpu_sampler.refresh()
     _configured(supervisor, unit)
     world = supervisor.world
     want = room.unit_wants(world, unit, parked=False)
-    leases = room.granted_leases(world, want.cards)
-    evictable = [other for other in room.tenants(world, want.cards, but=unit) if not other.spec.pinned]
+    leases = room.granted_leases(world, want.gpus)
+    evictable = [other for other in room.tenants(world, want.gpus, but=unit) if not other.spec.pinned]
     if leases and (unit.parked or unit.state not in SERVING) and not room.fits(world, want, evictable):
         raise RefusedError(
             Refusal("conflict", f"there is no room for {unit.name} beside {leases[0]}; wait for it, or end it")

@@ -17,11 +17,11 @@ from supervisor.core.profile import Observed
 from supervisor.core.quantities import format_duration
 from supervisor.core.world import Unit
 from supervisor.engines.base import Engine, Objection, Plan
+from supervisor.engines.cache_keeper import CachedRequest, CacheKeeper
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
-from supervisor.engines.warmth import Turn, Warmth
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.process import Child, describe_exit, spawn
-from supervisor.host.shelf import Shelf
 from supervisor.host.upstream import Upstream
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Feed, Signal
@@ -42,7 +42,7 @@ class Owner(Keeper, Protocol):
 
     def observing(self, run: "Run", observed: Observed) -> None: ...
     async def came_up(self, run: "Run") -> None: ...
-    async def read_cards(self) -> None: ...
+    async def read_gpus(self) -> None: ...
     def ended(self, run: "Run", crash: Crash) -> Crash: ...
 
 
@@ -62,7 +62,7 @@ class Run:
         self._output = output
         self._owner = owner
         self._child: Child | None = None
-        self._warmth = Warmth()
+        self._cache_keeper = CacheKeeper()
         self._sentence: Crash | None = None
         self._workers = Workers(engine.traits.workers)
         self._hung_in_abort = False
@@ -95,8 +95,8 @@ class Run:
         if not save:
             self._saving.cancel()
 
-    def note_turn(self, turn: Turn) -> None:
-        self._publish(self._warmth.note(turn))
+    def note_turn(self, turn: CachedRequest) -> None:
+        self._publish(self._cache_keeper.note(turn))
 
     def note_answer(self, objection: Objection | None = None) -> None:
         self._faults = self._faults + 1 if objection and objection.fault else 0
@@ -113,10 +113,10 @@ class Run:
             await self._over.wait()
         return self.is_over
 
-    async def live(self, socket: Path, shelf: Shelf) -> None:
+    async def live(self, socket: Path, cache_dir: CacheDir) -> None:
         try:
-            plan = await self.engine.plan(self.profile, socket, self._usable(shelf))
-            self._warmth = plan.warmth
+            plan = await self.engine.plan(self.profile, socket, self._usable(cache_dir))
+            self._cache_keeper = plan.cache_keeper
             self._owner.observing(self, plan.log.observed)
             self.crash = await self._workers.absent(START_WITHIN) or await self._attend(plan)
         except (OSError, ValueError) as error:
@@ -127,10 +127,10 @@ class Run:
         finally:
             socket.unlink(missing_ok=True)  # noqa: ASYNC240  (one system call, on a tmpfs)
         if is_unexplained(self.crash) and not self._halt.is_set():
-            await self._owner.read_cards()
+            await self._owner.read_gpus()
         self._over.set()
         self.crash = self._owner.ended(self, self.crash)
-        self._publish(await self._warmth.close())
+        self._publish(await self._cache_keeper.close())
 
     async def recovers(self) -> bool:
         """Once it is over: waits for the other machine or worker whose absence made the unit fail.
@@ -153,13 +153,13 @@ class Run:
     async def _peer_is_back(self) -> bool:
         return not await self._workers.absent()
 
-    def _usable(self, shelf: Shelf) -> Shelf | None:
+    def _usable(self, cache_dir: CacheDir) -> CacheDir | None:
         try:
-            shelf.make()
+            cache_dir.make()
         except OSError as error:
             self._owner.bus.warn("cache_not_saved", f"there is no place for caches: {error}", self.unit.name)
             return None
-        return shelf
+        return cache_dir
 
     async def _attend(self, plan: Plan) -> Crash:
         log, self.upstream = plan.log, Upstream(plan.address, plan.key)
@@ -176,7 +176,7 @@ class Run:
                 await self.upstream.aclose()
         self._publish(log.close())
         if self._sentence or log.crashes.broken:
-            self._warmth.discard_save()
+            self._cache_keeper.discard_save()
         ending = "SIGABRT" if self._hung_in_abort else describe_exit(status, through_wrapper=self.engine.traits.opaque)
         crash = self._read_crash(log, ending)
         return crash if self._halt.is_set() else await self._workers.blame(crash)
@@ -198,19 +198,19 @@ class Run:
             tasks.cancel_scope.cancel()
         if self._halt.is_set():
             with self._saving:
-                self._publish(await self._warmth.save(self.upstream))
+                self._publish(await self._cache_keeper.save(self.upstream))
             # llama-server ignores SIGTERM for as long as a request is open.
             await self.upstream.aclose()
             await child.terminate()
         return await child.wait()
 
     async def _come_up(self, log: Log) -> None:
-        self._publish(await self._warmth.open())
+        self._publish(await self._cache_keeper.open())
         while not await self.engine.is_ready(self.upstream):
             # The delay that polling adds stays a small share of any load, without flooding a long one.
             await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
         self._publish(await self.engine.inspect(self.upstream, self.profile, log.observed))
-        self._publish(await self._warmth.restore(self.upstream))
+        self._publish(await self._cache_keeper.restore(self.upstream))
         if self._sentence:
             return
         self.ready_at = anyio.current_time()
@@ -264,9 +264,9 @@ class Run:
                 self._condemn(reason)
 
     def _publish(self, events: list[Event]) -> None:
-        has_no_card = self.unit.named_cards == () or self.profile.on_cpu
+        has_no_gpu = self.unit.named_gpus == () or self.profile.on_cpu
         for event in events:
-            if not (isinstance(event, WarningEvent) and event.code == "cpu_fallback" and has_no_card):
+            if not (isinstance(event, WarningEvent) and event.code == "cpu_fallback" and has_no_gpu):
                 self._owner.bus.publish(event, self.unit.name)
 
 

@@ -55,7 +55,7 @@ class UnitStatus(Struct):
 
 
 class Holding(Struct):
-    """Memory in use on a card. The supervisor cannot free that of an `outside` process."""
+    """Memory in use on a GPU. The supervisor cannot free that of an `outside` process."""
 
     name: str
     kind: Literal["unit", "lease", "outside"]
@@ -64,7 +64,7 @@ class Holding(Struct):
 
 
 class GpuStatus(Struct):
-    """A card. `utilisation` is in percent, `temperature` in Celsius, and `throttled` lists why it is slowed down."""
+    """A GPU. `utilisation` is in percent, `temperature` in Celsius, and `throttled` lists why it is slowed down."""
 
     index: int
     uuid: str
@@ -81,7 +81,7 @@ class GpuStatus(Struct):
 class LeaseStatus(Struct):
     """Room for a job outside the supervisor. It lapses in `expires_in_seconds` unless it is renewed.
 
-    `memory_bytes` is null for the whole card. `gpu_uuid` is what to put in the job's CUDA_VISIBLE_DEVICES.
+    `memory_bytes` is null for the whole GPU. `gpu_uuid` is what to put in the job's CUDA_VISIBLE_DEVICES.
     """
 
     id: str
@@ -96,7 +96,7 @@ class LeaseStatus(Struct):
 
 
 class Status(Struct):
-    """`gpus` is empty where no card can be read."""
+    """`gpus` is empty where no GPU can be read."""
 
     units: list[UnitStatus]
     gpus: list[GpuStatus]
@@ -152,14 +152,14 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
 
 
 def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
-    card = supervisor.world.cards.get(lease.card)
+    gpu = supervisor.world.gpus.get(lease.gpu)
     return LeaseStatus(
         id=lease.id,
         state="ended" if lease.ended else "waiting" if lease.expires is None else "granted",
-        gpu=lease.card,
-        gpu_uuid=(card and card.uuid) or None,
+        gpu=lease.gpu,
+        gpu_uuid=(gpu and gpu.uuid) or None,
         memory_bytes=lease.memory,
-        used_bytes=lease.held.get(lease.card, 0),
+        used_bytes=lease.held.get(lease.gpu, 0),
         ttl_seconds=lease.ttl,
         expires_in_seconds=None if lease.expires is None or lease.ended else round(lease.expires - current_time(), 1),
         note=lease.note,
@@ -167,21 +167,21 @@ def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
 
 
 def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
-    world, gpus, card = supervisor.world, supervisor.gpus, reading.index
+    world, gpus, gpu = supervisor.world, supervisor.gpu_sampler, reading.index
     tenants: list[Tenant] = [*world.units.values(), *world.leases.values()]
-    held = Counter({tenant: tenant.held[card] for tenant in tenants if card in tenant.held})
+    held = Counter({tenant: tenant.held[gpu] for tenant in tenants if gpu in tenant.held})
     outsiders = []
     for pid, size in reading.processes.items():
         if (owner := gpus.owners.get(pid)) is None:
             outsiders.append(Holding(gpus.latest.holders[pid].name, "outside", size, pid))
-        elif card not in owner.held:  # on its way out, and so no longer on the ledger
+        elif gpu not in owner.held:  # on its way out, and so no longer on the ledger
             held[owner] += size
     holders = [
         Holding(tenant.name, "unit", size) if isinstance(tenant, Unit) else Holding(str(tenant), "lease", size)
         for tenant, size in held.items()
     ]
     return GpuStatus(
-        card,
+        gpu,
         reading.uuid,
         reading.name,
         reading.total,
@@ -197,6 +197,6 @@ def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
 def status(supervisor: Supervisor) -> Status:
     return Status(
         [unit_status(supervisor, unit) for unit in supervisor.world.units.values()],
-        [gpu_status(supervisor, reading) for reading in supervisor.gpus.latest.readings],
+        [gpu_status(supervisor, reading) for reading in supervisor.gpu_sampler.latest.readings],
         [lease_status(supervisor, lease) for lease in supervisor.world.leases.values()],
     )

@@ -23,12 +23,12 @@ from supervisor.core.profile import Observed
 from supervisor.core.spec import Config, ServerSpec, UnitSpec
 from supervisor.core.world import Claim, Unit, World
 from supervisor.engines.registry import engine_for
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.readahead import read_ahead
-from supervisor.host.shelf import Shelf
 from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Feed, Signal
-from supervisor.runtime.gpus import Gpus
+from supervisor.runtime.gpu_sampler import GpuSampler
 from supervisor.runtime.link import Link
 from supervisor.runtime.run import Run
 from supervisor.runtime.store import Store
@@ -44,7 +44,7 @@ class Supervisor:
         self.store = store
         self.world = World(config.server, config.gpu)
         self.fleet = Fleet(self.world, random.random)
-        self.gpus = Gpus(self.fleet, bus, self._roots, self._measured)
+        self.gpu_sampler = GpuSampler(self.fleet, bus, self._roots, self._measured)
         self.runs: dict[str, Run] = {}
         self.journal: Feed[str | Event] = Feed(LINES_KEPT)
         """Every unit's output and the events, as they came."""
@@ -98,7 +98,7 @@ class Supervisor:
             self._perform(effect)
         if self.fleet.next_deadline < self._alarm.deadline:  # waking early is harmless, and cheaper than a new timer
             self._alarm.deadline = self.fleet.next_deadline
-        self.gpus.reschedule()
+        self.gpu_sampler.reschedule()
         self._changed.fire()
 
     def start_task(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
@@ -145,13 +145,13 @@ class Supervisor:
         self.step()
 
     async def came_up(self, run: Run) -> None:
-        if run.unit.named_cards != ():
-            await self.gpus.refresh()
+        if run.unit.named_gpus != ():
+            await self.gpu_sampler.refresh()
         self.fleet.came_up(run.unit, current_time())
         self.step()
 
-    async def read_cards(self) -> None:
-        await self.gpus.refresh()
+    async def read_gpus(self) -> None:
+        await self.gpu_sampler.refresh()
 
     def ended(self, run: Run, crash: Crash) -> Crash:
         """Returns the crash as the fleet has judged it."""
@@ -180,15 +180,15 @@ class Supervisor:
 
     def _launch(self, unit: Unit) -> None:
         engine = engine_for(unit.spec)
-        engine.env |= self.gpus.pinning(unit) | unit.spec.env
+        engine.env |= self.gpu_sampler.pinning(unit) | unit.spec.env
         kind = Link if unit.spec.kind == "remote" else Run
         run = self.runs[unit.name] = kind(unit, engine, self.output[unit.name], self)
-        shelf = Shelf(self._caches / fingerprint(unit.name), self.config.server.cache_size)
+        cache_dir = CacheDir(self._caches / fingerprint(unit.name), self.config.server.cache_size)
         self._lives += 1
-        self._tasks.start_soon(self._see_through, run, shelf)
+        self._tasks.start_soon(self._see_through, run, cache_dir)
 
-    async def _see_through(self, run: Run, shelf: Shelf) -> None:
-        await run.live(next(self._socket_paths), shelf)
+    async def _see_through(self, run: Run, cache_dir: CacheDir) -> None:
+        await run.live(next(self._socket_paths), cache_dir)
         self._lives -= 1
         self._changed.fire()
         if await run.recovers():

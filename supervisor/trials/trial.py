@@ -49,7 +49,7 @@ class Answer(Struct, frozen=True):
     draft_accepted: int
 
 
-class Cards(Struct, frozen=True):
+class Gpus(Struct, frozen=True):
     """Those that a unit may use."""
 
     pinning: dict[str, str] = {}
@@ -64,17 +64,15 @@ class Server:
         self.least_free_bytes: int | None = None
 
     async def memory(self) -> int | None:
-        """What it holds on the cards now; None without readings."""
-        await self._supervisor.gpus.refresh()
+        """What it holds on the GPUs now; None without readings."""
+        await self._supervisor.gpu_sampler.refresh()
         world, unit = self._supervisor.world, self.run.unit
         if not world.has_readings:
             return None
         held = sum(unit.held.values())
         self.peak_bytes = max(self.peak_bytes or 0, held)
-        for card in (world.cards[index] for index in room.cards_of(world, unit) & world.cards.keys()):
-            self.least_free_bytes = (
-                card.free if self.least_free_bytes is None else min(self.least_free_bytes, card.free)
-            )
+        for gpu in (world.gpus[index] for index in room.gpus_of(world, unit) & world.gpus.keys()):
+            self.least_free_bytes = gpu.free if self.least_free_bytes is None else min(self.least_free_bytes, gpu.free)
         return held
 
     async def count_tokens(self, text: str) -> int:
@@ -136,12 +134,12 @@ async def trial(config: Config, spec: UnitSpec, args: Sequence[str], work: Calla
     return outcome
 
 
-async def survey(config: Config, spec: UnitSpec) -> Cards:
+async def survey(config: Config, spec: UnitSpec) -> Gpus:
     async with _supervising(config, spec) as supervisor:
-        await supervisor.gpus.refresh()
+        await supervisor.gpu_sampler.refresh()
         world, unit = supervisor.world, supervisor.world.units[spec.name]
-        sizes = [world.cards[index].total for index in room.cards_of(world, unit) & world.cards.keys()]
-        return Cards(supervisor.gpus.pinning(unit), min(sizes, default=None))
+        sizes = [world.gpus[index].total for index in room.gpus_of(world, unit) & world.gpus.keys()]
+        return Gpus(supervisor.gpu_sampler.pinning(unit), min(sizes, default=None))
 
 
 @asynccontextmanager
@@ -153,13 +151,13 @@ async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[Supervis
             bus = Bus()
             supervisor = Supervisor(alone, bus, Store(Path(folder), bus), Path(folder), tasks)
             tasks.start_soon(supervisor.keep_time)
-            tasks.start_soon(supervisor.gpus.keep_reading)
+            tasks.start_soon(supervisor.gpu_sampler.keep_reading)
             yield supervisor
             await supervisor.shut_down(force=True)
             # The next trial's readings must not include this one's memory.
             while supervisor.world.returning:
                 await anyio.sleep(SAMPLE_EVERY / 4)
-                await supervisor.gpus.refresh()
+                await supervisor.gpu_sampler.refresh()
             tasks.cancel_scope.cancel()
 
 

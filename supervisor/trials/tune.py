@@ -11,7 +11,7 @@ from supervisor.core.spec import Config, Fallback, UnitSpec
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.trials.placement import fitted_placement
-from supervisor.trials.trial import Cards, Progress, Server, TrialError, survey, trial, with_args
+from supervisor.trials.trial import Gpus, Progress, Server, TrialError, survey, trial, with_args
 from supervisor.trials.workload import TEMPLATE_ROOM, asking, document
 
 UBATCHES, QUICK_UBATCHES = (128, 256, 512, 1024, 2048, 4096), (128, 256, 512)
@@ -67,15 +67,15 @@ class Tuner:
         self._engine = LlamaEngine(with_args(self.spec, ()))
         self._headroom = self.config.gpu.headroom
         self._is_squeezed = False
-        self._cards = Cards()
+        self._gpus = Gpus()
         self._asked_context = self.context or 0
         self._best: Attempt | None = None
 
     async def tune(self) -> Tuning:
         """Raises TrialError if the command itself is wrong."""
-        self._cards = await survey(self.config, self.spec)
-        if (card := self._cards.smallest_bytes) and self._headroom > card // 4:
-            self._headroom = card // 20  # the default would rule out everything on a very small card
+        self._gpus = await survey(self.config, self.spec)
+        if (gpu := self._gpus.smallest_bytes) and self._headroom > gpu // 4:
+            self._headroom = gpu // 20  # the default would rule out everything on a very small GPU
         base = self._context_args(self.context) if self.context else []
         self.context = self.context or self._engine.traits.context
         first = await self._attempt(base)
@@ -108,7 +108,7 @@ class Tuner:
         for _ in range(PLACEMENT_TRIES):
             spec = with_args(self.spec, self._with_context(args))
             self.progress("asking llama-fit-params")
-            placement = await fitted_placement(spec, self._headroom + scratch, self._cards.pinning)
+            placement = await fitted_placement(spec, self._headroom + scratch, self._gpus.pinning)
             if placement is None:
                 return False
             if not (attempt := await self._attempt([*args, *placement])).lacks_memory:
@@ -159,7 +159,7 @@ class Tuner:
         if server.context < self._asked_context:
             raise TrialError(f"it serves a context of {server.context}, not the {self._asked_context} asked for")
         self.context = self.context or server.context
-        self._is_squeezed |= server.run.unit.observed.squeezed
+        self._is_squeezed |= server.run.unit.observed.fit_reduced
         answer_tokens = 24 if self.quick else 128
         # One length for all, so that their speeds compare, and enough for full micro-batches of the largest size.
         largest = max(self._ubatch([]), QUICK_UBATCHES[-1] if self.quick else 2 * UBATCHES[-1])

@@ -1,4 +1,4 @@
-"""A fleet with pretend processes and cards, driven by hand. Sizes are in MiB."""
+"""A fleet with pretend processes and GPUs, driven by hand. Sizes are in MiB."""
 
 from unittest.mock import patch
 
@@ -31,15 +31,15 @@ def bounded_decide():
 
 
 class Rig:
-    def __init__(self, *cards, headroom=10, sizes=(), **server):
-        self.cards = cards
+    def __init__(self, *gpus, headroom=10, sizes=(), **server):
+        self.gpus = gpus
         gpu = GpuSpec(headroom * MIB, tuple(size * MIB for size in sizes))
         self.world = World(ServerSpec(**server), gpu)
         self.fleet = Fleet(self.world, lambda: 0.5)
         self.now = 0.0
         self.true_size = {}
         self.holdings = {OUTSIDER: {}}
-        """By unit, lease or outsider, and then by card."""
+        """By unit, lease or outsider, and then by GPU."""
         self.readable = self.shows_processes = True
         self.refusals = {}
         self.launches = []
@@ -49,19 +49,19 @@ class Rig:
         unit = Unit(UnitSpec(name, **spec), traits or Traits(adjustable=True, context=16384, ubatch=512))
         self.true_size[unit] = size if isinstance(size, dict) else {0: size}
         if known:
-            unit.learned.footprints["full"] = {card: mib * MIB for card, mib in self.true_size[unit].items() if mib}
+            unit.learned.footprints["full"] = {gpu: mib * MIB for gpu, mib in self.true_size[unit].items() if mib}
         self.fleet.define(unit, self.now)
         return unit
 
-    def used(self, card):
-        return sum(holding.get(card, 0) for holding in self.holdings.values())
+    def used(self, gpu):
+        return sum(holding.get(gpu, 0) for holding in self.holdings.values())
 
     def measure(self, began=None):
         readings = []
-        for card, size in enumerate(self.cards if self.readable else ()):
+        for gpu, size in enumerate(self.gpus if self.readable else ()):
             shown = self.holdings.items() if self.shows_processes else ()
-            processes = {id(holder): holding[card] * MIB for holder, holding in shown if holding.get(card)}
-            readings.append(Reading(card, "", "", size * MIB, max(size - self.used(card), 0) * MIB, processes))
+            processes = {id(holder): holding[gpu] * MIB for holder, holding in shown if holding.get(gpu)}
+            readings.append(Reading(gpu, "", "", size * MIB, max(size - self.used(gpu), 0) * MIB, processes))
         pids = {holder: frozenset({id(holder)}) for holder in self.holdings}
         self.fleet.ledger.record(readings, pids, self.now if began is None else began, self.now)
 
@@ -96,8 +96,8 @@ class Rig:
         self.fleet.release(claim, self.now)
         self.step(0.001)
 
-    def lease(self, size, card=0, ttl=60):
-        lease = Lease(f"L{self.now:.4f}", card, size and size * MIB, ttl, self.now)
+    def lease(self, size, gpu=0, ttl=60):
+        lease = Lease(f"L{self.now:.4f}", gpu, size and size * MIB, ttl, self.now)
         self.fleet.lease(lease)
         self.step(0.001)
         return lease

@@ -1,4 +1,4 @@
-"""Deaths with no reason, judged by the card. Sizes are in MiB."""
+"""Deaths with no reason, judged by the GPU. Sizes are in MiB."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def die(rig, unit, *, memory_is_back=True, ending="SIGABRT", evidence=()):
 
 @pytest.mark.parametrize("memory_is_back", [True, False])
 @pytest.mark.parametrize(("outsider", "cause"), [(13_900, "oom_runtime"), (12_900, "unknown"), (0, "unknown")])
-def test_a_death_under_work_is_out_of_memory_only_on_a_nearly_full_card(outsider, cause, memory_is_back):
+def test_a_death_under_work_is_out_of_memory_only_on_a_nearly_full_gpu(outsider, cause, memory_is_back):
     rig = Rig(24_000)
     unit = rig.add("m", 10_000)
     rig.ask(unit)
@@ -46,7 +46,7 @@ def test_an_idle_server_was_not_allocating():
         ("2", ("the mount is missing",), "unknown", "full"),
     ],
 )
-def test_a_death_in_the_load_on_a_full_card(ending, evidence, cause, profile):
+def test_a_death_in_the_load_on_a_full_gpu(ending, evidence, cause, profile):
     rig = Rig(80_000)
     rig.holdings[OUTSIDER] = {0: 79_900}
     rig.ask(unit := rig.add("m"))
@@ -63,7 +63,7 @@ def test_an_allocator_line_with_no_stage_belongs_to_the_stage_that_came_next(has
     assert judged(rig) == [cause]
 
 
-def test_the_dry_run_names_the_stage_on_a_card_that_looks_empty():
+def test_the_dry_run_names_the_stage_on_a_gpu_that_looks_empty():
     rig = Rig(24_000)
     rig.ask(unit := rig.add("m"))
     rig.fleet.observe(unit, Observed(projected_shortage=Crash(Cause.OOM_COMPUTE, device="CUDA0")))
@@ -82,7 +82,7 @@ def test_a_fourth_silent_death_after_the_weights_is_taken_for_the_kv_cache():
     assert judged(rig) == ["unknown"] * 3 + ["oom_kv"]
 
 
-def test_a_full_card_that_it_never_used_is_not_blamed():
+def test_a_full_gpu_that_it_never_used_is_not_blamed():
     rig = Rig(24_000, 24_000)
     rig.holdings[OUTSIDER] = {1: 23_990}
     rig.ask(unit := rig.add("m"))
@@ -91,7 +91,7 @@ def test_a_full_card_that_it_never_used_is_not_blamed():
     assert judged(rig) == ["unknown"]
 
 
-def test_nor_is_a_full_card_blamed_when_another_kind_of_program_merely_exits():
+def test_nor_is_a_full_gpu_blamed_when_another_kind_of_program_merely_exits():
     rig = Rig(24_000)
     rig.holdings[OUTSIDER] = {0: 23_990}
     rig.ask(unit := rig.add("m", kind="generic"))

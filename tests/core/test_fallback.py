@@ -63,13 +63,13 @@ def test_a_projector_moves_first_and_an_image_still_fits_the_micro_batch():
 
 def test_a_squeezed_run_doubles_the_fit_target_first():
     traits = Traits(adjustable=True, fit_target=512 * MIB)
-    names, _ = ladder(Cause.OOM_RUNTIME, traits=traits, observed=Observed(squeezed=True), card_size=2 * GIB)
+    names, _ = ladder(Cause.OOM_RUNTIME, traits=traits, observed=Observed(fit_reduced=True), gpu_size=2 * GIB)
     assert names[:3] == ["fit1024", "fit2048", "ub256-fit2048"]
 
 
 def test_a_neighbour_sleeps_before_anything_is_reduced():
     names, last = ladder(Cause.OOM_KV, neighbour="other")
-    assert (names, last.action) == ([], Action.CLEAR_CARD)
+    assert (names, last.action) == ([], Action.CLEAR_GPU)
 
 
 def test_hopeless_contexts_are_skipped():
@@ -110,7 +110,7 @@ def test_special_cases_have_steps_of_their_own_and_every_ladder_ends(cause, deta
     assert names[: len(expected)] == expected
 
 
-def test_giving_up_names_who_holds_the_card_but_not_for_a_workers_memory():
+def test_giving_up_names_who_holds_the_gpu_but_not_for_a_workers_memory():
     scene = {"spec": NO_OFFLOAD, "holders": (("blender (pid 7)", 20 * GIB),)}
     assert "blender (pid 7) holds 20.0 GiB" in ladder(Cause.OOM_WEIGHTS, **scene)[1].text
     assert "blender" not in ladder(Cause.OOM_WEIGHTS, device="RPC0[far:1]", **scene)[1].text

@@ -1,4 +1,4 @@
-"""What is learned from readings of the cards."""
+"""What is learned from readings of the GPUs."""
 
 import pytest
 
@@ -7,11 +7,11 @@ from tests.core.rig import OUTSIDER, Rig
 
 
 def footprint(unit):
-    return {card: size // MIB for card, size in unit.learned.footprints["full"].items()}
+    return {gpu: size // MIB for gpu, size in unit.learned.footprints["full"].items()}
 
 
 @pytest.mark.parametrize("shows_processes", [True, False])
-def test_a_footprint_is_the_peak_on_each_card_without_what_outsiders_hold(shows_processes):
+def test_a_footprint_is_the_peak_on_each_gpu_without_what_outsiders_hold(shows_processes):
     rig = Rig(1000, 1000)
     rig.shows_processes, rig.holdings[OUTSIDER] = shows_processes, {0: 150}
     unit = rig.add("m", {0: 300, 1: 200})
@@ -50,7 +50,7 @@ def test_without_figures_units_that_load_together_do_not_inflate_each_other(orde
     assert (a.held, b.held) == ({0: 300 * MIB}, {0: 400 * MIB})
 
 
-def test_a_card_that_is_lost_holds_nothing_and_stops_nothing():
+def test_a_gpu_that_is_lost_holds_nothing_and_stops_nothing():
     rig = Rig(1000)
     a, b = rig.add("a"), rig.add("b")
     rig.use(a)

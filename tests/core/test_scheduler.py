@@ -1,4 +1,4 @@
-"""Who gets a card, and who has to go. Cards hold 1000 MiB and keep 10 free."""
+"""Who gets a GPU, and who has to go. GPUs hold 1000 MiB and keep 10 free."""
 
 import math
 
@@ -44,7 +44,7 @@ def test_a_larger_fit_target_replaces_the_headroom():
     assert rig.loaded == {"b"}
 
 
-def test_only_the_card_that_is_needed_is_cleared_and_cpu_units_stay_out_of_it():
+def test_only_the_gpu_that_is_needed_is_cleared_and_cpu_units_stay_out_of_it():
     rig = Rig(1000, 1000)
     loaded(rig, "left", {0: 900})
     loaded(rig, "right", {1: 900})
@@ -72,7 +72,7 @@ def test_the_fewest_and_longest_idle_go(size, old, gone):
     assert {"old", "newer", "large"} - rig.loaded == gone
 
 
-def test_a_high_priority_blocks_nobody_and_a_unit_too_large_for_the_card_is_still_tried():
+def test_a_high_priority_blocks_nobody_and_a_unit_too_large_for_the_gpu_is_still_tried():
     rig = Rig(1000)
     loaded(rig, "dear", 100, priority=9)
     loaded(rig, "huge", 2000)
@@ -318,7 +318,7 @@ def squeezed(rig, *, known):
     press(rig, 600)
     rig.true_size[unit] = {0: 200}
     claim = rig.ask(unit)
-    rig.fleet.observe(unit, Observed(squeezed=True))
+    rig.fleet.observe(unit, Observed(fit_reduced=True))
     rig.settle()
     rig.true_size[unit] = {0: 600}
     return unit, claim
@@ -375,7 +375,7 @@ def test_an_elastic_unit_finishes_its_jobs_and_is_stopped_only_if_it_still_holds
 
 
 @pytest.mark.parametrize(("size", "expected"), [(300, {"a", "b"}), (600, {"b"}), (None, set())])
-def test_a_lease_makes_room_and_without_a_size_takes_the_card(size, expected):
+def test_a_lease_makes_room_and_without_a_size_takes_the_gpu(size, expected):
     rig = Rig(1000)
     loaded(rig, "a", 300)
     loaded(rig, "b", 300)

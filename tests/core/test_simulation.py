@@ -22,7 +22,7 @@ from supervisor.core.quantities import MIB
 from supervisor.core.world import Lease, Refusal, Wish
 from tests.core.rig import OUTSIDER, Rig
 
-CARD = 1000
+GPU = 1000
 ELASTIC = "elastic"
 SELF_FITTING = "fitting"
 AFTER_FREE = 50
@@ -32,23 +32,23 @@ MOST_EVENTS = 1500
 class Machine(Rig):
     """Keeps its own account of processes and work, and checks each of the fleet's effects against that."""
 
-    def __init__(self, cards, sight, pace, **server):
-        super().__init__(*[CARD] * cards, sizes=[CARD] * cards if sight == "declared" else (), **server)
+    def __init__(self, gpus, sight, pace, **server):
+        super().__init__(*[GPU] * gpus, sizes=[GPU] * gpus if sight == "declared" else (), **server)
         self.readable = sight in ("processes", "totals")
         self.shows_processes = sight == "processes"
         self.knows_who_holds_what = True
         self.load_time, self.stop_time, self.release_time, self.work_time, self.free_works = pace
-        self.card_count, self.sizes, self.agenda, self.order = cards, {}, [], count()
+        self.gpu_count, self.sizes, self.agenda, self.order = gpus, {}, [], count()
         self.processes, self.work, self.claims, self.served, self.freeing = {}, {}, [], set(), set()
 
-    def define(self, name, size, card, known, declared, **spec):
-        card %= self.card_count
-        size, card = self.sizes.setdefault(name, (size, card))
+    def define(self, name, size, gpu, known, declared, **spec):
+        gpu %= self.gpu_count
+        size, gpu = self.sizes.setdefault(name, (size, gpu))
         if name == ELASTIC:
-            self.add(name, traits=Traits(elastic=True), gpus=(card,), **spec | {"pinned": False})
+            self.add(name, traits=Traits(elastic=True), gpus=(gpu,), **spec | {"pinned": False})
         else:
             memory = size * MIB if declared else None
-            self.add(name, {card: size}, known=known, gpus=(card,) if size else (), memory=memory, **spec)
+            self.add(name, {gpu: size}, known=known, gpus=(gpu,) if size else (), memory=memory, **spec)
 
     def later(self, delay, action, unit=None):
         """With a unit, only if its present process is still there."""
@@ -102,39 +102,37 @@ class Machine(Rig):
         size = AFTER_FREE if unit.traits.elastic else self.sizes[unit.name][0]
         return size if unit.profile == FULL else 0 if unit.profile.on_cpu else size // 2
 
-    def card_of(self, unit):
+    def gpu_of(self, unit):
         return self.sizes[unit.name][1]
 
     def neighbours(self, unit):
         return [
-            u
-            for u, p in self.processes.items()
-            if u is not unit and p["size"] and self.card_of(u) == self.card_of(unit)
+            u for u, p in self.processes.items() if u is not unit and p["size"] and self.gpu_of(u) == self.gpu_of(unit)
         ]
 
     def check_start(self, unit, parked):
         assert unit not in self.processes
         assert not any(unit.spec.group and other.spec.group == unit.spec.group for other in self.processes)
-        card, neighbours = self.card_of(unit), self.neighbours(unit)
-        leases = [lease for lease in self.world.leases.values() if lease.card == card and lease.expires]
+        gpu, neighbours = self.gpu_of(unit), self.neighbours(unit)
+        leases = [lease for lease in self.world.leases.values() if lease.gpu == gpu and lease.expires]
         evictable = [other for other in neighbours if not other.spec.pinned]
         if parked or not self.size_of(unit) or not self.knows_who_holds_what or not (leases or evictable):
             return
-        taken = sum(max(self.processes[u]["size"], self.holdings.get(u, {}).get(card, 0)) for u in neighbours)
-        taken += sum(lease.memory // MIB if lease.memory else CARD for lease in leases)
-        taken += self.holdings[OUTSIDER].get(card, 0) * self.readable
-        assert taken + self.size_of(unit) <= CARD, f"{unit.name} overcommits card {card}"
+        taken = sum(max(self.processes[u]["size"], self.holdings.get(u, {}).get(gpu, 0)) for u in neighbours)
+        taken += sum(lease.memory // MIB if lease.memory else GPU for lease in leases)
+        taken += self.holdings[OUTSIDER].get(gpu, 0) * self.readable
+        assert taken + self.size_of(unit) <= GPU, f"{unit.name} overcommits GPU {gpu}"
         assert not any(self.processes[other]["rendering"] for other in neighbours), f"{unit.name} crowds a render"
 
     def load(self, unit):
-        card, size = self.card_of(unit), self.processes[unit]["size"]
-        if unit.name == SELF_FITTING and size > CARD - self.used(card) >= 100:
-            size = self.processes[unit]["size"] = CARD - self.used(card)
-            self.fleet.observe(unit, Observed(squeezed=True))
-        if size and self.used(card) + size > CARD:
+        gpu, size = self.gpu_of(unit), self.processes[unit]["size"]
+        if unit.name == SELF_FITTING and size > GPU - self.used(gpu) >= 100:
+            size = self.processes[unit]["size"] = GPU - self.used(gpu)
+            self.fleet.observe(unit, Observed(fit_reduced=True))
+        if size and self.used(gpu) + size > GPU:
             self.die(unit, Cause.OOM_WEIGHTS)
         else:
-            self.holdings[unit] = {card: size}
+            self.holdings[unit] = {gpu: size}
             self.measure()
             self.fleet.came_up(unit, self.now)
 
@@ -152,7 +150,7 @@ class Machine(Rig):
 
     def run_job(self, lease):
         if not lease.ended:
-            self.holdings[lease] = {lease.card: min(250, CARD - self.used(lease.card))}
+            self.holdings[lease] = {lease.gpu: min(250, GPU - self.used(lease.gpu))}
 
     def take_up(self, unit, claim):
         if claim.visit:
@@ -166,8 +164,8 @@ class Machine(Rig):
             return
         self.served.add(claim)
         if unit.traits.elastic:
-            card = self.card_of(unit)
-            self.holdings[unit][card] += max(min(CARD - self.used(card), 700 - self.holdings[unit][card]), 0)
+            gpu = self.gpu_of(unit)
+            self.holdings[unit][gpu] += max(min(GPU - self.used(gpu), 700 - self.holdings[unit][gpu]), 0)
             self.processes[unit]["rendering"] += 1
             self.later(self.work_time, lambda: self.rendered(unit), unit)
         self.fleet.release(claim, self.now)
@@ -179,7 +177,7 @@ class Machine(Rig):
     def free(self, unit):
         self.freeing.discard(unit)
         if self.free_works and unit.parking:
-            self.holdings[unit] = {self.card_of(unit): AFTER_FREE}
+            self.holdings[unit] = {self.gpu_of(unit): AFTER_FREE}
         self.measure()
         self.fleet.parked(unit)
 
@@ -203,7 +201,7 @@ picks = st.integers(0, 5)
 definitions = st.fixed_dictionaries(
     {
         "size": st.sampled_from([300, 600, 200, 450, 900, 0]),
-        "card": st.integers(0, 1),
+        "GPU": st.integers(0, 1),
         "known": st.booleans(),
         "declared": rarely,
         "preload": rarely,
@@ -220,14 +218,14 @@ class Simulation(RuleBasedStateMachine):
     machine = None
 
     @initialize(
-        cards=st.sampled_from([1, 1, 2]),
+        gpus=st.sampled_from([1, 1, 2]),
         sight=st.sampled_from(["processes", "processes", "totals", "declared", "nothing"]),
         pace=paces,
         max_wait=st.sampled_from([0, 5]),
         units=st.tuples(*[definitions] * len(NAMES)),
     )
-    def boot(self, cards, sight, pace, max_wait, units):
-        self.machine = Machine(cards, sight, pace, max_wait=max_wait)
+    def boot(self, gpus, sight, pace, max_wait, units):
+        self.machine = Machine(gpus, sight, pace, max_wait=max_wait)
         for name, definition in zip(NAMES, units, strict=True):
             self.machine.define(name, **definition)
         self.machine.step()
@@ -256,9 +254,9 @@ class Simulation(RuleBasedStateMachine):
         if units := [unit for unit in self.machine.processes if unit.state in RUNNING]:
             self.machine.die(units[pick % len(units)], cause)
 
-    @rule(size=st.sampled_from([300, 700, None]), card=st.integers(0, 1), ttl=st.sampled_from([3, 40]))
-    def lease(self, size, card, ttl):
-        self.machine.lease(size, card % self.machine.card_count, ttl)
+    @rule(size=st.sampled_from([300, 700, None]), gpu=st.integers(0, 1), ttl=st.sampled_from([3, 40]))
+    def lease(self, size, gpu, ttl):
+        self.machine.lease(size, gpu % self.machine.gpu_count, ttl)
 
     @rule()
     def end_leases(self):
@@ -287,11 +285,11 @@ class Simulation(RuleBasedStateMachine):
         self.machine.define(name, **definition)
         self.machine.step()
 
-    @rule(card=st.integers(0, 1), size=st.sampled_from([0, 250, 600]))
-    def press_from_outside(self, card, size):
+    @rule(gpu=st.integers(0, 1), size=st.sampled_from([0, 250, 600]))
+    def press_from_outside(self, gpu, size):
         machine, outside = self.machine, self.machine.holdings[OUTSIDER]
-        card %= machine.card_count
-        outside[card] = min(size, outside.get(card, 0) + CARD - machine.used(card))
+        gpu %= machine.gpu_count
+        outside[gpu] = min(size, outside.get(gpu, 0) + GPU - machine.used(gpu))
         # Without per-process figures, an outsider's change cannot be told from a unit's, nor from a leased job's.
         has_figures = machine.shows_processes and all(job in machine.holdings for job in machine.world.leases.values())
         machine.knows_who_holds_what &= has_figures or not machine.readable

@@ -120,7 +120,7 @@ def test_a_death_reports_the_buffers_so_far_but_none_from_the_dry_run():
 def test_placement_on_the_simulated_gpu(name, context, gpu_layers, squeezed, codes):
     log, events = read(lines_of(f"b9222-gpu-{name}.log"))
     seen = log.observed
-    assert (seen.context, seen.gpu_layers, seen.layers, seen.squeezed) == (context, gpu_layers, 31, squeezed)
+    assert (seen.context, seen.gpu_layers, seen.layers, seen.fit_reduced) == (context, gpu_layers, 31, squeezed)
     assert warnings(events) == codes
 
 
@@ -128,7 +128,7 @@ def test_placement_on_the_simulated_gpu(name, context, gpu_layers, squeezed, cod
 def test_experts_are_squeezed_when_they_overflow_the_last_card(overflowing, squeezed):
     rows = [f"fit_impl:   - CUDA0 (A): 20 layers ({n:2} overflowing), 90 MiB used, 9 MiB free" for n in overflowing]
     log, events = read([*rows, "load_tensors: offloaded 40/40 layers to GPU", LISTENING])
-    assert log.observed.squeezed is squeezed
+    assert log.observed.fit_reduced is squeezed
     assert warnings(events) == ["cpu_offload"] * squeezed
 
 
@@ -151,11 +151,11 @@ def test_warnings_come_once():
 
 def test_dozing():
     log = LlamaLog()
-    states = [log.observed.dozing]
+    states = [log.observed.self_sleeping]
     for line in lines_of("b9222-sleep-wake.log"):
         log.feed(line)
-        if log.observed.dozing != states[-1]:
-            states.append(log.observed.dozing)
+        if log.observed.self_sleeping != states[-1]:
+            states.append(log.observed.self_sleeping)
     assert states[:3] == [False, True, False]
 
 

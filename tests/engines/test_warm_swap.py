@@ -9,8 +9,8 @@ import zlib
 import psutil
 import pytest
 
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.readahead import read_ahead
-from supervisor.host.shelf import Shelf
 from tests.support import tools
 from tests.support.daemon import llama, wait_for
 
@@ -217,7 +217,7 @@ def test_a_version_1_manifest_opens(tmp_path):
         '{"version":1,"key":"k","futile_restores":2,"bytes_per_token":1.0,"keeping_seconds_per_token":0.5,'
         f'"saved":[{{"file":"a.kv","conversation":7,"tokens":5,"size":5,"crc32":{zlib.crc32(b"cache")}}}]}}'
     )
-    manifest, faults = Shelf(tmp_path).open()
+    manifest, faults = CacheDir(tmp_path).open()
     assert ([saved.conversation for saved in manifest.saved], manifest.futile_restores, faults) == ([7], 2, [])
 
 

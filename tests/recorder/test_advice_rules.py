@@ -25,7 +25,7 @@ NEW = read_help("-fa,   --flash-attn [on|off|auto]   set it\n-c,    --ctx-size N
 
 
 def facts(flags="", env=None, **fields):
-    usual = {"cores": 8, "cards": [BIG], "model": DENSE, "version": ("now", "b1")}
+    usual = {"cores": 8, "gpus": [BIG], "model": DENSE, "version": ("now", "b1")}
     return Facts(flags=LlamaFlags(shlex.split(flags), env or {}), **usual | fields)
 
 
@@ -71,8 +71,8 @@ def changed(count=5, old=None, **now):
 CASES = {
     "too_many_threads": ([facts("-t 9"), facts("-tb 16")], [facts("-t 8"), facts("-t -1"), facts("-t 9", cores=None)]),
     "large_ubatch": (
-        [facts("-ub 2048", cards=[SMALL])],
-        [facts("-ub 2048"), facts(cards=[SMALL]), facts("-ub 2048 -ngl 8", cards=[SMALL]), facts("-ub 2048", cards=[])],
+        [facts("-ub 2048", gpus=[SMALL])],
+        [facts("-ub 2048"), facts(gpus=[SMALL]), facts("-ub 2048 -ngl 8", gpus=[SMALL]), facts("-ub 2048", gpus=[])],
     ),
     "first_layers_experts": (
         [facts("--n-cpu-moe 3", model=MOE)],
@@ -83,15 +83,15 @@ CASES = {
         [facts("-fa off -fa on"), facts("-fa", build=OLD), facts(build=NEW)],
     ),
     "i_quant_on_cpu": (
-        [facts(model=IQ, cards=[]), facts("-ngl 9", model=IQ), facts("-ot exps=CPU", model=IQ)],
-        [facts("-ngl 99", model=IQ), facts("-ngl -1", model=IQ), facts(cards=[])],
+        [facts(model=IQ, gpus=[]), facts("-ngl 9", model=IQ), facts("-ot exps=CPU", model=IQ)],
+        [facts("-ngl 99", model=IQ), facts("-ngl -1", model=IQ), facts(gpus=[])],
     ),
     "row_split_on_mixed_cards": (
-        [facts("-sm row", cards=[BIG, SMALL])],
+        [facts("-sm row", gpus=[BIG, SMALL])],
         [
-            facts("-sm row", cards=[BIG, BIG]),
-            facts(cards=[BIG, SMALL]),
-            facts("-sm row -dev CUDA0", cards=[BIG, SMALL]),
+            facts("-sm row", gpus=[BIG, BIG]),
+            facts(gpus=[BIG, SMALL]),
+            facts("-sm row -dev CUDA0", gpus=[BIG, SMALL]),
         ],
     ),
     "rejected_flags": (

@@ -63,7 +63,7 @@ def test_what_cannot_be_had_is_refused_at_once(serve, simgpu):
         ({}, 409, "the pinned unit a"),
         ({"memory": "1GiB"}, 409, ""),
         ({"memory": "8"}, 400, "with a unit"),
-        ({"gpu": 3}, 400, "no card 3"),
+        ({"gpu": 3}, 400, "no GPU 3"),
         ({"ttl": "never"}, 400, "ttl"),
     ):
         reply = lease(daemon, **terms)

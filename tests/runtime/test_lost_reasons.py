@@ -45,7 +45,7 @@ def test_a_silent_abort_on_a_card_that_has_just_filled_up_is_out_of_memory(serve
     with card.hold(card.free_mib() - 30):
         answered(daemon.chat("m", LONG_PROMPT))
     assert causes(daemon) == ["oom_runtime"]
-    assert "but card 0 had only" in daemon.events("crash")[0]["evidence"][-1]
+    assert "but GPU 0 had only" in daemon.events("crash")[0]["evidence"][-1]
     assert daemon.unit("m")["profile"]["name"] == "ub256"
 
 

@@ -80,9 +80,9 @@ def test_the_servers_own_sleep_changes_neither_state_nor_footprint(serve, simgpu
     free = card.free_mib()
     awake = wait_for(lambda: (unit := daemon.unit("m"))["memory_bytes"] and unit)
     wait_for(lambda: card.free_mib() > free)
-    dozing = wait_for(lambda: (unit := daemon.unit("m"))["memory_bytes"] < awake["memory_bytes"] and unit)
+    self_sleeping = wait_for(lambda: (unit := daemon.unit("m"))["memory_bytes"] < awake["memory_bytes"] and unit)
     assert daemon.chat("m").status == 200
-    for unit in (dozing, daemon.unit("m")):
+    for unit in (self_sleeping, daemon.unit("m")):
         assert (unit["state"], unit["pid"]) == ("ready", awake["pid"])
         assert unit["footprint_bytes"] >= awake["footprint_bytes"] > 0
     assert not causes(daemon)

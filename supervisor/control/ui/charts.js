@@ -96,24 +96,24 @@ function memoryChart(points, timeline, width) {
   return [drawing, legend(tenants.toReversed(), glyphs)];
 }
 
-function describeCard(card) {
+function describeGpu(gpu) {
   return joined(
-    card.name,
-    `${size(card.total_bytes - card.free_bytes)} of ${size(card.total_bytes)} in use`,
-    card.temperature !== null && `${card.temperature} °C`,
-    card.throttled.length && `throttled: ${card.throttled.join(", ")}`,
+    gpu.name,
+    `${size(gpu.total_bytes - gpu.free_bytes)} of ${size(gpu.total_bytes)} in use`,
+    gpu.temperature !== null && `${gpu.temperature} °C`,
+    gpu.throttled.length && `throttled: ${gpu.throttled.join(", ")}`,
   );
 }
 
-export function memory(timeline, cards, width) {
-  const indexes = [...new Set([...cards, ...timeline.gpus].map(({ index }) => index))];
+export function memory(timeline, gpus, width) {
+  const indexes = [...new Set([...gpus, ...timeline.gpus].map(({ index }) => index))];
   if (!indexes.length) return [empty("No GPU was found.")];
   return indexes.map((index) => {
-    const [card, history] = [cards, timeline.gpus].map((list) => list.find((gpu) => gpu.index === index));
+    const [gpu, history] = [gpus, timeline.gpus].map((list) => list.find((each) => each.index === index));
     return html(
       "div",
       { class: "gpu" },
-      html("p", { class: "quiet" }, card ? describeCard(card) : `GPU ${index}`),
+      html("p", { class: "quiet" }, gpu ? describeGpu(gpu) : `GPU ${index}`),
       history ? memoryChart(history.points, timeline, width) : empty("Memory is recorded while a unit is awake."),
     );
   });

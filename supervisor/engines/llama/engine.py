@@ -12,23 +12,23 @@ from supervisor.core.fallback import CONTEXT_STEP
 from supervisor.core.profile import Observed, Profile
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.engines.base import Access, Continues, Engine, Objection, Plan
+from supervisor.engines.cache_keeper import CacheKeeper
 from supervisor.engines.flags import OFF
 from supervisor.engines.launcher import CONTAINER_RUNTIMES
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import Build, probe, probe_blocking
+from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper
 from supervisor.engines.llama.cache_key import cache_key
 from supervisor.engines.llama.config_files import existing_config_files, read_config_files
 from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.slots import Slots
-from supervisor.engines.llama.warm import LlamaWarmth
 from supervisor.engines.log import Log
-from supervisor.engines.warmth import Warmth
+from supervisor.host.cache_dir import CacheDir
 from supervisor.host.gguf import parts_of
 from supervisor.host.gpu.visible import VISIBLE_DEVICES
 from supervisor.host.process import Command
-from supervisor.host.shelf import Shelf
 from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
 
 OURS_TO_SET = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
@@ -54,7 +54,7 @@ class LlamaEngine(Engine):
         if not self.launcher and (spec.stop_command or CONTAINER_RUNTIMES & {Path(word).name for word in spec.command}):
             self.traits = msgspec.structs.replace(self.traits, workers=())  # its addresses may mean nothing out here
         if self.traits.gpus == () and spec.gpus is None:
-            self.keep_off_the_cards()
+            self.keep_off_the_gpus()
         self._hides_slots = self.flags.has(f.NO_SLOTS) or self.flags.value(f.SLOTS) in OFF
         self._has_own_slot_files = self.flags.has(f.SLOT_SAVE_PATH)
         self.allows_open_tools = self.flags.has(f.ALLOW_OPEN_TOOLS)
@@ -69,7 +69,7 @@ class LlamaEngine(Engine):
     def notes(self) -> list[str]:
         notes = super().notes()
         if not self.launcher:
-            notes.append("a script or container is opaque: it keeps no cache, and is measured by the card's change")
+            notes.append("a script or container is opaque: it keeps no cache, and is measured by the GPU's change")
             if not self.traits.adjustable:
                 notes.append(f"without {PROFILE_ARGS} in the command, it cannot fall back to a smaller profile")
             return notes
@@ -110,10 +110,10 @@ class LlamaEngine(Engine):
         lines = [line.strip() for text in texts for line in text.splitlines()]
         return self.flags.items(f.API_KEY) + [line for line in lines if line and not line.startswith("#")]
 
-    async def plan(self, profile: Profile, socket: Path, shelf: Shelf | None) -> Plan:
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
         fallback_args, key = self.fallback_args(profile), next(iter(self.keys()), None)
         if self.launcher:
-            plan = await self._plan_direct(self.flags.in_profile(profile).plus(*fallback_args), socket, shelf)
+            plan = await self._plan_direct(self.flags.in_profile(profile).plus(*fallback_args), socket, cache_dir)
         else:
             changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)
             plan = self.on_a_port(self.spec.command, LlamaLog(), changes.args)
@@ -137,7 +137,7 @@ class LlamaEngine(Engine):
             raise FileNotFoundError(f"the program {self.executable} was not found")
         return Command([str(binary.absolute()), *self.subcommand], self.env, self.spec.cwd)
 
-    async def _plan_direct(self, flags: LlamaFlags, socket: Path, shelf: Shelf | None) -> Plan:
+    async def _plan_direct(self, flags: LlamaFlags, socket: Path, cache_dir: CacheDir | None) -> Plan:
         if flags.has(f.CONNECT):
             raise ValueError(NO_TUNNEL)
         build = await self.build()
@@ -150,23 +150,27 @@ class LlamaEngine(Engine):
             self.continues = Continues.ANY_TEXT
         if build.is_1_0_or_later:
             self.woken_by = ("/slots",)
-        flags, warmth = flags.without(*OURS_TO_SET, f.NO_SLOTS), Warmth()
+        flags, cache_keeper = flags.without(*OURS_TO_SET, f.NO_SLOTS), CacheKeeper()
         for configured in filter(flags.has, (f.API_PREFIX, f.SSL_KEY, f.SSL_CERT)):
             flags = flags.setting(configured, "")
         if (build.hides_slots or self._hides_slots) and not flags.has(f.SLOTS):
             flags, self._hides_slots = flags.plus(f.SLOTS.name), True
-        if shelf and self.spec.keep_cache and not self._has_own_slot_files and "--slot-save-path" in build.flags:
-            warmth = LlamaWarmth(
-                shelf, log.observed, cache_key(self, flags), shares_cells=flags.context_shares == 1, stall=self.stall
+        if cache_dir and self.spec.keep_cache and not self._has_own_slot_files and "--slot-save-path" in build.flags:
+            cache_keeper = LlamaCacheKeeper(
+                cache_dir,
+                log.observed,
+                cache_key(self, flags),
+                shares_cells=flags.context_shares == 1,
+                stall=self.stall,
             )
-            flags = flags.setting(f.SLOT_SAVE_PATH, shelf.folder)
+            flags = flags.setting(f.SLOT_SAVE_PATH, cache_dir.folder)
         if build.traces_without_prompts and not (honoured.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
             flags = flags.setting(f.VERBOSITY, 4)
         private = build.has_unix_sockets and len(bytes(socket)) <= LONGEST_SOCKET_PATH
         flags = flags.plus("--host", str(socket)) if private else flags.plus("--host", "127.0.0.1", "--port", PORT)
         plan = self.on_a_port([*self.launcher, *flags.args], log)
         env = {name: value for name, value in plan.command.env.items() if name in flags.env or name not in self.env}
-        return Plan(replace(plan.command, env=env), socket if private else plan.address, log, warmth=warmth)
+        return Plan(replace(plan.command, env=env), socket if private else plan.address, log, cache_keeper=cache_keeper)
 
     def access(self, method: str, path: str) -> Access:
         """We need the slots whatever the command says, and the saved caches are ours."""
@@ -206,7 +210,7 @@ class LlamaEngine(Engine):
         observed.served_context = context if isinstance(context, int) and context > 0 else None
         observed.takes_images = dig(props, "modalities", "vision")
         if profile.on_cpu:
-            message = "the whole model runs on the CPU, because the card had no room for it"
+            message = "the whole model runs on the CPU, because the GPU had no room for it"
             return [WarningEvent(code="cpu_offload", message=message)] if not self.traits.workers else []
         if profile.context and (observed.served_context or 0) >= profile.context + CONTEXT_STEP:
             message = f"the profile asks for a context of {profile.context}, but the server has {context}"

@@ -47,7 +47,7 @@ class Load:
         for phrase, pattern, take in _RULES:
             if phrase in text and (found := pattern.search(text)):
                 take(self, found)
-                self._observed.squeezed = self._fit_cut_context or self._fit_spilled
+                self._observed.fit_reduced = self._fit_cut_context or self._fit_spilled
                 return
 
     def report(self, *, completed: bool) -> list[Event]:
@@ -185,7 +185,7 @@ class Load:
             self._missing_bytes = max(self._missing_bytes - int(found[3] or 0) * MIB, 0)
 
     def _on_fit_device(self, found: re.Match[str]) -> None:
-        # Each card overflows into the next, so only the last row tells what is left for the CPU.
+        # Each GPU overflows into the next, so only the last row tells what is left for the CPU.
         if not self._drafting:
             self._fit_placed_layers = True
             self._split_layers = int(found[1] or 0)
@@ -203,7 +203,7 @@ class Load:
 _BUFFER_OF = r"^\.*(\w+): +(\S+) +"
 _MIB = r"(\d{1,12}(?:[.,]\d+)?) Mi?B"
 _PROJECTION = r"\| +- (\S+) .*\| *\d+ = *(\d+) \+ \( *\d+ = *(\d+) \+ *(\d+) \+ *(\d+)\)"
-"""A card's row in a memory breakdown: its name, and the MiB that are free and that weights, KV and compute take."""
+"""A GPU's row in a memory breakdown: its name, and the MiB that are free and that weights, KV and compute take."""
 _NO_SPECULATION = (
     r"failed to initialize the context: failed to allocate.{0,80}|failed to create (?:MTP|draft) context"
     r"|failed to initialize speculative decoding context.{0,120}"

@@ -98,7 +98,7 @@ class LlamaLog:
 
     def _follow_state(self, text: str) -> None:
         if "sleeping state" in text:
-            self.observed.dozing = "entering" in text
+            self.observed.self_sleeping = "entering" in text
         elif "load_model: loading model" in text:
             self._load = self._load or Load(self.observed)
         elif "all slots are idle" in text:

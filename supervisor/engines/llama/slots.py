@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from supervisor.engines.warmth import Turn
+from supervisor.engines.cache_keeper import CachedRequest
 from supervisor.host.upstream import Upstream, dig
 
 _ONE_TOKEN = {"stream": False, "n": 1, "n_predict": 1, "max_tokens": 1, "max_output_tokens": 1}
@@ -45,14 +45,14 @@ class Slots:
             await self.upstream.ask(f"/slots/{slot}?action=erase", {})
             raise
 
-    async def recall(self, turn: Turn) -> bool:
+    async def load_into_slot(self, turn: CachedRequest) -> bool:
         """Only a slot can be saved. Asking again brings a conversation back into one from the server's RAM cache."""
         request = msgspec.json.decode(turn.body) | _ONE_TOKEN
         request.pop("stream_options", None)
         status, _ = await self.upstream.ask(turn.path, request)
         return status == 200
 
-    async def stow(self) -> None:
+    async def move_to_ram_cache(self) -> None:
         """An unrelated prompt makes the server move what its only slot holds to the RAM cache."""
         await self.upstream.ask("/completion", {"prompt": "\n"} | _ONE_TOKEN)
 

@@ -1,1 +1,1 @@
-"""Readings of the graphics cards."""
+"""Readings of the GPUs."""

@@ -1,4 +1,4 @@
-"""AMD cards, through sysfs. HIP's own free figure would leave out the desktop."""
+"""AMD GPUs, through sysfs. HIP's own free figure would leave out the desktop."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -18,10 +18,10 @@ def read_amd(root: Path = Path("/")) -> list[Reading]:
     is_apu = all((_number(device / "mem_info_vram_total") or 0) <= LARGEST_CARVE_OUT for device in devices)
     pools = ("vram", "gtt") if is_apu else ("vram",)
     holders = _holders(root, pools) if devices else {}
-    return [_read_card(index, device, pools, holders.get(device.name, {})) for index, device in enumerate(devices)]
+    return [_read_gpu(index, device, pools, holders.get(device.name, {})) for index, device in enumerate(devices)]
 
 
-def _read_card(index: int, device: Path, pools: tuple[str, ...], processes: dict[int, int]) -> Reading:
+def _read_gpu(index: int, device: Path, pools: tuple[str, ...], processes: dict[int, int]) -> Reading:
     def sensor(name: str) -> int | None:
         return next((_number(file) for file in device.glob(f"hwmon/*/{name}")), None)
 

@@ -1,4 +1,4 @@
-"""NVIDIA cards, through NVML. Every call here blocks, and can hang."""
+"""NVIDIA GPUs, through NVML. Every call here blocks, and can hang."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +13,7 @@ Complain = Callable[[str, str], None]
 
 NO_PROCESS_FIGURES = (
     "gpu_no_process_figures",
-    "the driver does not say what each of our processes holds, so units are measured by the card's change",
+    "the driver does not say what each of our processes holds, so units are measured by the GPU's change",
 )
 _THROTTLE_REASONS = {0x4: "power_cap", 0x8: "hardware", 0x20: "thermal", 0x40: "thermal", 0x80: "power_brake"}
 
@@ -23,30 +23,30 @@ class Nvidia:
         self._is_open = False
 
     def read(self, complain: Complain) -> list[Reading]:
-        """Raises OSError if there is no driver, or no card can be read."""
+        """Raises OSError if there is no driver, or no GPU can be read."""
         try:
             if not self._is_open:
                 pynvml.nvmlInit()
                 self._is_open = True
-            cards = [_read_card(index, complain) for index in range(pynvml.nvmlDeviceGetCount())]
+            gpus = [_read_gpu(index, complain) for index in range(pynvml.nvmlDeviceGetCount())]
         except pynvml.NVMLError as error:
             self.close()
             raise OSError(f"NVML: {error}") from None
-        return [card for card in cards if card]
+        return [gpu for gpu in gpus if gpu]
 
     def close(self) -> None:
-        """An open handle keeps a laptop's card out of runtime suspend."""
+        """An open handle keeps a laptop's GPU out of runtime suspend."""
         if self._is_open:
             self._is_open = False
             _optional(pynvml.nvmlShutdown)
 
 
-def _read_card(index: int, complain: Complain) -> Reading | None:
+def _read_gpu(index: int, complain: Complain) -> Reading | None:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         total, free = _memory(handle, complain)
     except pynvml.NVMLError as error:
-        complain("gpu_lost", f"card {index} cannot be read ({error}), so units take turns on it")
+        complain("gpu_lost", f"GPU {index} cannot be read ({error}), so units take turns on it")
         return None
     throttles = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle) or 0
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)

@@ -1,4 +1,4 @@
-"""Reads whichever cards there are, off the event loop, and survives a driver that hangs."""
+"""Reads whichever GPUs there are, off the event loop, and survives a driver that hangs."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Holder:
-    """A process with memory on a card."""
+    """A process with memory on a GPU."""
 
     name: str
     lineage: frozenset[int]
@@ -79,7 +79,7 @@ class Sensor:
             if not (readings := read_amd()):
                 sample.problems["gpu_unreadable"] = f"no GPU can be read ({error}), so units take turns"
         if not readings and not sample.problems:
-            sample.problems["gpu_lost"] = "the driver reports no card, so units take turns"
+            sample.problems["gpu_lost"] = "the driver reports no GPU, so units take turns"
         pids = {pid for reading in readings for pid in reading.processes}
         sample.holders = {pid: holder for pid in pids if (holder := _identify(pid))}
         # In a container the pids are the host's. One that is missing only once has just exited.

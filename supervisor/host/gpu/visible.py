@@ -1,12 +1,12 @@
-"""Which cards a process may see."""
+"""Which GPUs a process may see."""
 
 from itertools import takewhile
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
-def visible_cards(setting: str | None) -> tuple[int | str, ...] | None:
-    """CUDA reads the list up to its first invalid entry, so "-1" hides every card."""
+def visible_gpus(setting: str | None) -> tuple[int | str, ...] | None:
+    """CUDA reads the list up to its first invalid entry, so "-1" hides every GPU."""
     if setting is None or "MIG-" in setting:
         return None
     entries = takewhile(
@@ -15,5 +15,5 @@ def visible_cards(setting: str | None) -> tuple[int | str, ...] | None:
     return tuple(int(entry) if entry.isdecimal() else entry for entry in entries)
 
 
-def names_card(name: int | str, index: int, uuid: str) -> bool:
+def names_gpu(name: int | str, index: int, uuid: str) -> bool:
     return uuid.startswith(name) if isinstance(name, str) else name == index

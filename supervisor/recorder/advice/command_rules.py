@@ -41,10 +41,10 @@ def too_many_threads(facts: Facts) -> Advice | None:
 
 def large_ubatch(facts: Facts) -> Advice | None:
     ubatch, model = facts.traits.ubatch or 0, facts.model
-    if ubatch <= f.DEFAULT_UBATCH or not facts.cards or not model.layers or _moves_tensors(facts):
+    if ubatch <= f.DEFAULT_UBATCH or not facts.gpus or not model.layers or _moves_tensors(facts):
         return None
     weights = model.size * (model.layers - _layers_left_out(facts)) // model.layers
-    room = max(sum(card.total for card in facts.cards) - weights, 0)
+    room = max(sum(gpu.total for gpu in facts.gpus) - weights, 0)
     buffer = ubatch * _compute_bytes_per_token(facts)
     if buffer <= room / 2:
         return None
@@ -57,7 +57,7 @@ def large_ubatch(facts: Facts) -> Advice | None:
 
 def first_layers_experts(facts: Facts) -> Advice | None:
     moved, layers = facts.flags.number(f.N_CPU_MOE) or 0, facts.model.layers
-    if moved <= 0 or 0 < layers <= moved or not (facts.cards and facts.model.has_experts):
+    if moved <= 0 or 0 < layers <= moved or not (facts.gpus and facts.model.has_experts):
         return None
     last = "|".join(map(str, range(layers - moved, layers)[-256:])) or f"<the last {moved} layers>"
     return Advice(
@@ -74,7 +74,7 @@ def flash_attention_off(facts: Facts) -> Advice | None:
         return Advice(message, f"-fa is {setting}", "Set -fa auto.")
     if warning := facts.load_warning("flash_attention_off"):
         return Advice(message, warning, "Give -ctk and -ctv the same type, or choose another device with -dev.")
-    if setting is None and facts.cards and build and "-fa" in build.flags - build.flags_with_values:
+    if setting is None and facts.gpus and build and "-fa" in build.flags - build.flags_with_values:
         return Advice(message, "this build leaves it off unless asked", "Add -fa.")
     return None
 
@@ -85,7 +85,7 @@ def i_quant_on_cpu(facts: Facts) -> Advice | None:
         _moves_tensors(facts) and "the command moves tensors to the CPU",
         facts.load_warning("cpu_fallback"),
         not facts.flags.has(f.NO_KV_OFFLOAD) and facts.load_warning("cpu_offload"),
-        not facts.cards and "it has no GPU",
+        not facts.gpus and "it has no GPU",
     )
     if not facts.model.i_quant or not (reason := next(filter(None, reasons), None)):
         return None
@@ -97,15 +97,15 @@ def i_quant_on_cpu(facts: Facts) -> Advice | None:
 
 
 def row_split_on_mixed_cards(facts: Facts) -> Advice | None:
-    cards = facts.cards
+    gpus = facts.gpus
     if devices := facts.flags.value(f.DEVICE):
         named = re.findall(r"\d+", devices)
-        cards = [card for place, card in enumerate(cards) if str(place) in named]
-    kinds = sorted({f"{card.name} ({format_size(card.total)})" for card in cards})
+        gpus = [gpu for place, gpu in enumerate(gpus) if str(place) in named]
+    kinds = sorted({f"{gpu.name} ({format_size(gpu.total)})" for gpu in gpus})
     if facts.flags.value(f.SPLIT_MODE) != "row" or len(kinds) < 2:
         return None
     return Advice(
-        "Split by rows, every layer waits for the slowest card.", f"-sm row on {', '.join(kinds)}", "Set -sm layer."
+        "Split by rows, every layer waits for the slowest GPU.", f"-sm row on {', '.join(kinds)}", "Set -sm layer."
     )
 
 

@@ -47,7 +47,7 @@ class Facts:
     """Of one unit, or of the machine. Every sequence has its oldest entry first."""
 
     cores: int | None = None
-    cards: Sequence[Reading] = ()
+    gpus: Sequence[Reading] = ()
     """Those that the unit may use."""
     flags: LlamaFlags = field(default_factory=lambda: LlamaFlags([]))
     build: Build | None = None

@@ -27,14 +27,14 @@ from supervisor.recorder.advice.rules import Finding, judge
 
 
 async def examine_commands(specs: Iterable[UnitSpec]) -> list[Finding]:
-    cards = (await Sensor().sample()).readings
-    return judge({spec.name: await _command_facts(spec, cards) for spec in specs if spec.kind == "llama"})
+    gpus = (await Sensor().sample()).readings
+    return judge({spec.name: await _command_facts(spec, gpus) for spec in specs if spec.kind == "llama"})
 
 
-async def examine(units: Iterable[Unit], cards: Sequence[Reading], path: Path, period: float) -> list[Finding]:
+async def examine(units: Iterable[Unit], gpus: Sequence[Reading], path: Path, period: float) -> list[Finding]:
     """`path` is the history, of which the last `period` seconds count."""
     llamas = [unit.successor or unit for unit in units if unit.spec.kind == "llama"]
-    subjects = {unit.name: await _command_facts(unit.spec, cards) for unit in llamas}
+    subjects = {unit.name: await _command_facts(unit.spec, gpus) for unit in llamas}
     have_run = {unit.name for unit in llamas if _has_run(unit)}
     return await to_thread.run_sync(_judge_with_history, subjects, have_run, path, time.time() - period)
 
@@ -44,18 +44,18 @@ def _has_run(unit: Unit) -> bool:
     return bool(unit.observed.served_context or unit.learned.served_context or unit.learned.footprints)
 
 
-async def _command_facts(spec: UnitSpec, cards: Sequence[Reading]) -> Facts:
+async def _command_facts(spec: UnitSpec, gpus: Sequence[Reading]) -> Facts:
     engine, build = LlamaEngine(spec), None
     if engine.launcher:
         with suppress(OSError):
             build = await engine.build()
-    return await to_thread.run_sync(_read_files, engine, build if build and build.flags else None, cards)
+    return await to_thread.run_sync(_read_files, engine, build if build and build.flags else None, gpus)
 
 
-def _read_files(engine: LlamaEngine, build: Build | None, cards: Sequence[Reading]) -> Facts:
+def _read_files(engine: LlamaEngine, build: Build | None, gpus: Sequence[Reading]) -> Facts:
     facts = Facts(
         cores=psutil.cpu_count(logical=False),
-        cards=[card for card in cards if engine.may_use_card(card.index, card.uuid)],
+        gpus=[gpu for gpu in gpus if engine.may_use_gpu(gpu.index, gpu.uuid)],
         version=(engine.flags_fingerprint(), engine.build_fingerprint()),
     )
     if not engine.launcher:  # the words of a script or a container are not the server's

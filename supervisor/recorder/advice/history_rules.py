@@ -187,11 +187,11 @@ def thermal_throttling(facts: Facts) -> Advice | None:
     hot = [sample for sample in facts.samples if "thermal" in sample.throttled]
     if len(hot) < SEVERAL:
         return None
-    cards = ", ".join(map(str, sorted({sample.gpu for sample in hot})))
+    gpus = ", ".join(map(str, sorted({sample.gpu for sample in hot})))
     peak = max(sample.temperature or 0 for sample in hot)
     return Advice(
-        "A card slows itself down because it is too hot.",
-        f"GPU {cards} was throttled in {len(hot)} readings" + (f", at up to {peak} °C" if peak else ""),
+        "A GPU slows itself down because it is too hot.",
+        f"GPU {gpus} was throttled in {len(hot)} readings" + (f", at up to {peak} °C" if peak else ""),
         "Improve the airflow, or lower the power limit with `nvidia-smi -pl`.",
     )
 

@@ -41,7 +41,7 @@ class Manifest(Struct):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CacheDir:
     folder: Path
     size: int | None = None
     """For this folder and its siblings together."""

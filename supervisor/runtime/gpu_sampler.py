@@ -1,4 +1,4 @@
-"""Keeps the fleet's picture of the cards fresh while it matters, and leaves them alone when it does not."""
+"""Keeps the fleet's picture of the GPUs fresh while it matters, and leaves them alone when it does not."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ WHILE_UNREADABLE = 10.0
 KEPT_OPEN = 3.0
 
 
-class Gpus:
+class GpuSampler:
     def __init__(
         self, fleet: Fleet, bus: Bus, roots: Callable[[], dict[Tenant, int]], step: Callable[[], None]
     ) -> None:
@@ -77,7 +77,7 @@ class Gpus:
         if world.measuring:
             return 0.0
         units = [unit for unit in world.units.values() if unit.state in ALIVE or unit.waiting or unit.comeback]
-        units = [unit for unit in units if unit.named_cards != ()]
+        units = [unit for unit in units if unit.named_gpus != ()]
         if not (units or world.leases):
             return math.inf
         if not world.has_readings:
@@ -103,13 +103,13 @@ class Gpus:
         self.sampled.fire()
 
     def pinning(self, unit: Unit) -> dict[str, str]:
-        """The variables that confine a unit to its `gpus`. By UUID, since CUDA numbers cards differently from NVML."""
+        """The variables that confine a unit to its `gpus`. By UUID, since CUDA numbers GPUs differently from NVML."""
         if not unit.spec.gpus:
             return {}
         known = {reading.index: reading for reading in self.latest.readings}
         if known and (missing := set(unit.spec.gpus) - known.keys()):
-            self._bus.warn("gpu_missing", f"gpus names card {min(missing)}, which is not there", unit.name)
-        names = ",".join((card in known and known[card].uuid) or str(card) for card in unit.spec.gpus)
+            self._bus.warn("gpu_missing", f"gpus names GPU {min(missing)}, which is not there", unit.name)
+        names = ",".join((gpu in known and known[gpu].uuid) or str(gpu) for gpu in unit.spec.gpus)
         if any(reading.vendor == "amd" for reading in known.values()):
             return {"ROCR_VISIBLE_DEVICES": names}
         return {VISIBLE_DEVICES: names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

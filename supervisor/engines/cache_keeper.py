@@ -7,7 +7,7 @@ from supervisor.host.upstream import Upstream
 
 
 @dataclass(frozen=True)
-class Turn:
+class CachedRequest:
     """A request that left something in the cache. It is held in memory only."""
 
     conversation: int
@@ -19,7 +19,7 @@ class Turn:
     sets_adapters: bool = False
 
 
-class Warmth:
+class CacheKeeper:
     """For a server that has nothing to carry. The calls come in this order, and any may be the last before `close`."""
 
     async def open(self) -> list[Event]:
@@ -30,7 +30,7 @@ class Warmth:
         """Before it counts as ready."""
         return []
 
-    def note(self, turn: Turn) -> list[Event]:
+    def note(self, turn: CachedRequest) -> list[Event]:
         return []
 
     async def save(self, upstream: Upstream) -> list[Event]:

@@ -11,9 +11,9 @@ from anyio import current_time, to_thread
 from supervisor.core.events import CacheEvent, Event, WarningEvent
 from supervisor.core.profile import Observed
 from supervisor.core.quantities import MIB, format_size
+from supervisor.engines.cache_keeper import CachedRequest, CacheKeeper
 from supervisor.engines.llama.slots import SlotError, Slots
-from supervisor.engines.warmth import Turn, Warmth
-from supervisor.host.shelf import Manifest, Saved, Shelf
+from supervisor.host.cache_dir import CacheDir, Manifest, Saved
 from supervisor.host.upstream import Upstream, dig
 
 MOST_CONVERSATIONS = 4
@@ -30,27 +30,33 @@ PASSES = 3
 """A saved byte is written, checksummed and read back."""
 
 T = TypeVar("T")
-_shelf_locks: defaultdict[Shelf, anyio.Lock] = defaultdict(anyio.Lock)
+_cache_dir_locks: defaultdict[CacheDir, anyio.Lock] = defaultdict(anyio.Lock)
 """A unit's next process may be loading while the files of its last are still being taken in."""
 
 
-class LlamaWarmth(Warmth):
+class LlamaCacheKeeper(CacheKeeper):
     def __init__(
-        self, shelf: Shelf, observed: Observed, key_of: Callable[[object], str], *, shares_cells: bool, stall: float
+        self,
+        cache_dir: CacheDir,
+        observed: Observed,
+        key_of: Callable[[object], str],
+        *,
+        shares_cells: bool,
+        stall: float,
     ) -> None:
         """`key_of` takes the server's /props."""
-        self._shelf, self._observed, self._key_of, self._shares_cells = shelf, observed, key_of, shares_cells
+        self._cache_dir, self._observed, self._key_of, self._shares_cells = cache_dir, observed, key_of, shares_cells
         self._longest_patience = min(stall, LONGEST_PATIENCE)
         self._manifest: Manifest | None = None
         self._changed = False
-        self._turns: list[Turn] = []
+        self._turns: list[CachedRequest] = []
         self._awaited: set[int | None] = set()
         """Restored conversations, until one of them has come back and shown whether that helped."""
         self._adapters_changed = False
 
     async def open(self) -> list[Event]:
-        async with _shelf_locks[self._shelf]:
-            self._manifest, faults = await to_thread.run_sync(self._shelf.open)
+        async with _cache_dir_locks[self._cache_dir]:
+            self._manifest, faults = await to_thread.run_sync(self._cache_dir.open)
         self._changed = bool(faults)
         return [_warning("cache_damaged", f"a saved cache is dropped, because {fault}") for fault in faults]
 
@@ -68,7 +74,7 @@ class LlamaWarmth(Warmth):
         for slot, saved in places:
             try:
                 if restored and slot == 0:
-                    await slots.stow()
+                    await slots.move_to_ram_cache()
                 await slots.restore(slot, saved.file)
                 restored.append(saved)
             except SlotError as error:
@@ -91,7 +97,7 @@ class LlamaWarmth(Warmth):
                 room -= each.tokens
         return list(enumerate(placed))
 
-    def note(self, turn: Turn) -> list[Event]:
+    def note(self, turn: CachedRequest) -> list[Event]:
         self._adapters_changed |= turn.sets_adapters
         if len(turn.body) > LARGEST_TURN:
             turn = replace(turn, body=b"")
@@ -112,7 +118,7 @@ class LlamaWarmth(Warmth):
         manifest, tokens = self._manifest, sum(map(_length, self._turns))
         if not (manifest and tokens) or manifest.futile_restores >= FUTILE_RESTORES:
             return []
-        if self._observed.dozing or self._adapters_changed:
+        if self._observed.self_sleeping or self._adapters_changed:
             return []
         spared = tokens / (self._observed.prefill_speed or ASSUMED_PREFILL_SPEED)
         if tokens * manifest.keeping_seconds_per_token > max(spared, NEGLIGIBLE):
@@ -136,14 +142,14 @@ class LlamaWarmth(Warmth):
         return events + _report("saved", fresh, began)
 
     async def _save_all(self, slots: Slots, manifest: Manifest, fresh: list[Saved]) -> None:
-        limit = await to_thread.run_sync(self._shelf.limit)
+        limit = await to_thread.run_sync(self._cache_dir.limit)
         unsaved = list(self._turns)
 
-        async def save_slot(slot: int, turn: Turn | None = None) -> None:
+        async def save_slot(slot: int, turn: CachedRequest | None = None) -> None:
             if _length(turn or self._turns[0]) * manifest.bytes_per_token > limit:
                 manifest.bytes_per_token /= 2  # it may have been judged from a file that was mostly its fixed part
                 raise SlotError(f"it is larger than the {format_size(limit)} that cache_size allows")
-            began, file = current_time(), self._shelf.new_name()
+            began, file = current_time(), self._cache_dir.new_name()
             tokens, size = await slots.save(slot, file)
             if tokens and (turn := turn or _turn_in_slot(unsaved, tokens)):
                 unsaved.remove(turn)
@@ -158,7 +164,7 @@ class LlamaWarmth(Warmth):
         for turn in [turn for turn in unsaved if turn.body and self._observed.has_cache_ram]:
             # If the RAM cache has lost it, this is a whole prefill, which nobody has asked for yet.
             with anyio.move_on_after(SHORTEST_PATIENCE / 2) as waiting:
-                recalled = await slots.recall(turn)
+                recalled = await slots.load_into_slot(turn)
             if waiting.cancelled_caught:
                 return
             if recalled and (used := await slots.used()):
@@ -171,19 +177,19 @@ class LlamaWarmth(Warmth):
     async def close(self) -> list[Event]:
         if not (self._manifest and self._changed):
             return []
-        async with _shelf_locks[self._shelf]:
+        async with _cache_dir_locks[self._cache_dir]:
             try:
-                await to_thread.run_sync(self._shelf.close, self._manifest)
+                await to_thread.run_sync(self._cache_dir.close, self._manifest)
             except OSError as error:
                 return [_warning("cache_not_saved", f"conversations will start cold: {error}")]
         return []
 
 
-def _length(turn: Turn) -> int:
+def _length(turn: CachedRequest) -> int:
     return turn.tokens or len(turn.body) // 4
 
 
-def _turn_in_slot(turns: list[Turn], tokens: int) -> Turn | None:
+def _turn_in_slot(turns: list[CachedRequest], tokens: int) -> CachedRequest | None:
     """The server does not say whose tokens a slot holds, but their number does."""
     same = (turn for turn in turns if abs(turn.tokens - tokens) <= SAME_LENGTH)
     return next(same, None) or next((turn for turn in turns if not turn.tokens), None)

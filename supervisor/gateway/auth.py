@@ -42,7 +42,7 @@ def no_links(handler: H) -> H:
     return handler
 
 
-class Door:
+class Auth:
     def __init__(self, config: Callable[[], Config], listen: str) -> None:
         self._config = config
         self._loopback = is_loopback(split_address(listen)[0])
