@@ -5,12 +5,22 @@ import pytest
 from hypothesis import settings
 
 from tests.support.daemon import Daemon
+from tests.support.quick import QuickTier
 from tests.support.simgpu import SimGpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell has background jobs ignore SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip every test that needs a process, and fetch nothing")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.pluginmanager.register(QuickTier())
 
 
 @pytest.fixture

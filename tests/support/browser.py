@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +17,8 @@ def chromium():
     if not (program := shutil.which(name)):
         give_up = pytest.fail if "CI" in os.environ else pytest.skip
         give_up(f"{name} was not found; install Chromium, or name it with CHROMIUM=/path/to/it")
+    # With --quick, this is where the test is skipped. Inside Playwright, a skip would leave its event loop running.
+    subprocess.run([program, "--version"], check=True)
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +89,7 @@ class Daemon:
         self.folder, self.config, self.state_dir = folder, folder / "config.toml", folder / "state"
         self.log = folder / "daemon.log"
         self.runtime_dir = tempfile.mkdtemp(prefix="run")  # short, for the sake of socket paths
+        self._remove_runtime_dir = weakref.finalize(self, shutil.rmtree, self.runtime_dir, ignore_errors=True)
         own = {"XDG_RUNTIME_DIR": self.runtime_dir, "XDG_STATE_HOME": str(folder / "xdg"), "PYTHONPATH": str(ROOT)}
         self.env = os.environ | own | (env or {})
         self.process = None
@@ -120,7 +122,7 @@ class Daemon:
         if self.process:
             self.process.kill()
             self.process.wait()
-        shutil.rmtree(self.runtime_dir, ignore_errors=True)
+        self._remove_runtime_dir()
 
     def log_entries(self):
         return [json.loads(line) for line in self.log.read_text().split("\n")[:-1] if line.startswith("{")]
