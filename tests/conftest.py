@@ -1,3 +1,4 @@
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell has background jobs ignore SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With it, each of several hundred daemons and CLI calls would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# aiohttp loads every public certificate as it is imported, and no test talks to a public host.
+NO_PUBLIC_CERTIFICATES = {"SSL_CERT_FILE": os.devnull}
 
 
 def pytest_addoption(parser):
@@ -29,7 +34,7 @@ def new_daemon(tmp_path):
     made = []
 
     def make(env=None):
-        made.append(Daemon(tmp_path / f"daemon{len(made)}", env))
+        made.append(Daemon(tmp_path / f"daemon{len(made)}", NO_PUBLIC_CERTIFICATES | (env or {})))
         return made[-1]
 
     yield make
