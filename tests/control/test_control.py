@@ -1,10 +1,9 @@
 import json
-import socket
 from itertools import islice
 
 import pytest
 
-from tests.support.daemon import Daemon, llama, wait_for
+from tests.support.daemon import ENDLESS, Daemon, llama, wait_for
 
 SSE = {"Accept": "text/event-stream"}
 B = "org/b:Q4"
@@ -71,7 +70,7 @@ def test_sleep_waits_for_running_work_unless_forced(daemon, background):
 
 
 def test_force_interrupts_a_request_that_has_had_no_reply(daemon, background):
-    endless = background(daemon.chat, "a", max_tokens=10**8, ignore_eos=True)
+    endless = background(daemon.chat, "a", **ENDLESS)
     wait_for(lambda: b'"is_processing":true' in daemon.get("/upstream/a/slots").body)
     daemon.act("a", "sleep", force=True)
     assert (endless.result().status, endless.result().error["code"]) == (503, "interrupted")
@@ -117,10 +116,8 @@ def test_a_slow_subscriber_holds_nobody_up_and_is_told_of_the_gap(serve, tmp_pat
     script.write_text(f'yes {"x" * 500} | head -n 40000 >&2\nexec {llama()} --port "$1"\n')
     daemon = serve({"a": f"sh {script} ${{PORT}}"})
     with daemon.open("GET", "/control/units/a/logs?follow=true") as reply:
-        with socket.fromfd(reply.fileno(), socket.AF_INET, socket.SOCK_STREAM) as connection:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
         assert daemon.chat("a").status == 200
-        wait_for(lambda: b"lines were dropped" in reply.read1())
+        assert any(b"lines were dropped" in line for line in reply)
 
 
 @pytest.mark.parametrize(

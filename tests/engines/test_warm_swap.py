@@ -143,6 +143,7 @@ def no_place(daemon):
 
 
 def freeze(daemon):
+    wait_for(lambda: daemon.events("perf"))  # a save gets as long as the prefill took, or 40 s if that is not known
     os.kill(daemon.unit("m")["pid"], signal.SIGSTOP)
 
 
@@ -197,7 +198,11 @@ def test_saving_stops_after_three_restores_that_were_not_reused(serve):
     """The real server with its reuse turned off behaves as it does for a hybrid model: it restores, and starts over."""
     daemon = serve({"m": llama("--no-cache-prompt")})
     talk = Conversation(daemon, length=100)
-    for _ in range(5):
+    for _ in range(3):
+        assert talk.turn() == 0
+        # Or a slow save would have the next one skipped.
+        edit_manifest(put_away(daemon)[0], lambda manifest: manifest.update(keeping_seconds_per_token=0.0))
+    for _ in range(2):
         assert talk.turn() == 0
         daemon.act("m", "sleep")
     assert len(daemon.events("warning", code="cache_useless")) == 1

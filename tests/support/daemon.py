@@ -5,13 +5,15 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 import weakref
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -24,6 +26,8 @@ from tests.support import tools
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+ENDLESS = {"max_tokens": 10**8, "ignore_eos": True}
+"""The fields of a request that never ends, on a server with --context-shift."""
 
 
 def llama(flags="", model=None):
@@ -101,6 +105,13 @@ class Daemon:
         self.config.write_text(tomli_w.dumps({"server": server, "units": units, **tables}))
         return self
 
+    def amend(self, **server):
+        """Changes these keys of [server] while it runs."""
+        config = tomllib.loads(self.config.read_text())
+        config["server"] |= server
+        self.config.write_text(tomli_w.dumps(config))
+        assert self.post("/control/reload").status == 200
+
     def start(self, *args, program=BIN / "llama-supervisor"):
         with self.log.open("wb") as log:
             argv = [program, *map(str, args or ("--config", self.config))]
@@ -156,6 +167,16 @@ class Daemon:
         with self.open("POST", "/v1/chat/completions", body) as reply:
             assert reply.status == 200
             yield reply
+
+    @contextmanager
+    def frozen(self, unit):
+        """Starts the unit and stops its process, so that no request ends before the block does. Gives its pid."""
+        os.kill(pid := self.act(unit, "start").json["pid"], signal.SIGSTOP)
+        try:
+            yield pid
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
     def act(self, unit, action, **options):
         return self.post(f"/control/units/{quote(unit, safe='')}/{action}", options)
