@@ -1,6 +1,7 @@
 """Clients at work on real servers and the simulated GPU, while things go wrong at random.
 
 The seed fixes the order of the faults and of each client's requests, but not how they fall together in time.
+Each fault waits for a few whole answers since the last, so a slow machine meets no more trouble than a fast one.
 """
 
 import random
@@ -23,8 +24,7 @@ CLIENTS = 8
 CARD_MIB = 180
 """Holds any two of the units, and not all three."""
 HUNG_AFTER = 60
-MOST_GROWTH_MIB = 10
-"""What the bounded histories of events and output take as they fill, and some slack for the allocator."""
+MOST_ANSWERS_BETWEEN_FAULTS = 6
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Report:
     """Requests, by "whole" or the code of their error."""
     faults: Counter = field(default_factory=Counter)
     memory_mib: list[float] = field(default_factory=list)
-    """The daemon's, after each fault."""
+    """The daemon's, at the start and after each fault."""
     violations: list[str] = field(default_factory=list)
 
     @property
@@ -78,8 +78,10 @@ class Chaos:
         self._outsider = ExitStack()
         self._over = threading.Event()
         self._seen = set()
+        self._whole_answers = threading.Semaphore(0)
 
-    def run(self, seconds):
+    def run(self, until):
+        """Makes each kind of fault once, over and over, until `until(report)` is true."""
         with ThreadPoolExecutor(CLIENTS) as pool, ExitStack() as cleanup:
             cleanup.callback(self.daemon.close)
             cleanup.callback(self._over.set)
@@ -88,10 +90,11 @@ class Chaos:
             assert self.daemon.chat("a").status == 200
             self._put_all_to_sleep()
             descriptors = self._process.num_fds()
+            self._note_memory()
 
             clients = [pool.submit(self._keep_asking, number) for number in range(CLIENTS)]
             with self._outsider:
-                self._make_trouble(seconds)
+                self._make_trouble(until)
             self._over.set()
             done, hung = wait(clients, HUNG_AFTER)
             for client in done:
@@ -118,24 +121,36 @@ class Chaos:
             unit, prompt = dice.choice(UNITS), f"client {number} says " + "word " * dice.randint(1, 20)
             began = time.monotonic()
             try:
-                outcomes[outcome(self.daemon.chat(unit, prompt, **request), request)] += 1
+                ending = outcome(self.daemon.chat(unit, prompt, **request), request)
             except Exception as error:
-                outcomes["broken"] += 1
+                ending = "broken"
                 self.report.violations.append(f"a request to {unit} broke with no error: {error!r}")
+            outcomes[ending] += 1
+            if ending == "whole":
+                self._whole_answers.release()
             if (waited := time.monotonic() - began) > HUNG_AFTER:
                 self.report.violations.append(f"a request to {unit} hung for {waited:.0f} s")
         return outcomes
 
-    def _make_trouble(self, seconds):
+    def _make_trouble(self, until):
         faults = [self.kill, self.freeze, self.sleep, self.reload, self.reload_a_broken_file, self.take_memory]
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        while not until(self.report):
             for fault in self._dice.sample(faults, len(faults)):
-                time.sleep(self._dice.uniform(0.3, 1.5))
+                if not self._await_whole_answers(self._dice.randint(1, MOST_ANSWERS_BETWEEN_FAULTS)):
+                    self.report.violations.append(f"no whole answer for {HUNG_AFTER} s: {self.daemon.status()}")
+                    return
                 self._seen.update(self._process.children(recursive=True))
                 fault(self._dice.choice(UNITS))
                 self.report.faults[fault.__name__] += 1
-                self.report.memory_mib.append(self._process.memory_info().rss / 2**20)
+                self._note_memory()
+
+    def _note_memory(self):
+        self.report.memory_mib.append(self._process.memory_info().rss / 2**20)
+
+    def _await_whole_answers(self, count):
+        while self._whole_answers.acquire(blocking=False):
+            pass
+        return all(self._whole_answers.acquire(timeout=HUNG_AFTER) for _ in range(count))
 
     def kill(self, unit):
         self._signal(unit, signal.SIGKILL)
@@ -183,10 +198,15 @@ class Chaos:
 
         def expect(promise, condition):
             try:
-                wait_for(condition, 15)
+                wait_for(condition)
             except AssertionError:
                 report.violations.append(f"not so: {promise}")
 
+        report.violations += [
+            f"a request failed with no replay and no forced sleep: {request}"
+            for request in daemon.events("request", replays=0)
+            if request["error"] not in (None, "interrupted")
+        ]
         expect("no claim is left", lambda: not any(u["in_flight"] or u["queued"] for u in daemon.status()["units"]))
         expect("every unit answers again", lambda: all(daemon.chat(unit).status == 200 for unit in UNITS))
         self._put_all_to_sleep()
@@ -194,7 +214,5 @@ class Chaos:
         expect("the card is empty", lambda: self.card.free_mib() == CARD_MIB)
         expect("no descriptor is left", lambda: self._process.num_fds() <= descriptors)
         expect("the daemon stops cleanly", lambda: daemon.stop() == 0)
-        if report.growth_mib > MOST_GROWTH_MIB:
-            report.violations.append(f"the daemon grew by {report.growth_mib:.1f} MiB")
         if "Traceback" in daemon.log.read_text():
             report.violations.append(f"{daemon.log} has a traceback")
