@@ -3,6 +3,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -30,16 +31,18 @@ def run_leased():
 
 def test_a_lease_makes_room_keeps_it_and_is_named_to_those_who_wait(serve, simgpu, background):
     card = simgpu(280)
-    daemon = serve({"a": SMALL, "big": BIG}, card, server={"queue_timeout": "2s"})
+    daemon = serve({"a": SMALL, "big": BIG}, card)
     use(daemon, "a", "big")
     granted = lease(daemon, memory="150MiB", note="training").json
     assert card.free_mib() >= 150
     use(daemon, "a")
+    daemon.amend(queue_timeout="0.3s")
     refusal = daemon.chat("big")
     assert (refusal.status, loaded(daemon)) == (503, {"a"})
     assert f"lease {granted['id']} (training)" in refusal.error["message"]
     assert daemon.act("big", "swap").status == 409
 
+    daemon.amend(queue_timeout="10m")
     waiting = background(daemon.chat, "big")
     daemon.until("big", queued=1)
     assert daemon.request("DELETE", f"/control/leases/{granted['id']}").status == 200
@@ -61,7 +64,7 @@ def test_what_cannot_be_had_is_refused_at_once(serve, simgpu):
     use(daemon, "a")
     for terms, status, reason in (
         ({}, 409, "the pinned unit a"),
-        ({"memory": "1GiB"}, 409, ""),
+        ({"memory": "1GiB"}, 409, "no room"),
         ({"memory": "8"}, 400, "with a unit"),
         ({"gpu": 3}, 400, "no GPU 3"),
         ({"ttl": "never"}, 400, "ttl"),
@@ -86,9 +89,20 @@ def test_the_jobs_own_use_is_not_counted_twice_and_signals_reach_it(serve, simgp
     assert daemon.status()["leases"] == []
 
 
-def test_the_cli_passes_on_the_exit_code_and_renews_its_lease(serve, simgpu):
-    daemon = serve({"a": SMALL}, simgpu(280))
-    assert daemon.ctl("lease", "--ttl", "1s", "--", "sh", "-c", "sleep 1.5; exit 7").returncode == 7
+def test_the_cli_passes_on_the_exit_code_and_renews_its_lease(serve, simgpu, run_leased, tmp_path):
+    daemon, finish = serve({"a": SMALL}, simgpu(280)), tmp_path / "finish"
+    job = run_leased(daemon, "--ttl", "3s", "--", "sh", "-c", f"until [ -e {finish} ]; do sleep 0.1; done; exit 7")
+    wait_for(lambda: daemon.events("lease", change="granted"))
+    seconds_left = []
+
+    def renewals():
+        (held,) = daemon.status()["leases"]
+        seconds_left.append(held["expires_in_seconds"])
+        return sum(later > earlier for earlier, later in pairwise(seconds_left))
+
+    wait_for(lambda: renewals() >= 2)
+    finish.touch()
+    assert job.wait(60) == 7
     assert [event["change"] for event in daemon.events("lease")] == ["granted", "released"]
     assert daemon.ctl("lease", "--", "no-such-program").returncode == 127
 

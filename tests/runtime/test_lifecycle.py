@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from tests.support.daemon import is_running, llama, standin, wait_for
+from tests.support.daemon import ENDLESS, is_running, llama, standin, wait_for
 
 
 def states(daemon, unit):
@@ -88,11 +88,12 @@ def test_the_stop_command_runs_before_a_start_at_a_stop_and_when_the_daemon_is_k
 
 def test_sigterm_lets_running_work_finish_and_refuses_new_work(serve, background):
     daemon = serve({"m": standin("llama")})
-    running = background(daemon.chat, "m", "take 2 s")
-    daemon.until("m", in_flight=1)
-    daemon.process.terminate()
-    wait_for(lambda: daemon.get("/health").status == 503)
-    assert daemon.chat("m").error["code"] == "shutting_down"
+    with daemon.frozen("m"):
+        running = background(daemon.chat, "m")
+        daemon.until("m", in_flight=1)
+        daemon.process.terminate()
+        wait_for(lambda: daemon.get("/health").status == 503)
+        assert daemon.chat("m").error["code"] == "shutting_down"
     assert running.result().status == 200
     assert daemon.process.wait(30) == 0
 
@@ -109,8 +110,8 @@ def test_a_second_sigterm_does_not_wait(serve, background):
 
 
 def test_forcing_a_sleep_ends_an_open_request_with_an_error(serve, background):
-    daemon = serve({"m": llama("-c 32768")})
-    running = background(daemon.chat, "m", max_tokens=30000, ignore_eos=True)
+    daemon = serve({"m": llama("--context-shift")})
+    running = background(daemon.chat, "m", **ENDLESS)
     daemon.until("m", in_flight=1)
     assert daemon.act("m", "sleep", force=True).json["state"] == "asleep"
     assert running.result().error["code"] == "interrupted"

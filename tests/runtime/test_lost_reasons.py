@@ -51,12 +51,10 @@ def test_a_silent_abort_on_a_card_that_has_just_filled_up_is_out_of_memory(serve
 
 def test_a_silent_death_on_a_roomy_card_is_not(serve, simgpu, background):
     daemon = serve({"m": tiny("-c 4096 -ngl 99")}, simgpu(400))
-    pid = daemon.act("m", "start").json["pid"]
-    os.kill(pid, signal.SIGSTOP)
-    reply = background(daemon.chat, "m")
-    daemon.until("m", in_flight=1)
-    os.kill(pid, signal.SIGSEGV)
-    os.kill(pid, signal.SIGCONT)
+    with daemon.frozen("m") as pid:
+        reply = background(daemon.chat, "m")
+        daemon.until("m", in_flight=1)
+        os.kill(pid, signal.SIGSEGV)
     assert answered(reply.result()).headers["X-Supervisor-Profile"] == "full"
     assert causes(daemon) == ["unknown"]
 

@@ -110,6 +110,7 @@ def test_the_working_profile_is_remembered_until_the_command_changes_or_a_reset(
 
     assert daemon.act("m", "reset").json["profile"]["name"] == reduced
     assert causes(daemon)[0] == "oom_kv"
+    assert all(cause.startswith("oom_") for cause in causes(daemon))
 
     daemon.stop()
     daemon.configure({"m": tiny("-c 4096 -ngl 99")}).start()
@@ -191,9 +192,12 @@ def test_lines_that_only_look_fatal_restart_nothing(serve):
 
 def test_a_request_that_always_crashes_the_server_fails_alone(serve, background):
     daemon = serve({"m": standin("llama")})
-    others = [background(daemon.chat, "m", "take 1 s") for _ in range(3)]
-    daemon.until("m", in_flight=3)
-    poison = daemon.chat("m", "abort")
+    with daemon.frozen("m"):
+        others = [background(daemon.chat, "m", "take 0.3 s") for _ in range(3)]
+        daemon.until("m", in_flight=3)
+        poisoned = background(daemon.chat, "m", "abort")
+        daemon.until("m", in_flight=4)
+    poison = poisoned.result()
     assert (poison.status, poison.error["code"]) == (503, "crash_other")
     assert "GGML_ASSERT" in poison.error["message"]
     assert [other.result().status for other in others] == [200] * 3
@@ -237,7 +241,8 @@ def test_the_fitted_example_starts_and_recovers(new_daemon, simgpu):
     with card.hold(card.free_mib() - 2):
         answered(daemon.post("/v1/chat/completions", chat_body("coder", "word " * 100)))
         assert daemon.unit("coder")["profile"]["reduced"]
-    assert daemon.events("crash")[0]["cause"] == "oom_runtime"
+    assert causes(daemon)[0] == "oom_runtime"
+    assert all(cause.startswith("oom_") for cause in causes(daemon))
 
 
 def test_the_embedding_example_is_preloaded_off_the_card(new_daemon, simgpu):

@@ -32,12 +32,17 @@ def test_profiles_footprints_and_stops_survive_a_sigkill(serve, simgpu):
     assert daemon.chat("m").status == 200
     before = daemon.unit("m")
     assert before["profile"]["reduced"]
-    footprints = {before["profile"]["name"]: {"0": before["footprint_bytes"]}}
-    wait_for(lambda: saved(daemon)["m"]["learned"]["footprints"] == footprints)
+
+    def saved_footprint():
+        """A later reading of the GPU may still raise it."""
+        return saved(daemon)["m"]["learned"]["footprints"].get(before["profile"]["name"], {"0": 0})["0"]
+
+    wait_for(lambda: saved_footprint() >= before["footprint_bytes"] > 0)
     kill(daemon)
+    footprint = saved_footprint()
 
     after = daemon.start().unit("m")
-    assert (after["profile"], after["footprint_bytes"]) == (before["profile"], before["footprint_bytes"])
+    assert (after["profile"], after["footprint_bytes"]) == (before["profile"], footprint)
     assert daemon.chat("m").status == 200
     assert not daemon.events("crash")
     assert daemon.chat("off").error["code"] == "stopped"

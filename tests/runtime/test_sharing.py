@@ -39,8 +39,8 @@ def test_two_small_models_stay_together_and_a_big_one_evicts_both(serve, simgpu,
     daemon = serve({"a": SMALL, "b": SMALL, "big": BIG}, card, env)
     use(daemon, "big", "a", "b", "a", "b", "a")
     assert (loaded(daemon), starts(daemon)) == ({"a", "b"}, 4)
-    held = wait_for(lambda: daemon.unit("a")["memory_bytes"] + daemon.unit("b")["memory_bytes"])
-    assert held / MIB == pytest.approx(280 - card.free_mib(), abs=10)
+    held = pytest.approx(280 - card.free_mib(), abs=10)
+    wait_for(lambda: sum(daemon.unit(name)["memory_bytes"] for name in "ab") / MIB == held)
     use(daemon, "big")
     assert loaded(daemon) == {"big"}
     assert not daemon.events("crash")
@@ -55,11 +55,15 @@ def test_footprints_outlast_the_daemon(serve, simgpu):
     assert loaded(daemon) == {"a", "b"}
 
 
-def test_forty_requests_that_alternate_between_two_models_take_at_most_four_starts(serve, simgpu, background):
-    daemon = serve({"a": BIG, "b": BIG}, simgpu(280))
-    replies = [background(daemon.chat, "ab"[number % 2]) for number in range(40)]
+def test_forty_requests_that_alternate_between_two_models_take_two_starts(serve, simgpu, background):
+    daemon = serve({"a": BIG, "b": BIG}, simgpu(280), server={"max_wait": "10m"})
+    with daemon.frozen("a"):
+        replies = [background(daemon.chat, "a")]
+        daemon.until("a", in_flight=1)
+        replies += [background(daemon.chat, "ab"[number % 2]) for number in range(1, 40)]
+        wait_for(lambda: sum(unit["in_flight"] + unit["queued"] for unit in daemon.status()["units"]) == 40)
     assert [reply.result().status for reply in replies] == [200] * 40
-    assert starts(daemon) <= 4
+    assert starts(daemon) == 2
     assert not daemon.events("crash")
 
 
@@ -153,11 +157,13 @@ def test_units_are_pinned_by_uuid_and_a_users_own_setting_is_honoured(serve, sim
 
 
 def test_a_hold_keeps_the_card_and_the_refusal_names_it(serve, simgpu):
-    daemon = serve({"a": BIG, "b": BIG}, simgpu(280), server={"queue_timeout": "0.3s"})
+    daemon = serve({"a": BIG, "b": BIG}, simgpu(280))
     daemon.act("a", "swap", hold="30m")
+    daemon.amend(queue_timeout="0.3s")
     refusal = daemon.chat("b")
     assert (refusal.status, refusal.error["code"]) == (503, "queue_timeout")
     assert "the hold on a" in refusal.error["message"]
+    daemon.amend(queue_timeout="10m")
     assert daemon.act("b", "swap").json["state"] == "ready"
 
 

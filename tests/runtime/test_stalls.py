@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import time
 from contextlib import suppress
 from urllib.request import urlopen
 
 import pytest
 
 from tests.support import tools
-from tests.support.daemon import chat_body, llama, standin, wait_for
+from tests.support.daemon import ENDLESS, chat_body, llama, standin, wait_for
 
 
 def impatient(command):
@@ -20,15 +21,21 @@ def causes(daemon):
     return [crash["cause"] for crash in daemon.events("crash")]
 
 
-@pytest.mark.parametrize(("how", "cause"), [(signal.SIGKILL, "killed"), (signal.SIGSTOP, "stalled")])
-def test_a_request_outlives_its_server(serve, background, how, cause):
-    daemon = serve(impatient(llama("-np 1")))
-    pid = daemon.act("m", "start").json["pid"]
-    reply = background(daemon.chat, "m", max_tokens=2000, ignore_eos=True)
-    daemon.until("m", in_flight=1)
-    os.kill(pid, how)
-    assert reply.result().json["usage"]["completion_tokens"] == 2000
-    assert causes(daemon) == [cause]
+def test_a_request_outlives_its_killed_server(serve, background):
+    daemon = serve({"m": llama()})
+    with daemon.frozen("m") as pid:
+        reply = background(daemon.chat, "m")
+        daemon.until("m", in_flight=1)
+        os.kill(pid, signal.SIGKILL)
+    assert reply.result().json["usage"]["completion_tokens"] == 4
+    assert causes(daemon) == ["killed"]
+
+
+def test_a_request_outlives_its_frozen_server(serve):
+    daemon = serve(impatient(llama()))
+    with daemon.frozen("m"):
+        assert daemon.chat("m").json["usage"]["completion_tokens"] == 4
+    assert causes(daemon) == ["stalled"]
 
 
 def test_clients_that_give_up_do_not_hide_a_stall(serve, background):
@@ -41,7 +48,7 @@ def test_clients_that_give_up_do_not_hide_a_stall(serve, background):
             urlopen(f"{daemon.url}/v1/chat/completions", json.dumps(chat_body("m")).encode(), timeout=0.2).close()
         return causes(daemon)
 
-    wait_for(give_up_once, 15)
+    wait_for(give_up_once)
     assert patient.result().status == 200
 
 
@@ -60,10 +67,18 @@ def test_a_server_that_is_healthy_but_broken_is_replaced_at_once(serve, fault):
     assert len(causes(daemon)) == 1
 
 
-def test_a_slow_prefill_and_a_slow_answer_are_left_alone(serve):
-    daemon = serve({"m": {"command": llama("-np 1", tools.smol_model()), "stall": "1s"}})
-    reply = daemon.chat("m", "word " * 400, max_tokens=80, ignore_eos=True)
-    assert reply.json["usage"]["completion_tokens"] == 80
+def test_a_slow_prefill_and_a_slow_answer_are_left_alone(serve, background):
+    """Neither can end on any machine while it is watched: the prefill takes several teraflops."""
+    stall = 2
+    units = {"prefill": llama("-np 1 -c 8192", tools.smol_model()), "answer": llama("-np 1 --context-shift")}
+    daemon = serve(units, defaults={"stall": f"{stall}s", "gpus": []})
+    daemon.chat("answer", "word " * 300)  # once its speed is known, computing alone excuses next to no silence
+    wait_for(lambda: daemon.events("perf"))
+    replies = [background(daemon.chat, "prefill", "word " * 8000), background(daemon.chat, "answer", **ENDLESS)]
+    for name in units:
+        daemon.until(name, in_flight=1)
+    time.sleep(2 * stall)
+    assert not any(reply.done() for reply in replies)
     assert not causes(daemon)
 
 
@@ -74,15 +89,12 @@ def test_a_silent_download_is_left_alone(serve):
 
 
 def test_the_servers_own_sleep_changes_neither_state_nor_footprint(serve, simgpu):
-    card = simgpu(400)
-    daemon = serve(impatient(llama("-ngl 99 --sleep-idle-seconds 1", tools.tiny_model())), card)
+    daemon = serve(impatient(llama("-ngl 99 --sleep-idle-seconds 1", tools.tiny_model())), simgpu(400))
     assert daemon.chat("m").status == 200
-    free = card.free_mib()
     awake = wait_for(lambda: (unit := daemon.unit("m"))["memory_bytes"] and unit)
-    wait_for(lambda: card.free_mib() > free)
-    self_sleeping = wait_for(lambda: (unit := daemon.unit("m"))["memory_bytes"] < awake["memory_bytes"] and unit)
+    self_sleeping = wait_for(lambda: (unit := daemon.unit("m"))["memory_bytes"] < awake["footprint_bytes"] / 2 and unit)
     assert daemon.chat("m").status == 200
     for unit in (self_sleeping, daemon.unit("m")):
         assert (unit["state"], unit["pid"]) == ("ready", awake["pid"])
-        assert unit["footprint_bytes"] >= awake["footprint_bytes"] > 0
+        assert unit["footprint_bytes"] >= awake["footprint_bytes"]
     assert not causes(daemon)

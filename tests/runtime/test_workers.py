@@ -89,13 +89,14 @@ def test_a_frozen_worker_is_named(cluster):
 @pytest.mark.parametrize("victim", ["worker", "daemon"])
 def test_a_stream_outlives_a_killed_worker_and_a_stopping_daemon(cluster, victim):
     daemon, addresses = cluster()
-    with daemon.open("POST", "/v1/chat/completions", chat_body("m", stream=True, max_tokens=600)) as reply:
+    body = chat_body("m", stream=True, max_tokens=1200, n_probs=100)  # more than the sockets hold, so it waits for us
+    with daemon.open("POST", "/v1/chat/completions", body) as reply:
         reply.readline()
         if victim == "worker":
             os.kill(daemon.unit("a")["pid"], signal.SIGKILL)
         else:
             daemon.process.terminate()
-        assert b'"predicted_n":600' in reply.read()
+        assert b'"predicted_n":1200' in reply.read()
     crashes = [entry for entry in daemon.log_entries() if entry["event"] == "crash" and entry["unit"] == "m"]
     named = [[f"the RPC worker {addresses['a']} went away"]]
     assert [crash["evidence"] for crash in crashes] == (named if victim == "worker" else [])
