@@ -4,7 +4,7 @@ from tests.support.daemon import Daemon, llama
 
 UNITS = {
     "chat": {"command": llama("-np 1"), "aliases": ["gpt-4o"]},
-    "org/model:Q4 é": llama("--api-key private"),
+    "org/model:Q4 é": llama("--api-key private --context-shift"),
     "org": llama("-c 512"),
     "narrow": {"command": llama("-np 1"), "max_requests": 1},
     "embed": llama("--embeddings --pooling mean"),

@@ -16,6 +16,7 @@ def locked(tmp_path_factory):
     daemon = Daemon(tmp_path_factory.mktemp("locked")).configure({"a": llama()}, server)
     yield daemon.start()
     daemon.close()
+    assert "Traceback" not in daemon.log.read_text()
 
 
 def basic(key):

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.support.daemon import chat_body, llama, wait_for
+from tests.support.daemon import ENDLESS, chat_body, llama, wait_for
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def test_a_client_that_leaves_stops_the_generation(serve, stream):
 
     daemon = serve({"a": llama("-np 1 --context-shift")})
     daemon.act("a", "start")
-    with asking(daemon, chat_body("a", stream=stream, max_tokens=10**8, ignore_eos=True)):
+    with asking(daemon, chat_body("a", stream=stream, **ENDLESS)):
         wait_for(is_generating)
     # The server looks for a hang-up only after a second with no results, and a look at /slots is one.
     wait_for(lambda: "cancel task" in daemon.get("/control/units/a/logs").body.decode())

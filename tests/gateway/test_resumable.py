@@ -7,12 +7,12 @@ import pytest
 
 from supervisor.gateway.recording import LARGEST_RECORDING, Recording
 from tests.support import tools
-from tests.support.daemon import Reply, chat_body, llama, standin, wait_for
+from tests.support.daemon import ENDLESS, Reply, chat_body, llama, standin, wait_for
 
 CHAT, STREAM = "/v1/chat/completions", "/upstream/m/v1/stream?conv_id=talk"
 TALK = {"X-Conversation-Id": "talk"}
-ENDLESS = chat_body("m", stream=True, max_tokens=-1, n_probs=100)
-SERVER = llama("-np 1 -c 32768")
+ENDLESS_STREAM = chat_body("m", stream=True, n_probs=100, **ENDLESS)
+SERVER = llama("-np 1 --context-shift")
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def tokens_so_far(daemon):
 
 def test_it_keeps_its_claim_until_it_is_deleted(resuming, background):
     daemon = resuming()
-    leave_after_a_line(daemon, ENDLESS)
+    leave_after_a_line(daemon, ENDLESS_STREAM)
     sleeping = background(daemon.act, "m", "sleep")
     daemon.until("m", state="draining", in_flight=1)
     (seen,) = tokens_so_far(daemon)
@@ -59,8 +59,9 @@ def test_it_keeps_its_claim_until_it_is_deleted(resuming, background):
 
 def test_a_client_gets_the_rest_from_its_offset_after_a_crash_and_a_sleep(resuming):
     daemon = resuming()
+    pid = daemon.act("m", "start").json["pid"]
     start = leave_after_a_line(daemon, chat_body("m", stream=True, max_tokens=3000))
-    os.kill(daemon.unit("m")["pid"], signal.SIGKILL)
+    os.kill(pid, signal.SIGKILL)
     whole = Reply(200, None, start + daemon.get(f"{STREAM}&from={len(start)}").body)
     assert whole.events[-1]["timings"]["predicted_n"] == 3000
     assert len({event["id"] for event in whole.events}) == 1
@@ -72,14 +73,14 @@ def test_a_client_gets_the_rest_from_its_offset_after_a_crash_and_a_sleep(resumi
 
 def test_a_deadline_stops_the_generation_too(resuming):
     daemon = resuming(deadline="1s")
-    leave_after_a_line(daemon, ENDLESS)
+    leave_after_a_line(daemon, ENDLESS_STREAM)
     assert daemon.get(STREAM).events[-1]["choices"][0]["finish_reason"] == "length"
-    wait_for(lambda: daemon.chat("m").json.get("usage", {}).get("completion_tokens") == 4, 10)
+    wait_for(lambda: daemon.chat("m").json.get("usage", {}).get("completion_tokens") == 4)
 
 
 def test_a_new_request_of_the_conversation_ends_the_old_one(resuming):
     daemon = resuming()
-    leave_after_a_line(daemon, ENDLESS)
+    leave_after_a_line(daemon, ENDLESS_STREAM)
     again = daemon.post(CHAT, chat_body("m", stream=True), TALK)
     assert daemon.get(STREAM).body == again.body
     wait_for(lambda: [event["stop_reason"] for event in daemon.events("request")] == ["cancelled", "length"])
@@ -94,7 +95,7 @@ def test_a_refusal_keeps_its_status_and_leaves_no_stream(resuming):
 @pytest.mark.skipif(tools.is_llama_1_0(), reason="this build has resumable streams")
 def test_on_a_build_without_them_the_header_changes_nothing(serve):
     daemon = serve({"m": SERVER})
-    leave_after_a_line(daemon, ENDLESS)
+    leave_after_a_line(daemon, ENDLESS_STREAM)
     assert wait_for(lambda: daemon.events("request"))[0]["stop_reason"] == "client_left"
 
 

@@ -116,8 +116,8 @@ def test_looking_wakes_nothing(daemon):
 
 def test_looking_at_a_running_unit_does_not_keep_it_awake(serve):
     daemon = serve({"a": {"command": llama(), "idle": "0.5s"}})
-    daemon.chat("a")
-    assert daemon.get("/upstream/a/slots").status == 200
+    with daemon.busy("a"):
+        assert daemon.get("/upstream/a/slots").status == 200
     wait_for(lambda: daemon.get("/upstream/a/slots").status == 503)
     assert len(daemon.events("request")) == 1
 

@@ -5,7 +5,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.daemon import chat_body, standin
+from tests.support.daemon import ENDLESS, chat_body, standin
 
 HELLO = [{"role": "user", "content": "hello"}]
 MANY_SLOTS = "org/model:Q4 é"
@@ -75,13 +75,15 @@ def test_a_cut_stream_that_cannot_be_continued_raises(daemon, gpt, claude, api, 
     server = psutil.Process(daemon.act(MANY_SLOTS, "start").json["pid"])
     extra = {"n_probs": 100} | UNSAFE.get(api, {})
     ask = {"model": MANY_SLOTS, "stream": True, "extra_body": extra}
+    # With its probabilities, a stream is more than the sockets hold, and waits for us. These two APIs send none.
     if api == "responses":
-        stream = gpt.responses.create(input="hello", max_output_tokens=2000, **ask)
+        stream = gpt.responses.create(input="hello", max_output_tokens=ENDLESS["max_tokens"], **ask)
+    elif api == "messages":
+        stream = claude.messages.create(messages=HELLO, max_tokens=ENDLESS["max_tokens"], **ask)
     elif api == "schema":  # in a chat, the server cannot apply one to this model's vocabulary
         stream = gpt.completions.create(prompt="hello", max_tokens=2000, **ask)
     else:
-        create = claude.messages.create if api == "messages" else gpt.chat.completions.create
-        stream = create(messages=HELLO, max_tokens=2000, **ask)
+        stream = gpt.chat.completions.create(messages=HELLO, max_tokens=2000, **ask)
     next(stream)
     server.send_signal(how)
     if psutil.wait_procs([server], 1)[1]:

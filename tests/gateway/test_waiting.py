@@ -2,6 +2,7 @@
 
 import http.client
 import subprocess
+import time
 from contextlib import contextmanager
 
 import openai
@@ -17,16 +18,17 @@ daemon off; master_process off; pid nginx.pid; events {{}}
 http {{
     access_log off;
     client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
-    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; proxy_read_timeout 1s; }} }}
+    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; proxy_read_timeout {patience}s; }} }}
 }}
 """
 EAGER = {"keep_alive": "0.2s"}
+NGINX_PATIENCE = 2
 
 
 @contextmanager
-def through_nginx(daemon):
+def through_nginx(daemon, patience=NGINX_PATIENCE):
     port, config = free_port(), daemon.folder / "nginx.conf"
-    config.write_text(NGINX.format(port=port, url=daemon.url))
+    config.write_text(NGINX.format(port=port, url=daemon.url, patience=patience))
     with subprocess.Popen([tools.nginx(), "-p", daemon.folder, "-c", config, "-e", "stderr"]) as nginx:
         try:
             wait_for(psutil.Process(nginx.pid).net_connections)
@@ -36,39 +38,65 @@ def through_nginx(daemon):
             nginx.kill()
 
 
-def late(command):
-    return f"""sh -c 'sleep 1.5; exec "$@"' sh {command}"""
+def held_back(command):
+    return f"""sh -c 'until [ -e go ]; do sleep 0.05; done; exec "$@"' sh {command}"""
+
+
+def let_it_load(daemon):
+    (daemon.folder / "go").touch()
 
 
 def slow_load(flags=""):
-    return late(llama(f"{flags} --port ${{PORT}}"))
+    return held_back(llama(f"{flags} --port ${{PORT}}"))
 
 
-def test_comments_keep_nginx_waiting_through_a_load_and_a_prefill(serve):
-    daemon = serve({"m": late(llama("--port ${PORT}", tools.smol_model()))}, server=EAGER)
+def test_comments_keep_nginx_waiting_through_a_load(serve):
+    daemon = serve({"m": slow_load()}, server=EAGER)
     with through_nginx(daemon) as gpt:
-        chunks = list(gpt.chat.completions.create(**chat_body("m", "word " * 400), stream=True))
-    assert chunks[-1].choices[0].finish_reason in ("length", "stop")
+        stream = gpt.chat.completions.create(**chat_body("m"), stream=True)
+        time.sleep(NGINX_PATIENCE + 0.5)
+        let_it_load(daemon)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+def test_comments_keep_nginx_waiting_through_a_prefill(serve):
+    """It takes several teraflops, so it cannot end on any machine before it is cancelled."""
+    daemon = serve({"m": llama("-np 1 -c 8192", tools.smol_model())}, server=EAGER)
+    daemon.act("m", "start")
+    with through_nginx(daemon) as gpt:
+        stream = gpt.chat.completions.create(**chat_body("m", "word " * 8000), stream=True)
+        time.sleep(NGINX_PATIENCE + 0.5)
+        (request,) = daemon.get("/control/requests").json["requests"]
+        assert daemon.ctl("cancel", request["id"]).returncode == 0
+        with pytest.raises(openai.APIError) as raised:
+            next(stream)
+    assert raised.value.code == "cancelled"
 
 
 def test_without_comments_nginx_gives_up(serve):
     daemon = serve({"m": slow_load()}, server={"keep_alive": "never"})
-    with through_nginx(daemon) as gpt, pytest.raises(openai.InternalServerError, match="504"):
+    with through_nginx(daemon, patience=1) as gpt, pytest.raises(openai.InternalServerError, match="504"):
         gpt.chat.completions.create(**chat_body("m"), stream=True)
 
 
 @pytest.mark.parametrize(("flags", "cause"), [("--nonsense", "invalid argument"), ("-c 256", "exceeds the available")])
 def test_a_failure_after_a_comment_is_an_error_event(serve, flags, cause):
-    with through_nginx(serve({"m": slow_load(flags)}, server=EAGER)) as gpt:
+    daemon = serve({"m": slow_load(flags)}, server=EAGER)
+    with through_nginx(daemon, patience=60) as gpt:
         stream = gpt.chat.completions.create(**chat_body("m", "cat " * 600), stream=True)
+        let_it_load(daemon)
         with pytest.raises(openai.APIError, match=cause):
             list(stream)
 
 
-def test_streamed_audio_gets_no_comments(serve):
-    unit = {"command": late(standin("generic", "voice")), "kind": "generic", "health": "/ready"}
-    reply = serve({"m": unit}, server=EAGER).post("/v1/audio/speech", {"model": "m", "input": "a", "stream": True})
-    assert (reply.status, reply.headers["Content-Type"]) == (200, "audio/wav")
+def test_streamed_audio_gets_no_comments(serve, background):
+    unit = {"command": held_back(standin("generic", "voice")), "kind": "generic", "health": "/ready"}
+    daemon = serve({"m": unit}, server=EAGER)
+    reply = background(daemon.post, "/v1/audio/speech", {"model": "m", "input": "a", "stream": True})
+    daemon.until("m", queued=1)
+    time.sleep(0.6)  # thrice keep_alive
+    let_it_load(daemon)
+    assert (reply.result().status, reply.result().headers["Content-Type"]) == (200, "audio/wav")
 
 
 def test_a_client_that_stops_reading_is_dropped_and_is_no_stall(serve):
