@@ -34,7 +34,7 @@ def balanced(folder):
         proxy.config.write_text(config)
         proxy.process = subprocess.Popen(["haproxy", "-db", "-f", proxy.config])
         haproxy = psutil.Process(proxy.process.pid)
-        wait_for(lambda: any(socket.status == psutil.CONN_LISTEN for socket in haproxy.net_connections()), 10)
+        wait_for(lambda: any(socket.status == psutil.CONN_LISTEN for socket in haproxy.net_connections()))
         yield proxy, daemons
 
 
@@ -89,4 +89,4 @@ def test_no_request_fails_when_a_daemon_is_killed_under_load(tmp_path, backgroun
         for client in clients:
             client.result()
         assert {reply.status for reply in replies} == {200}
-        assert {reply.headers["X-Supervisor-Unit"] for reply in replies[-12:]} == {"two"}
+        assert {proxy.chat("m", f"topic {topic}").headers["X-Supervisor-Unit"] for topic in range(6)} == {"two"}

@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 
@@ -185,9 +184,8 @@ def test_json_records_read_like_plain_lines():
     "piece", ["a", "9", ".", " ", "\x1b[", '{"a":', "error loading model: ", "what(): ", "failed "]
 )
 def test_a_huge_line_is_cheap(piece):
-    start = time.process_time()
-    assert read([piece * 200_000, "error " + piece * 200_000])[1] == []
-    assert time.process_time() - start < 1
+    """At this length, a pattern that backtracks over the line would take hours."""
+    assert read([piece * 2_000_000, "error " + piece * 2_000_000])[1] == []
 
 
 def test_a_model_too_big_for_its_card_is_no_missing_gpu():

@@ -1,6 +1,8 @@
 """The notifier, heard through a real datagram socket."""
 
+import asyncio
 import os
+import selectors
 import socket
 import time
 import uuid
@@ -45,13 +47,28 @@ def manager(listener: socket.socket) -> Manager:
     return Manager(listener, f"@llama-supervisor-test-{uuid.uuid4()}")
 
 
+class LeapingClock(selectors.SelectSelector):
+    """Where an event loop would wait, its time passes at once."""
+
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self.now += timeout or 0
+        return super().select(0)
+
+    def new_loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.SelectorEventLoop(self)
+        loop.time = lambda: self.now
+        return loop
+
+
 def feeds_until_cancelled(notifier: Notifier, seconds: float) -> bool:
     async def feed() -> bool:
         with anyio.move_on_after(seconds) as scope:
             await notifier.keep_watchdog_fed()
         return scope.cancelled_caught
 
-    return anyio.run(feed)
+    return anyio.run(feed, backend_options={"loop_factory": LeapingClock().new_loop})
 
 
 def test_a_life_is_reported_in_order(manager: Manager) -> None:
@@ -117,7 +134,7 @@ def test_only_the_given_environment_counts(manager: Manager, monkeypatch: pytest
 def test_the_watchdog_is_fed_more_than_once_a_period(manager: Manager, names_us: bool) -> None:
     owner = {"WATCHDOG_PID": str(os.getpid())} if names_us else {}
     assert feeds_until_cancelled(manager.notifier(WATCHDOG_USEC="900000", **owner), 0.85)
-    assert manager.heard() in (["WATCHDOG=1"] * 2, ["WATCHDOG=1"] * 3)
+    assert manager.heard() == ["WATCHDOG=1"] * 3
 
 
 @pytest.mark.parametrize(

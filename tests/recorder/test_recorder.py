@@ -58,6 +58,7 @@ def with_history(new_daemon, script=""):
 def daemon(tmp_path_factory):
     shared = Daemon(tmp_path_factory.mktemp("recorder")).configure({"a": llama("-np 1")}).start()
     answer_one(shared)
+    wait_for(lambda: shared.events("perf"))  # or it could pass for that of the next request
     yield shared
     shared.close()
     assert "Traceback" not in shared.log.read_text()

@@ -25,10 +25,11 @@ def result_of(setup, *args):
 
 
 def test_a_plainly_slower_flag_is_slower(new_daemon, tmp_path):
-    """Far larger weights, so that no noise can hide it."""
-    setup = new_daemon().configure({"u": llama("-c 512")})
-    (own := tmp_path / "own.jsonl").write_text('{"prompt": "Hello", "max_tokens": 2}')
-    assert result_of(setup, "bench", "u", "--workload", own, "--vs", f"-m {tools.smol_model()}")["verdict"] == "slower"
+    """Far larger weights, and an answer long enough that one pause of the machine cannot hide it."""
+    setup = new_daemon().configure({"u": llama("-c 512 --no-warmup")})
+    (own := tmp_path / "own.jsonl").write_text('{"prompt": "Hello", "max_tokens": 12}')
+    result = result_of(setup, "bench", "u", "--rounds", "4", "--workload", own, "--vs", f"-m {tools.smol_model()}")
+    assert result["verdict"] == "slower"
 
 
 def test_each_kind_of_prompt_and_the_memory_are_measured(new_daemon, simgpu):
