@@ -12,7 +12,6 @@ from urllib.parse import quote, urlencode, urlsplit
 from supervisor.cli.exits import FAILED, NOT_FOUND, USAGE
 from supervisor.host.paths import is_trusted, runtime_dirs
 
-URL_VARIABLE, KEY_VARIABLE = "LLAMA_SUPERVISOR_URL", "LLAMA_SUPERVISOR_KEY"
 CONNECT_TIMEOUT = 5.0
 
 

@@ -1,45 +1,76 @@
 """The entry point of `supervisorctl`."""
 
-import os
 import sys
+from importlib import import_module
 from io import TextIOWrapper
-from typing import cast
+from typing import Annotated, Any, cast
 
-from supervisor.cli.client import KEY_VARIABLE, URL_VARIABLE, Client, DaemonError
+import typer
+
+from supervisor.cli.client import Client, DaemonError
+from supervisor.cli.common import Version, command_line
 from supervisor.cli.exits import fail
-from supervisor.cli.status import show_status
+
+_VERBS_BY_MODULE = {
+    "status": "status",
+    "verbs": "swap sleep start stop restart reset requests cancel reload logs events",
+    "top": "top",
+    "lease": "lease",
+    "report": "report",
+    "doctor": "doctor",
+    "trials": "bench tune",
+    "mcp": "mcp",
+    "offline": "check import init explain",
+}
+
+app = command_line("Watch and control llama-supervisor.")
+
+
+@app.callback()
+def connect(
+    context: typer.Context,
+    url: Annotated[
+        str | None, typer.Option(envvar="LLAMA_SUPERVISOR_URL", help="http://HOST:PORT or unix:PATH of the daemon.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(envvar="LLAMA_SUPERVISOR_KEY", help="One of its admin_keys.")] = None,
+    version: Version = False,
+) -> None:
+    context.obj = Client(url, key)
 
 
 def main() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    connection, args = _split_connection(sys.argv[1:])
+    # Scripts poll `status`, so only the verb's own module is loaded. Help, completion and a mistyped verb need all.
+    needed = [module for module, verbs in _VERBS_BY_MODULE.items() if args and args[0] in verbs.split()]
+    for module in needed or _VERBS_BY_MODULE:
+        app.add_typer(import_module(f"supervisor.cli.{module}").app)
+    parser: Any = typer.main.get_command(app)
+    if needed == ["status"]:
+        context = typer.Context(parser, **parser.context_settings)
+        for parameter in (*parser.get_params(context), *parser.commands["status"].get_params(context)):
+            _accept_text_as_is(parameter)
     try:
-        _run(*_split_connection(sys.argv[1:]))
+        parser([*connection, *args])
     except DaemonError as error:
         fail(str(error), error.exit_status)
 
 
-def _run(connection: dict[str, str], args: list[str]) -> None:
-    """Prompts and scripts poll `status`, and loading the parser would take three times as long as all the rest."""
-    match [word for word in args if word != "--json"]:
-        case ["status", *units] if args[0] == "status" and len(units) <= 1 and not "".join(units).startswith("-"):
-            url = connection.get("--url", os.getenv(URL_VARIABLE))
-            key = connection.get("--key", os.getenv(KEY_VARIABLE))
-            show_status(Client(url or None, key), next(iter(units), None), as_json="--json" in args)
-        case _:
-            from supervisor.cli.app import app
-
-            app([*(word for option in connection.items() for word in option), *args])
+def _accept_text_as_is(parameter: Any) -> None:
+    """Typer loads pydantic to convert any value but a bool, even text to text, which would double `status`'s time."""
+    convert = parameter.process_value
+    parameter.process_value = lambda context, value: value if isinstance(value, str | None) else convert(context, value)
 
 
-def _split_connection(args: list[str]) -> tuple[dict[str, str], list[str]]:
-    """People put --url after the verb as often as before it."""
-    connection: dict[str, str] = {}
+def _split_connection(args: list[str]) -> tuple[list[str], list[str]]:
+    """Separates --url and --key from the rest, since people put them after the verb as often as before it."""
+    connection: list[str] = []
     rest: list[str] = []
     words = iter(args)
     for word in words:
         option, equals, value = word.partition("=")
         if option in ("--url", "--key"):
-            connection[option] = value if equals else next(words, "")
+            connection += [option, value if equals else next(words, "")]
         else:
             rest += [word, *words] if word == "--" else [word]
     return connection, rest

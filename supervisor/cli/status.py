@@ -1,12 +1,22 @@
 """`supervisorctl status`."""
 
-from supervisor.cli.client import Client
+from typing import Annotated
+
+import typer
+
+from supervisor.cli.common import AsJson
 from supervisor.cli.exits import NOT_FOUND, UNIT_FAILED, fail
 from supervisor.cli.show import Json, print_result, sharing_lines, units_table
 
+app = typer.Typer()
 
-def show_status(client: Client, unit: str | None, *, as_json: bool) -> None:
-    report = client.get("/control/status")
+
+@app.command()
+def status(
+    context: typer.Context, unit: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
+) -> None:
+    """Show each unit's state, profile, memory and speed, and why."""
+    report = context.obj.get("/control/status")
     if unit is not None and unit != "all":
         names = [each["name"] for each in report["units"]]
         report["units"] = units_named(report, unit)

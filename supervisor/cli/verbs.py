@@ -14,7 +14,7 @@ from supervisor.cli.common import AsJson, UnitName
 from supervisor.cli.exits import FAILED, UNIT_FAILED
 from supervisor.cli.progress import progress_line
 from supervisor.cli.show import Json, event_line, print_json, print_result, printable, table, units_table
-from supervisor.cli.status import show_status, units_named
+from supervisor.cli.status import units_named
 
 app = typer.Typer()
 
@@ -29,14 +29,6 @@ _ACTIONS = {
     "restart": "End a unit's process and start it again.",
     "reset": "Forget a unit's reduced profile, footprint and failures.",
 }
-
-
-@app.command()
-def status(
-    context: typer.Context, unit: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
-) -> None:
-    """Show each unit's state, profile, memory and speed, and why."""
-    show_status(context.obj, unit, as_json=as_json)
 
 
 @app.command()
