@@ -1,1 +1,1 @@
-"""The two commands."""
+"""The commands `llama-supervisor` and `supervisorctl`."""

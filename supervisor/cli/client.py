@@ -24,7 +24,7 @@ class DaemonError(Exception):
 @dataclass
 class Client:
     url: str | None = None
-    """`http://host:port`, or `unix:PATH`. Without it, the one daemon whose socket this user can reach."""
+    """`http://host:port`, or `unix:PATH`. If None, the one daemon whose socket this user can reach."""
     key: str | None = None
     _socket: socket.socket | None = field(default=None, init=False)
 
@@ -43,13 +43,13 @@ class Client:
             yield line.decode(errors="replace").rstrip("\n")
 
     def hang_up(self) -> None:
-        """From another thread, ends the latest call, so that the daemon gives up on it."""
+        """Aborts the latest call from another thread, so that the daemon cancels it."""
         if self._socket:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def _lines(self, method: str, path: str, body: object = None, accept: str = "application/json") -> Iterator[bytes]:
-        self.url = self.url or _only_daemon()
+        self.url = self.url or _find_daemon()
         headers = {"Accept": accept} | ({"Authorization": f"Bearer {self.key.strip()}"} if self.key else {})
         try:
             connection, prefix = _connect(self.url)
@@ -58,7 +58,7 @@ class Client:
                 connection.request(method, prefix + path, None if body is None else json.dumps(body), headers)
                 reply = connection.getresponse()
                 if reply.status >= 400:
-                    raise _refusal(reply.status, reply.read())
+                    raise _error_from_reply(reply.status, reply.read())
                 yield from reply
         except (OSError, http.client.HTTPException) as error:
             raise DaemonError(f"no answer from the daemon at {self.url}: {error}", NOT_FOUND, "unreachable") from None
@@ -89,7 +89,7 @@ def _connect(url: str) -> tuple[http.client.HTTPConnection, str]:
     return connection, parts.path.rstrip("/").removesuffix("/v1")
 
 
-def _only_daemon() -> str:
+def _find_daemon() -> str:
     folders = runtime_dirs()
     for folder in folders:
         answering = []
@@ -102,14 +102,11 @@ def _only_daemon() -> str:
         if answering:
             return answering[0]
     places = ", ".join(map(str, folders))
-    raise DaemonError(
-        f"no daemon is running, or this user may not reach its socket (in {places}); try --url",
-        NOT_FOUND,
-        "unreachable",
-    )
+    message = f"no daemon is running, or this user may not reach its socket (in {places}); try --url"
+    raise DaemonError(message, NOT_FOUND, "unreachable")
 
 
-def _refusal(status: int, content: bytes) -> DaemonError:
+def _error_from_reply(status: int, content: bytes) -> DaemonError:
     try:
         error = json.loads(content)["error"]
         return DaemonError(error["message"], {400: USAGE, 404: NOT_FOUND}.get(status, FAILED), error["code"])

@@ -1,4 +1,4 @@
-"""The options and arguments that commands share. To start quickly, each verb imports what is heavy when it runs."""
+"""The options and arguments that commands share."""
 
 from typing import Annotated
 

@@ -17,17 +17,17 @@ from supervisor.config.standalone import standalone_config
 from supervisor.config.tables import ConfigError
 from supervisor.core.spec import Config
 
-app = command_line()
+main = command_line()
 
 
-@app.command(no_args_is_help=True)
+@main.command(no_args_is_help=True)
 def run(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="One llama-server command, with no config.")
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file, or a folder of them.")] = None,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="In place of the configured address.")] = None,
-    state_dir: Annotated[Path | None, typer.Option(help="In place of the configured state folder.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Overrides the configured address.")] = None,
+    state_dir: Annotated[Path | None, typer.Option(help="Overrides the configured state folder.")] = None,
     allow_origin: Annotated[list[str] | None, typer.Option(metavar="ORIGIN", help="Adds to allowed_origins.")] = None,
     allow_host: Annotated[list[str] | None, typer.Option(metavar="HOST", help="Adds to allowed_hosts.")] = None,
     version: Version = False,
@@ -53,7 +53,3 @@ def run(
         fail(str(errors.exceptions[0]), USAGE)
     except* OSError as errors:
         fail(str(errors.exceptions[0]), FAILED)
-
-
-def main() -> None:
-    app()

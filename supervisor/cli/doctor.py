@@ -1,4 +1,4 @@
-"""The verb that says what to change."""
+"""`supervisorctl doctor`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""How the two commands end."""
+"""Exit codes."""
 
 import sys
 from typing import NoReturn

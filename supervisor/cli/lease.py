@@ -1,4 +1,4 @@
-"""`supervisorctl lease`: makes room for a command, and holds it for as long as the command runs."""
+"""`supervisorctl lease`: reserves GPU memory for as long as a command runs."""
 
 import os
 import shutil
@@ -21,8 +21,8 @@ app = typer.Typer()
 
 CANNOT_RUN = 127
 RENEWALS_PER_TTL = 3
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -31,26 +31,25 @@ def lease(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As in 8GiB. The whole GPU if not given.")] = None,
     gpu: Annotated[int | None, typer.Option(min=0, help="The GPU, which the command is then confined to.")] = None,
-    ttl: Annotated[str, typer.Option(metavar="TIME", help="How long it lasts if this process is killed.")] = "15s",
+    ttl: Annotated[str, typer.Option(metavar="TIME", help="When the lease expires if this is killed.")] = "15s",
 ) -> None:
-    """Make room on a GPU, run a command, and give the room back."""
+    """Reserve GPU memory, run a command, and release the memory."""
     if not shutil.which(command[0]):
         fail(f"the program {command[0]} was not found", CANNOT_RUN)
-    index = _gpu_of_the_job(context.obj) if gpu is None else gpu
+    index = _first_visible_gpu(context.obj) if gpu is None else gpu
     with leased(context.obj, memory=memory, gpu=index, ttl=ttl, note=Path(command[0]).name[:200]) as granted:
         confined = {} if gpu is None else {VISIBLE_DEVICES: granted["gpu_uuid"] or str(gpu)}
         try:
             job = subprocess.Popen(command, env=os.environ | confined)
         except OSError as error:
             fail(f"{command[0]} cannot be run: {error.strerror}", CANNOT_RUN)
-        for number in _PASSED_ON:
-            signal.signal(number, lambda received, _: _pass_on(received, job))
+        for number in _FORWARDED_SIGNALS:
+            signal.signal(number, lambda received, _: _forward_signal(received, job))
         status = job.wait()
     raise SystemExit(status if status >= 0 else 128 - status)
 
 
-def _gpu_of_the_job(client: Client) -> int:
-    """The first that it can see, which is where a program goes unless it is told otherwise."""
+def _first_visible_gpu(client: Client) -> int:
     first, *_ = visible_gpus(os.environ.get(VISIBLE_DEVICES)) or (0,)
     if isinstance(first, int):
         return first
@@ -65,7 +64,7 @@ def leased(client: Client, **terms: object) -> Iterator[dict[str, Any]]:
     held = client.call("POST", "/control/leases", terms)
     done = threading.Event()
 
-    def keep() -> None:
+    def keep_renewing() -> None:
         last_problem = None
         while not done.wait(held["ttl_seconds"] / RENEWALS_PER_TTL):
             try:
@@ -76,7 +75,7 @@ def leased(client: Client, **terms: object) -> Iterator[dict[str, Any]]:
                     print(f"warning: the lease could not be renewed: {error}", file=sys.stderr)
                 last_problem = str(error)
 
-    threading.Thread(target=keep, daemon=True).start()
+    threading.Thread(target=keep_renewing, daemon=True).start()
     try:
         yield held
     finally:
@@ -94,9 +93,9 @@ def _renew(client: Client, held: dict[str, Any], terms: dict[str, object]) -> No
         held.update(client.call("POST", "/control/leases", terms))
 
 
-def _pass_on(number: int, job: subprocess.Popen[bytes]) -> None:
-    """The terminal has sent Ctrl-C to the job already, and many programs take a second one as an order to quit now."""
+def _forward_signal(number: int, job: subprocess.Popen[bytes]) -> None:
+    """Skips Ctrl-C if the terminal has sent it to the job already: many programs quit at once on a second one."""
     with suppress(OSError), Path("/dev/tty").open("rb") as terminal:
-        if number in _FROM_THE_KEYBOARD and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+        if number in _KEYBOARD_SIGNALS and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
             return
     job.send_signal(number)

@@ -17,8 +17,8 @@ from supervisor.host.paths import make_runtime_dir
 
 BACKLOG = 1024
 READ_BUFFER = 1 << 20
-"""An agent's request then arrives without the socket being paused on the way."""
-LAST_BYTES_TIMEOUT = 0.25
+"""Large enough that reading a long prompt does not pause the socket."""
+SHUTDOWN_TIMEOUT = 0.25
 
 
 def listen_on(address: str, config: Config) -> socket.socket:
@@ -33,7 +33,7 @@ def listen_on(address: str, config: Config) -> socket.socket:
 
 @contextmanager
 def daemon_sockets(config: Config) -> Iterator[tuple[socket.socket, socket.socket, Path]]:
-    """The TCP socket comes first: whoever has the address owns the files named after it, stale or not."""
+    """Binds TCP first: the daemon that has the address may replace the socket files named after it."""
     server = config.server
     with listen_on(server.listen, config) as tcp, socket.socket(socket.AF_UNIX) as control:
         stem = make_runtime_dir() / "{}-{}".format(*tcp.getsockname())
@@ -81,7 +81,7 @@ async def web_server(app: web.Application, tls: ssl.SSLContext | None, *sockets:
         auto_decompress=False,
         access_log=None,
         read_bufsize=READ_BUFFER,
-        shutdown_timeout=LAST_BYTES_TIMEOUT,
+        shutdown_timeout=SHUTDOWN_TIMEOUT,
     )
     await runner.setup()
     try:

@@ -1,4 +1,4 @@
-"""The daemon's own log: the events, readable on a terminal and JSON anywhere else."""
+"""The daemon's own log of events: text on a terminal, and JSON anywhere else."""
 
 import logging
 import sys

@@ -20,14 +20,17 @@ INSTRUCTIONS = (
     "llama-supervisor runs model servers, called units, that take turns on the GPUs. An inference request loads its "
     "unit by itself. Before a GPU job of your own, take a lease; release it when the job has freed its memory."
 )
-_KEY_ADVICE = "Ask the owner to set LLAMA_SUPERVISOR_KEY, for this MCP server, to one of the daemon's admin_keys."
+_KEY_ADVICE = "Ask the user to set LLAMA_SUPERVISOR_KEY, for this MCP server, to one of the daemon's admin_keys."
 _NEXT_STEP = {
     "conflict": "Call status to see what holds the GPU. Wait for that to end, or lease less memory.",
     "invalid_api_key": _KEY_ADVICE,
     "admin_key_needed": _KEY_ADVICE,
-    "unreachable": "Ask the owner to start llama-supervisor, or to set LLAMA_SUPERVISOR_URL for this MCP server.",
+    "unreachable": "Ask the user to start llama-supervisor, or to set LLAMA_SUPERVISOR_URL for this MCP server.",
 }
-_OTHERWISE = "If that does not say what to change, call status and recent_events: a crash event has a remedy."
+_DEFAULT_NEXT_STEP = "If that does not say what to change, call status and recent_events: a crash event has a remedy."
+_READ_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_ADDITIVE = ToolAnnotations(read_only_hint=False, destructive_hint=False, idempotent_hint=False, open_world_hint=False)
+_DESTRUCTIVE = ToolAnnotations(read_only_hint=False, destructive_hint=True, idempotent_hint=True, open_world_hint=False)
 
 Unit = Annotated[str, Field(min_length=1, description="The name or an alias of a unit, as status lists them.")]
 OnlyUnit = Annotated[str | None, Field(description="Only this unit.")]
@@ -55,7 +58,7 @@ class Tools:
         """What has happened lately, newest first. A crash has its cause, evidence and remedy."""
         path = with_query("/control/events", type=types.replace(" ", ""), unit=unit, limit=limit)
         reply = await self._call("GET", path)
-        return _bounded({"events": reply["events"][::-1]})
+        return _truncated_json({"events": reply["events"][::-1]})
 
     async def report(
         self, since: Since = "24h", unit: OnlyUnit = None, by: Literal["model", "profile", "flags", "mtp"] = "model"
@@ -64,7 +67,7 @@ class Tools:
         return await self._answer("GET", with_query("/control/report", since=since, unit=unit, by=by))
 
     async def advice(self, since: Since = "7d", unit: OnlyUnit = None) -> str:
-        """What makes llama units slow or unreliable, gravest first, each with evidence and a fix for the owner."""
+        """What makes llama units slow or unreliable, most severe first, each with evidence and a fix."""
         return await self._answer("GET", with_query("/control/advice", since=since, unit=unit))
 
     async def swap(
@@ -77,72 +80,60 @@ class Tools:
         return await self._answer("POST", unit_path(unit, "swap"), hold=hold, force=force)
 
     async def sleep(self, unit: Unit, force: Force = False) -> str:
-        """Free the memory of a unit, or of "all". The next request wakes it, so to keep the room use take_lease."""
+        """Free the memory of a unit, or of "all". The next request wakes it; take_lease keeps the memory free."""
         return await self._answer("POST", unit_path(unit, "sleep"), force=force)
 
     async def take_lease(
         self,
-        note: Annotated[str, Field(description="What it is for. Those who wait are told.")],
+        note: Annotated[str, Field(description="The lease's purpose, shown to waiting clients.")],
         memory: Annotated[str | None, Field(description='As in "8GiB". Without it, the whole GPU.')] = None,
-        ttl: Annotated[str, Field(description="It lapses after this long, so cover the whole job.")] = "10m",
+        ttl: Annotated[str, Field(description="When the lease expires; cover the whole job.")] = "10m",
         gpu: Annotated[int, Field(description="The index of a GPU.")] = 0,
     ) -> str:
         """Take GPU memory for a job of your own. Returns once the units in the way have finished and gone to sleep.
 
-        They cannot answer until release_lease. If your own model is one of them, you cannot go on until the lease
-        lapses: run `supervisorctl lease -- COMMAND` in a shell instead, which gives the room back by itself.
+        Those units cannot answer until release_lease. If your own model is one of them, you are stuck until the lease
+        expires: run `supervisorctl lease -- COMMAND` in a shell instead, which releases the lease by itself.
         """
         return await self._answer("POST", "/control/leases", note=note, memory=memory, ttl=ttl, gpu=gpu)
 
     async def renew_lease(
         self,
         lease_id: LeaseId,
-        ttl: Annotated[str | None, Field(description='From now, as in "10m". Without it, as before.')] = None,
+        ttl: Annotated[str | None, Field(description='From now, as in "10m". Default: the last ttl.')] = None,
     ) -> str:
-        """Keep a lease for longer. Call it before expires_in_seconds have passed."""
+        """Extend a lease. Call this before expires_in_seconds have passed."""
         return await self._answer("PUT", _lease_path(lease_id), ttl=ttl)
 
     async def release_lease(self, lease_id: LeaseId) -> str:
-        """Give the room back, once the job has freed its memory. Units wake by themselves when they are asked for."""
+        """End a lease, once the job has freed its memory. Units wake by themselves at their next request."""
         return await self._answer("DELETE", _lease_path(lease_id))
 
     async def _answer(self, method: str, path: str, **body: object) -> str:
-        return _bounded(await self._call(method, path, **body))
+        return _truncated_json(await self._call(method, path, **body))
 
     async def _call(self, method: str, path: str, **body: object) -> Any:
         client = replace(self.client)
         try:
             return await to_thread.run_sync(client.call, method, path, body or None, abandon_on_cancel=True)
         except DaemonError as error:
-            raise ToolError(f"{error}. {_NEXT_STEP.get(error.code, _OTHERWISE)}") from None
+            raise ToolError(f"{error}. {_NEXT_STEP.get(error.code, _DEFAULT_NEXT_STEP)}") from None
         finally:
             client.hang_up()  # or a cancelled call would still get its lease, and nobody would release it
 
 
 def server(client: Client, *, read_only: bool) -> MCPServer:
     tools = Tools(client)
-    looks = ToolAnnotations(read_only_hint=True, open_world_hint=False)
-
-    def acts(*, destructive: bool, idempotent: bool) -> ToolAnnotations:
-        return ToolAnnotations(
-            read_only_hint=False, destructive_hint=destructive, idempotent_hint=idempotent, open_world_hint=False
-        )
-
-    offered: list[tuple[Any, ToolAnnotations]] = [
-        (tools.status, looks),
-        (tools.recent_events, looks),
-        (tools.report, looks),
-        (tools.advice, looks),
-        (tools.swap, acts(destructive=True, idempotent=True)),
-        (tools.sleep, acts(destructive=True, idempotent=True)),
-        (tools.take_lease, acts(destructive=False, idempotent=False)),
-        (tools.renew_lease, acts(destructive=False, idempotent=False)),
-        (tools.release_lease, acts(destructive=True, idempotent=True)),
-    ]
+    offered: dict[Any, ToolAnnotations] = {
+        **dict.fromkeys((tools.status, tools.recent_events, tools.report, tools.advice), _READ_ONLY),
+        **dict.fromkeys((tools.swap, tools.sleep), _DESTRUCTIVE),
+        **dict.fromkeys((tools.take_lease, tools.renew_lease), _ADDITIVE),
+        tools.release_lease: _DESTRUCTIVE,
+    }
     served = MCPServer(
         "llama-supervisor", instructions=INSTRUCTIONS, version=version("llama-supervisor"), log_level="WARNING"
     )
-    for tool, hints in offered:
+    for tool, hints in offered.items():
         if hints.read_only_hint or not read_only:
             served.add_tool(tool, description=inspect.getdoc(tool), annotations=hints, structured_output=False)
     return served
@@ -152,8 +143,8 @@ def _lease_path(lease_id: str) -> str:
     return f"/control/leases/{quote(lease_id, safe='')}"
 
 
-def _bounded(reply: dict[str, Any]) -> str:
-    """As JSON. The longest lists lose their ends until it fits, and `omitted` counts what each has lost."""
+def _truncated_json(reply: dict[str, Any]) -> str:
+    """Drops the last items of the longest lists until the JSON fits, and counts them in `omitted`."""
     lists = {name: value for name, value in reply.items() if isinstance(value, list)}
     while len(text := json.dumps(reply, ensure_ascii=False)) > LONGEST_REPLY and any(lists.values()):
         longest = max(lists, key=lambda name: len(json.dumps(lists[name])))

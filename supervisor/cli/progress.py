@@ -9,7 +9,7 @@ from supervisor.cli.show import printable
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
-    """On a terminal each text replaces the one before. Elsewhere each is a line of its own."""
+    """Yields a function that shows a text: in one updating line on a terminal, else as a new line."""
     if not sys.stderr.isatty():
         yield lambda text: print(printable(text), file=sys.stderr)
         return

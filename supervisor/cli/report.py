@@ -57,10 +57,11 @@ def _text(answer: Json) -> str:
 
 
 def _name(group: Json, by: str) -> str:
-    return ", ".join(part or "-" for part in ([group["model"]] if by == "model" else [group["model"], group["key"]]))
+    model = group["model"] or "-"
+    return model if by == "model" else f"{model}, {group['key'] or '-'}"
 
 
-def _shown(value: float | None, form: str) -> str | None:
+def _formatted(value: float | None, form: str) -> str | None:
     return None if value is None else format(value, form)
 
 
@@ -73,10 +74,10 @@ def _speed_cells(group: Json) -> Sequence[object]:
         f"{group['requests']}{' ~' * group['sampled']}",
         group["errors"],
         *map(_duration, group["first_token_seconds"].values()),
-        *(_shown(speed, ".1f") for speed in group["tokens_per_second"].values()),
-        _shown(group["cache_hit_rate"], ".0%"),
-        _shown(group["thinking_to_answer"], ".2f"),
-        _shown(group["draft_acceptance"], ".0%"),
+        *(_formatted(speed, ".1f") for speed in group["tokens_per_second"].values()),
+        _formatted(group["cache_hit_rate"], ".0%"),
+        _formatted(group["thinking_to_answer"], ".2f"),
+        _formatted(group["draft_acceptance"], ".0%"),
     )
 
 
@@ -105,7 +106,7 @@ def _print_csv(groups: list[Json]) -> None:
     rows = [_flattened(group | {"stop_reasons": _stop_reasons(group)}) for group in groups]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerows(rows[:1])
-    writer.writerows(map(_inert, row.values()) for row in rows)
+    writer.writerows(map(_escape_spreadsheet_formula, row.values()) for row in rows)
 
 
 def _flattened(group: Json) -> Json:
@@ -115,8 +116,7 @@ def _flattened(group: Json) -> Json:
     return cells
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_spreadsheet_formula(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     return printable(f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell)

@@ -22,7 +22,7 @@ def print_result(result: Json, as_text: Callable[[Json], str], *, as_json: bool)
 
 
 def printable(text: str) -> str:
-    """A server's output must not be able to steer the terminal."""
+    """Replaces control characters, so that a server's output cannot control the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() or c == "\t" else "?" for c in text)
 
 
@@ -57,12 +57,14 @@ def _unit_row(unit: Json) -> Sequence[object]:
     )
 
 
-def sharing_lines(report: Json) -> str:
+def activity(unit: Json) -> str:
+    return f"waiting for {unit['waiting_for']}" if unit["waiting_for"] else unit["last_line"] or unit["why"]
+
+
+def gpu_and_lease_lines(report: Json) -> str:
     lines = []
     for gpu in report["gpus"]:
-        holders = ", ".join(
-            f"{_holder_name(holder)} {format_size(holder['memory_bytes'])}" for holder in gpu["holders"]
-        )
+        holders = ", ".join(map(_holder_text, gpu["holders"]))
         free = f"{format_size(gpu['free_bytes'])} of {format_size(gpu['total_bytes'])} free"
         lines.append(f"GPU {gpu['index']} ({gpu['name']}): {free}" + (f"; {holders}" if holders else ""))
     for lease in report["leases"]:
@@ -71,8 +73,9 @@ def sharing_lines(report: Json) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _holder_name(holder: Json) -> str:
-    return f"{holder['name']} (outside, pid {holder['pid']})" if holder["kind"] == "outside" else str(holder["name"])
+def _holder_text(holder: Json) -> str:
+    outside = f" (outside, pid {holder['pid']})" if holder["kind"] == "outside" else ""
+    return f"{holder['name']}{outside} {format_size(holder['memory_bytes'])}"
 
 
 def event_line(event: Json) -> str:
@@ -89,9 +92,7 @@ def _event_text(event: Json) -> str:
             return f"{cause}{f' (exit {ending})' if ending else ''}: {' | '.join(evidence)} -> {remedy}"
         case {"type": "warning", "message": message}:
             return str(message)
-        case {"type": "request", "route": route, "status": status}:
-            return (
-                f"{route} {status} in {event['end_time'] - event['start_time']:.2f} s {event['error'] or ''}".rstrip()
-            )
+        case {"type": "request", "route": route, "status": status, "error": error}:
+            return f"{route} {status} in {event['end_time'] - event['start_time']:.2f} s {error or ''}".rstrip()
     details = {key: value for key, value in event.items() if key not in ("id", "time", "type", "unit")}
     return " ".join(f"{key}={value}" for key, value in details.items() if value is not None)

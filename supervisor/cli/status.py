@@ -6,7 +6,7 @@ import typer
 
 from supervisor.cli.common import AsJson
 from supervisor.cli.exits import NOT_FOUND, UNIT_FAILED, fail
-from supervisor.cli.show import Json, print_result, sharing_lines, units_table
+from supervisor.cli.show import Json, gpu_and_lease_lines, print_result, units_table
 
 app = typer.Typer()
 
@@ -32,4 +32,4 @@ def units_named(report: Json, name: str) -> list[Json]:
 
 
 def _text(report: Json) -> str:
-    return "\n\n".join(filter(None, [units_table(report["units"]), sharing_lines(report)]))
+    return "\n\n".join(filter(None, [units_table(report["units"]), gpu_and_lease_lines(report)]))

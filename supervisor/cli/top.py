@@ -10,9 +10,12 @@ import time
 import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import AsJson
@@ -20,15 +23,12 @@ from supervisor.cli.show import Json, print_json, printable
 from supervisor.cli.top_frame import Line, frame
 from supervisor.core.quantities import format_duration
 
-if TYPE_CHECKING:
-    from rich.text import Text
-
 app = typer.Typer()
 
 POLL_SECONDS = 1.0
 REDRAW_SECONDS = 0.25
 EVENT_TYPES = "state,crash,profile,request,warning,job,reload,lease"
-EVENTS_ASKED = 40
+EVENT_LIMIT = 40
 
 
 @app.command()
@@ -38,8 +38,6 @@ def top(
     as_json: AsJson = False,
 ) -> None:
     """Watch units, GPU memory, requests and events. Press q to leave."""
-    from rich.console import Console
-
     data, console = _fetch(context.obj), Console()
     if as_json:
         print_json(data)
@@ -47,16 +45,16 @@ def top(
         console.print(_as_text(frame(data, console.width)), no_wrap=True, overflow="ellipsis")
     else:
         with suppress(KeyboardInterrupt):
-            _watch(_Poller(context.obj, data))
+            _watch(console, _Poller(context.obj, data))
 
 
 def _fetch(client: Client) -> Json:
-    events = client.get("/control/events", type=EVENT_TYPES, limit=EVENTS_ASKED)
+    events = client.get("/control/events", type=EVENT_TYPES, limit=EVENT_LIMIT)
     return {**client.get("/control/status"), **client.get("/control/requests"), **events}
 
 
 class _Poller:
-    """On a thread, so that q works while the daemon does not answer."""
+    """Polls on a thread, so that q works while the daemon does not answer."""
 
     def __init__(self, client: Client, data: Json) -> None:
         self.data, self._fetched_at, self._error = data, time.monotonic(), ""
@@ -77,13 +75,9 @@ class _Poller:
         return [("llama-supervisor", "bold"), (f"  {time.strftime('%H:%M:%S')}  q to leave", "dim")]
 
 
-def _watch(poller: _Poller) -> None:
-    from rich.console import Console
-    from rich.live import Live
-
-    console = Console()
+def _watch(console: Console, poller: _Poller) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _single_keys() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
+    with _unbuffered_keyboard() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             width, height = console.size
             live.update(_as_text([poller.headline(), *frame(poller.data, width, height - 1)]), refresh=True)
@@ -92,7 +86,7 @@ def _watch(poller: _Poller) -> None:
 
 
 @contextmanager
-def _single_keys() -> Iterator[int]:
+def _unbuffered_keyboard() -> Iterator[int]:
     keyboard = sys.stdin.fileno()
     before = termios.tcgetattr(keyboard)
     try:
@@ -102,8 +96,6 @@ def _single_keys() -> Iterator[int]:
         termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)
 
 
-def _as_text(lines: list[Line]) -> "Text":
-    from rich.text import Text
-
+def _as_text(lines: list[Line]) -> Text:
     rows = (Text.assemble(*((printable(text), style) for text, style in line)) for line in lines)
     return Text("\n", no_wrap=True, overflow="ellipsis").join(rows)

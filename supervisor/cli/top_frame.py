@@ -3,29 +3,29 @@
 from collections.abc import Sequence
 from itertools import cycle
 
-from supervisor.cli.show import Json, event_line, table
+from supervisor.cli.show import Json, activity, event_line, table
 from supervisor.core.quantities import format_duration, format_size
 
 Line = list[tuple[str, str]]
 """Pieces of text, each with its style."""
 
-EVENTS_ASSURED = 4
+MIN_EVENT_LINES = 4
 NAME_WIDTH = 20
 STATE_STYLES = {"ready": "green", "asleep": "dim", "stopped": "dim", "failed": "red", "backoff": "red"}
 EVENT_STYLES = {"crash": "red", "warning": "yellow"}
-TENANT_MARKS = (("█", "cyan"), ("▓", "magenta"), ("▒", "green"), ("#", "yellow"), ("=", "blue"), ("+", "red"))
-"""They differ in shape too, for where there is no colour."""
+HOLDER_MARKS = (("█", "cyan"), ("▓", "magenta"), ("▒", "green"), ("#", "yellow"), ("=", "blue"), ("+", "red"))
+"""The marks differ in shape too, for terminals without colour."""
 
 
 def frame(data: Json, width: int, height: int | None = None) -> list[Line]:
-    """The longest sections give up lines until all fit. Events get what is left."""
-    sections = [_units(data["units"]), _gpus(data["gpus"], width), _requests(data["requests"])]
-    sections = [section for section in sections if section]
+    """Shortens the longest sections until all fit `height`. Events get the remaining lines."""
+    gpus = [line for gpu in data["gpus"] for line in _gpu(gpu, width)]
+    sections = [section for section in (_units(data["units"]), gpus, _requests(data["requests"])) if section]
     events = [[(event_line(event), EVENT_STYLES.get(event["type"], ""))] for event in reversed(data["events"])]
     if height is not None:
         room = height - len(sections) - 1
         sizes = [len(section) for section in sections]
-        while sum(sizes) > room - min(len(events), EVENTS_ASSURED) and max(sizes) > 2:
+        while sum(sizes) > room - min(len(events), MIN_EVENT_LINES) and max(sizes) > 2:
             sizes[sizes.index(max(sizes))] -= 1
         sections = list(map(_shortened, sections, sizes))
         events = events[: max(room - sum(sizes), 0)]
@@ -36,7 +36,7 @@ def _shortened(lines: list[Line], size: int) -> list[Line]:
     return lines if len(lines) <= size else [*lines[: size - 1], [(f"… {len(lines) - size + 1} more", "dim")]]
 
 
-def _short(name: str) -> str:
+def _elide_middle(name: str) -> str:
     """Model names tend to differ at their ends."""
     half = NAME_WIDTH // 2
     return name if len(name) <= NAME_WIDTH else f"{name[: half - 1]}…{name[-half:]}"
@@ -50,14 +50,13 @@ def _units(units: list[Json]) -> list[Line]:
     units = sorted(units, key=lambda unit: unit["state"] in ("asleep", "stopped") and not unit["queued"])
     rows = [
         (
-            _short(unit["name"]),
+            _elide_middle(unit["name"]),
             unit["state"],
             unit["in_flight"],
             unit["queued"],
             unit["tokens_per_second"] and f"{unit['tokens_per_second']:.1f}",
             format_size(unit["memory_bytes"]) if unit["memory_bytes"] else None,
-            (f"reduced to {unit['profile']['name']}; " if unit["profile"]["reduced"] else "")
-            + (f"waiting for {unit['waiting_for']}" if unit["waiting_for"] else unit["last_line"] or unit["why"]),
+            (f"reduced to {unit['profile']['name']}; " if unit["profile"]["reduced"] else "") + activity(unit),
         )
         for unit in units
     ]
@@ -69,7 +68,7 @@ def _requests(requests: list[Json]) -> list[Line]:
     rows = [
         (
             each["id"],
-            _short(each["unit"]),
+            _elide_middle(each["unit"]),
             each["state"],
             format_duration(each["seconds"]),
             each["tokens"],
@@ -78,10 +77,6 @@ def _requests(requests: list[Json]) -> list[Line]:
         for each in requests
     ]
     return _table(("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "ROUTE"), rows, [""] * len(rows)) if rows else []
-
-
-def _gpus(gpus: list[Json], width: int) -> list[Line]:
-    return [line for gpu in gpus for line in _gpu(gpu, width)]
 
 
 def _gpu(gpu: Json, width: int) -> list[Line]:
@@ -94,7 +89,7 @@ def _gpu(gpu: Json, width: int) -> list[Line]:
         gpu["name"],
     )
     holders = sorted(gpu["holders"], key=lambda holder: -holder["memory_bytes"])
-    shares = [(each["name"], each["memory_bytes"], mark) for each, mark in zip(holders, cycle(TENANT_MARKS))]
+    shares = [(each["name"], each["memory_bytes"], mark) for each, mark in zip(holders, cycle(HOLDER_MARKS))]
     if (rest := used - sum(holder["memory_bytes"] for holder in holders)) > total / width:
         shares.append(("other", rest, ("░", "")))
     bar: Line = []
@@ -104,7 +99,7 @@ def _gpu(gpu: Json, width: int) -> list[Line]:
         held += size
         edge = min(round(width * held / max(total, 1)), width)
         bar.append((mark * (edge - drawn), style))
-        legend += [(mark, style), (f" {_short(name)} {format_size(size)}  ", "")]
+        legend += [(mark, style), (f" {_elide_middle(name)} {format_size(size)}  ", "")]
         drawn = edge
     title = [(f"GPU {gpu['index']}  ", "bold"), (", ".join(filter(None, facts)), "")]
     return [title, [*bar, ("·" * (width - drawn), "dim")], *([legend] if legend else [])]

@@ -52,7 +52,7 @@ def tune_text(result: Json) -> str:
     tried = table([("RESULT", "PREFILL T/S", "ANSWER T/S", "FREE", "FLAGS"), *rows])
     if result["args"] is None:
         return tried
-    winner = shlex.join(result["args"]) or "none; it is best as it is"
+    winner = shlex.join(result["args"]) or "none; the unit is fastest as configured"
     return (
         f"{tried}\n\nflags to add, leaving {format_size(result['headroom_bytes'])} free: {winner}\n\n{result['toml']}"
     )

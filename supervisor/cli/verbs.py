@@ -1,4 +1,4 @@
-"""The verbs that watch and steer a running daemon."""
+"""The verbs that watch and control a running daemon."""
 
 import json
 import sys
@@ -13,19 +13,19 @@ from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import AsJson, UnitName
 from supervisor.cli.exits import FAILED, UNIT_FAILED
 from supervisor.cli.progress import progress_line
-from supervisor.cli.show import Json, event_line, print_json, print_result, printable, table, units_table
+from supervisor.cli.show import Json, activity, event_line, print_json, print_result, printable, table, units_table
 from supervisor.cli.status import units_named
 
 app = typer.Typer()
 
-Force = Annotated[bool, typer.Option("--force", help="Do not wait for running work; it gets an error.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing what comes.")]
-Last = Annotated[int, typer.Option("--lines", "-n", min=0, help="How much of the past to print.")]
+Force = Annotated[bool, typer.Option("--force", help="Do not wait for running requests, which then fail.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")]
+LineCount = Annotated[int, typer.Option("--lines", "-n", min=0, help="How many past lines to print.")]
 
 _ACTIONS = {
-    "sleep": "End a unit's process, or that of `all`. It wakes on the next request.",
-    "start": "Start a unit, also one that is stopped or has failed.",
-    "stop": "End a unit's process, or that of `all`, and refuse requests until `start`.",
+    "sleep": "End the process of a unit, or of `all`. The next request wakes the unit.",
+    "start": "Start a unit, even one that is stopped or has failed.",
+    "stop": "End the process of a unit, or of `all`, and refuse requests until `start`.",
     "restart": "End a unit's process and start it again.",
     "reset": "Forget a unit's reduced profile, footprint and failures.",
 }
@@ -35,11 +35,11 @@ _ACTIONS = {
 def swap(
     context: typer.Context,
     unit: UnitName,
-    hold: Annotated[str | None, typer.Option(metavar="TIME", help="Keep others from evicting it, as in 30m.")] = None,
+    hold: Annotated[str | None, typer.Option(metavar="TIME", help="Prevent eviction this long, as in 30m.")] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give a unit its GPUs, and return when it is ready."""
+    """Load a unit in place of the others on its GPUs, and wait until it is ready."""
     _act(context.obj, unit, "swap", {"force": force, "hold": hold}, as_json)
 
 
@@ -75,7 +75,7 @@ def cancel(
 
 @app.command()
 def reload(context: typer.Context, as_json: AsJson = False) -> None:
-    """Take up the changed config. Units that it does not change keep their process."""
+    """Apply the changed config. Unchanged units keep their process."""
     print_result(context.obj.call("POST", "/control/reload"), _changes, as_json=as_json)
 
 
@@ -86,7 +86,7 @@ def _changes(result: Json) -> str:
 
 @app.command()
 def logs(
-    context: typer.Context, unit: UnitName, follow: Follow = False, lines: Last = 200, as_json: AsJson = False
+    context: typer.Context, unit: UnitName, follow: Follow = False, lines: LineCount = 200, as_json: AsJson = False
 ) -> None:
     """Print a unit's recent output."""
     path = unit_path(unit, "logs")
@@ -105,8 +105,8 @@ def events(
     context: typer.Context,
     follow: Follow = False,
     kinds: Annotated[list[str] | None, typer.Option("--type", help="Only these types, such as crash,perf.")] = None,
-    unit: Annotated[str | None, typer.Option(help="Only this unit's.")] = None,
-    lines: Last = 200,
+    unit: Annotated[str | None, typer.Option(help="Only this unit's events.")] = None,
+    lines: LineCount = 200,
     as_json: AsJson = False,
 ) -> None:
     """Print what has happened: state changes, crashes, profiles, requests, timings and warnings."""
@@ -128,13 +128,13 @@ def _act(client: Client, unit: str, action: str, options: dict[str, object], as_
         with _live_line(client, unit):
             result = client.call("POST", unit_path(unit, action), options)
     except DaemonError as error:
-        if error.exit_status == FAILED and any(each["state"] == "failed" for each in _matching(client, unit)):
+        if error.exit_status == FAILED and any(each["state"] == "failed" for each in _units_now(client, unit)):
             error.exit_status = UNIT_FAILED
         raise
     print_result(result, lambda reply: units_table(reply.get("units", [reply])), as_json=as_json)
 
 
-def _matching(client: Client, unit: str) -> list[Json]:
+def _units_now(client: Client, unit: str) -> list[Json]:
     with suppress(DaemonError):
         return units_named(client.get("/control/status"), unit)
     return []
@@ -147,16 +147,13 @@ def _live_line(client: Client, unit: str) -> Iterator[None]:
         yield
         return
     done = threading.Event()
-    with progress_line() as tell:
-        tell(unit)
+    with progress_line() as show:
+        show(unit)
 
         def refresh() -> None:
             while not done.wait(0.2):
-                for now in _matching(client, unit):
-                    doing = (
-                        f"waiting for {now['waiting_for']}" if now["waiting_for"] else now["last_line"] or now["why"]
-                    )
-                    tell(f"{unit}: {now['state']} {now['seconds_in_state']:.0f} s, {doing}")
+                for now in _units_now(client, unit):
+                    show(f"{unit}: {now['state']} {now['seconds_in_state']:.0f} s, {activity(now)}")
 
         threading.Thread(target=refresh, daemon=True).start()
         try:

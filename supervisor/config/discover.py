@@ -11,10 +11,10 @@ from supervisor.config.draft import Draft
 from supervisor.config.tables import blaming
 from supervisor.host.gguf import Header, as_part, read_header
 
-MOST_FOLDERS = 20_000
+MAX_FOLDERS = 20_000
 CHAT_CONTEXT, EMBEDDING_CONTEXT = 16384, 4096
 _RANK_POOLING = 4
-_NOT_THE_FAMILY = re.compile(r"(?<![a-z0-9])(?:mmproj|model|ud|i1|b?fp?\d\d|mxfp4|[it]?q\d\w*)(?![a-z0-9])|[\W_]")
+_VARIANT_MARKS = re.compile(r"(?<![a-z0-9])(?:mmproj|model|ud|i1|b?fp?\d\d|mxfp4|[it]?q\d\w*)(?![a-z0-9])|[\W_]")
 _EMBEDS = re.compile(r"embed|minilm|(?<![a-z0-9])(?:bge|gte|e5)-")
 
 
@@ -31,7 +31,7 @@ class _File:
     @property
     def family(self) -> str:
         """The name without its quantization."""
-        return _NOT_THE_FAMILY.sub("", self.name.lower())
+        return _VARIANT_MARKS.sub("", self.name.lower())
 
 
 def discover(folder: Path) -> Draft:
@@ -41,7 +41,7 @@ def discover(folder: Path) -> Draft:
         if not folder.is_dir():
             raise ValueError("it is not a folder")
         root = folder.absolute()
-        found = [unit for paths in _folders(root, draft) for unit in _commands(paths, draft)]
+        found = [unit for paths in _gguf_files_by_folder(root, draft) for unit in _commands(paths, draft)]
         uses = Counter(_slug(model.name) for model, _ in found)
         for model, command in found:
             stem = _slug(model.name)
@@ -57,8 +57,8 @@ def discover(folder: Path) -> Draft:
     return draft
 
 
-def _folders(root: Path, draft: Draft) -> Iterator[list[Path]]:
-    """The GGUF files of each folder. Links are followed, but to no folder twice."""
+def _gguf_files_by_folder(root: Path, draft: Draft) -> Iterator[list[Path]]:
+    """Follows links, but visits no folder twice."""
     seen: set[Path] = set()
     walk = os.walk(root, onerror=lambda error: draft.warn(f"{error.filename}: {error.strerror}"), followlinks=True)
     for folder, inner, names in walk:
@@ -66,8 +66,8 @@ def _folders(root: Path, draft: Draft) -> Iterator[list[Path]]:
             inner.clear()
             continue
         seen.add(real)
-        if len(seen) > MOST_FOLDERS:
-            raise ValueError(f"it has more than {MOST_FOLDERS} folders; name the one with the models")
+        if len(seen) > MAX_FOLDERS:
+            raise ValueError(f"it has more than {MAX_FOLDERS} folders; name the one with the models")
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         yield [Path(folder, name) for name in sorted(names) if name.lower().endswith(".gguf") and name[0] != "."]
 
@@ -84,19 +84,19 @@ def _commands(paths: list[Path], draft: Draft) -> Iterator[tuple[_File, list[str
     unused = {projector.path for projector in projectors}
     for model in models:
         command = ["llama-server", "-m", str(model.path), *_flags(model)]
-        fitting = [p for p in projectors if (model.family.startswith(p.family) if p.family else is_one_family)]
-        if fitting:
-            command += ["--mmproj", str(max(fitting, key=lambda projector: len(projector.family)).path)]
-            unused -= {projector.path for projector in fitting}
+        matching = [p for p in projectors if (model.family.startswith(p.family) if p.family else is_one_family)]
+        if matching:
+            command += ["--mmproj", str(max(matching, key=lambda projector: len(projector.family)).path)]
+            unused -= {projector.path for projector in matching}
         yield model, command
     for path in sorted(unused):
         draft.warn(f"left out {path}: its name does not say which model it is for; add it with --mmproj")
 
 
 def _read(path: Path) -> _File | None:
-    """Nothing for the later parts of a split file."""
+    """Returns None for all but the first part of a split model."""
     if "${" in str(path) or re.search("[\ud800-\udfff]", str(path)):
-        raise ValueError("a config cannot spell its name; rename it")
+        raise ValueError("its name cannot be written in a config; rename it")
     if not path.is_file():
         raise ValueError("it is not a file, or is a broken link")
     if part := as_part(path):

@@ -9,19 +9,19 @@ from typing import Any
 
 from supervisor.core.spec import UnitSpec
 
-_TELLING_WORDS = "KEY|TOKEN|SECRET|PASSWORD"
-_SECRET_NAME = re.compile(rf"\w*(?:{_TELLING_WORDS})(?:_(?!FILE|DIR|PATH)\w+)?")
+_SECRET_WORDS = "KEY|TOKEN|SECRET|PASSWORD"
+_SECRET_NAME = re.compile(rf"\w*(?:{_SECRET_WORDS})(?:_(?!FILE|DIR|PATH)\w+)?")
 _SECRET_FLAGS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN", "-hft": "HF_TOKEN"}
 _SECRET_IN_COMMAND = re.compile(
     rf"""(?<![\w-])(?:({"|".join(_SECRET_FLAGS)})[\0 =]|({_SECRET_NAME.pattern})=)["']?([^\0\s"'$][^\0\s"']*)"""
 )
-_SUSPECT = rf"(?:{_TELLING_WORDS}|KEYS|-hft)"
+_SUSPECT = rf"(?:{_SECRET_WORDS}|KEYS|-hft)"
 _SUSPECT_FLAG = re.compile(rf"(?=-)[\w-]*{_SUSPECT}", re.IGNORECASE)
 _SUSPECT_WITHIN = re.compile(rf"({_SUSPECT}[\s=]).*", re.IGNORECASE | re.DOTALL)
 
 
 def masked(command: Sequence[str]) -> str:
-    """Only for reading, so it hides whatever might be a secret. A word that is a whole script is cut off there."""
+    """The command for display, with every possible secret hidden. An inline script is cut at its first secret."""
     return shlex.join(
         "***" if _SUSPECT_FLAG.fullmatch(before) else _SUSPECT_WITHIN.sub(r"\1***", word)
         for before, word in pairwise(("", *command))
@@ -29,7 +29,7 @@ def masked(command: Sequence[str]) -> str:
 
 
 def secrets_of(spec: UnitSpec) -> Iterator[tuple[str, str]]:
-    """Each value, and the variable to stand for it."""
+    """Each secret's value, and the name of the environment variable to write in its place."""
     yield from ((value, name) for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name) and len(value) >= 8)
     in_command = _SECRET_IN_COMMAND.findall("\0".join((*spec.command, *spec.stop_command)))
     given = [(value, name or _SECRET_FLAGS[flag]) for flag, name, value in in_command]
@@ -40,7 +40,7 @@ def secrets_of(spec: UnitSpec) -> Iterator[tuple[str, str]]:
 
 
 def with_references(value: Any, secrets: dict[str, str]) -> Any:
-    """For a config that still has to work: `${env.NAME}` takes the place of each secret."""
+    """Replaces each secret with `${env.NAME}`, so that the config still works."""
     if isinstance(value, dict):
         return {key: with_references(item, secrets) for key, item in value.items()}
     if isinstance(value, list | tuple):

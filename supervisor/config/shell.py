@@ -1,4 +1,4 @@
-"""Reads a command as it stands in a shell script, without running a shell."""
+"""Reads a command as written in a shell script, without running a shell."""
 
 import os
 import re
@@ -35,9 +35,9 @@ _PARAMETER = re.compile(r"(env\..*|\w+)(?:(:?[-+])(.*))?")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _OPERATOR = re.compile(r"[|&]$|\||\d?>|&>|<(?![|\w/]+>)")
 _SCRIPT_ARGUMENTS = ("$@", '"$@"', "$*", '"${@}"')
-_HARMLESS = ("set", "echo", "clear")
+_IGNORED_COMMANDS = ("set", "echo", "clear")
 _SEARCH_PATHS = ("PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
-"""Scripts add to these whether or not they are set."""
+"""Scripts append to these variables, so an unset one is not an error."""
 _WORD_BREAK = "\0"
 
 
@@ -52,7 +52,7 @@ def read_script(text: str, environ: Mapping[str, str]) -> Script:
     """Raises ValueError for whatever only a shell could do. `${PORT}`, `${PROFILE_ARGS}` and `${env.X}` are kept."""
     script, variables = Script(), dict(environ)
     for line, statement in _statements(text):
-        if statement[0] in _HARMLESS:
+        if statement[0] in _IGNORED_COMMANDS:
             continue
         if script.argv and not statement[0].startswith("-"):
             raise ValueError(
@@ -101,7 +101,7 @@ def _is_plain_env(statement: list[str]) -> bool:
 
 
 def _statements(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each statement's line, and its words, still in their quotes. Errors give the line: a word may be a secret."""
+    """Yields each statement's line number and still-quoted words. Errors quote no word, which may be a secret."""
     if _WORD_BREAK in text:
         raise ValueError("it holds a NUL character")
     words: list[str] = []
@@ -189,4 +189,4 @@ def _value(match: re.Match[str], variables: Mapping[str, str]) -> str:
 
 
 def expand_home(path: str) -> str:
-    return os.path.expanduser(path)  # noqa: PTH111  (a Path would rewrite a word that is no path)
+    return os.path.expanduser(path)  # noqa: PTH111  (a Path would rewrite a word that is not a path)

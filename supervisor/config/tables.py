@@ -1,4 +1,4 @@
-"""From one TOML table to the typed fields of a spec, with errors that say where and what."""
+"""From one TOML table to the typed fields of a spec, with errors that name the key and the problem."""
 
 import difflib
 import functools
@@ -15,7 +15,7 @@ from supervisor.core.quantities import Duration, Size, parse_duration, parse_siz
 
 VARIABLE = re.compile(r"\$\{env\.\w+\}")
 _ENV_REFERENCE = re.compile(r"\$\{env\.([^}]*)\}")
-_FAMILIAR_NAMES = {"cmd": "command", "ttl": "idle", "models": "units", "port": "listen", "host": "listen"}
+_SYNONYMS = {"cmd": "command", "ttl": "idle", "models": "units", "port": "listen", "host": "listen"}
 _TOML_WORDS = {"str": "text in quotes", "int": "a whole number", "bool": "true or false", "object": "a table"}
 
 
@@ -35,7 +35,7 @@ def reject_unknown(keys: Iterable[str], valid: Iterable[str], what: str = "key")
     names = list(valid)
     for key in keys:
         if key not in names:
-            familiar = [_FAMILIAR_NAMES[key]] if _FAMILIAR_NAMES.get(key) in names else []
+            familiar = [_SYNONYMS[key]] if _SYNONYMS.get(key) in names else []
             nearest = familiar or difflib.get_close_matches(key.lower(), names, n=1, cutoff=0)
             raise ValueError(f'unknown {what} "{key}"; the nearest valid one is "{nearest[0]}"')
 

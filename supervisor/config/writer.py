@@ -1,4 +1,4 @@
-"""Units as TOML that a person would have written."""
+"""Writes units as readable TOML."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from supervisor.config.tables import keys_of
 from supervisor.core.quantities import MIB, Duration, Size
 from supervisor.core.spec import UnitSpec
 
-LINE = 100
+LINE_WIDTH = 100
 _NEEDS_NO_QUOTES = re.compile(r"(?:[\w@%+=:,./-]|\$\{(?:PORT|PROFILE_ARGS|env\.\w+)\})+", re.ASCII)
 
 
@@ -31,7 +31,7 @@ def unit_as_toml(spec: UnitSpec) -> str:
 
 
 def table_as_toml(path: Sequence[str], keys: dict[str, Any]) -> str:
-    """A key to a line, so that the table can be pasted whole. A `command` is given as its words."""
+    """Writes each key inline, so that the table can be pasted whole. `command` must be a list of words."""
     lines = [f"[{'.'.join(map(_key, path))}]"]
     lines += [f"{_key(key)} = {_command(value) if key == 'command' else _inline(value)}" for key, value in keys.items()]
     return "\n".join(lines) + "\n"
@@ -49,7 +49,7 @@ def _command(words: Sequence[str]) -> str:
     lines = [""]
     for word in words:
         quoted = word if _NEEDS_NO_QUOTES.fullmatch(word) else shlex.quote(word)
-        if word.startswith("-") and len(lines[-1]) + len(quoted) > LINE - 20:
+        if word.startswith("-") and len(lines[-1]) + len(quoted) > LINE_WIDTH - 20:
             lines.append(" ")
         lines[-1] += f" {quoted}" if lines[-1] else quoted
     script = " \\\n".join(lines)
@@ -63,11 +63,9 @@ def _inline(value: Any) -> str:
         return "{" + ", ".join(f"{_key(key)} = {_inline(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         items = list(map(_inline, value))
-        return (
-            f"[{', '.join(items)}]"
-            if sum(map(len, items)) < LINE
-            else "[\n" + "".join(f"  {i},\n" for i in items) + "]"
-        )
+        if sum(map(len, items)) < LINE_WIDTH:
+            return f"[{', '.join(items)}]"
+        return "[\n" + "".join(f"  {item},\n" for item in items) + "]"
     return tomli_w.dumps({"_": value}).removeprefix("_ = ").rstrip("\n")
 
 

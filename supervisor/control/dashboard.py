@@ -42,15 +42,12 @@ class DashboardRoutes:
         self._supervisor, self._history = supervisor, HistoryReader(recorder)
 
     def routes(self) -> list[web.RouteDef]:
-        entrances = ["/ui"] if self._supervisor.config.stands_in_for else ["/ui", "/"]
-        return [
-            *(web.get(path, self.enter) for path in entrances),
-            web.get("/ui/{file:[^/]*}", self.file),
-        ]
+        redirected = ["/ui"] if self._supervisor.config.stands_in_for else ["/ui", "/"]
+        return [*(web.get(path, self.redirect) for path in redirected), web.get("/ui/{file:[^/]*}", self.file)]
 
     @needs(Level.PUBLIC)
-    async def enter(self, request: web.Request) -> web.Response:
-        # Relative, so that it holds under a proxy's sub-path.
+    async def redirect(self, request: web.Request) -> web.Response:
+        # Relative, so that it works under a proxy's sub-path.
         return web.Response(status=302, headers={"Location": "ui/"})
 
     @needs(Level.PUBLIC)

@@ -18,7 +18,7 @@ M = TypeVar("M", bound=Method)
 def endpoint(verb: str, path: str, streams: str | None = None) -> Callable[[M], M]:
     """Marks a method, whose name and docstring are the operation's id and description.
 
-    It takes the path's parameters by name, and may take `given`, a Struct of arguments, and `request`.
+    The method takes the path's parameters by name, and may take `given`, a Struct of arguments, and `request`.
     It returns a Struct, or a response of its own with the content type `streams`.
     """
 

@@ -19,7 +19,7 @@ UnitName = Annotated[str, msgspec.Meta(description="The name or an alias of a un
 
 
 async def arguments(request: web.Request, shape: type[T]) -> T:
-    """From the query string and from a JSON body, whichever the caller prefers."""
+    """Merges the query string and a JSON body. The body wins."""
     body = await read_body(request, LARGEST_BODY, "a control route")
     try:
         given: dict[str, object] = {key: ",".join(request.query.getall(key)) for key in request.query}
@@ -33,7 +33,7 @@ async def arguments(request: web.Request, shape: type[T]) -> T:
 
 @cache
 def parsers(shape: type[msgspec.Struct]) -> dict[str, Callable[[object], object]]:
-    """Of the fields that are written as people do, such as `Annotated[float, parse_duration]`."""
+    """The parser of each field that has one, as in `Annotated[float, parse_duration]`."""
     hints = get_type_hints(shape, include_extras=True)
     return {name: note for name, hint in hints.items() for note in getattr(hint, "__metadata__", ()) if callable(note)}
 

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from supervisor.core.events import CrashEvent, Event, ReloadEvent, RequestEvent, StateEvent, WarningEvent
 from supervisor.core.lifecycle import State
 from supervisor.gateway.auth import Level, needs
-from supervisor.runtime.status import GpuStatus, LeaseStatus, UnitStatus, status
+from supervisor.runtime.status import GpuStatus, UnitStatus, status
 from supervisor.runtime.supervisor import Supervisor
 
 PREFIX = "llama_supervisor"
@@ -26,8 +26,8 @@ class MetricsRoutes:
     def __init__(self, supervisor: Supervisor) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
-        self._registry.register(_Present(supervisor))
-        self._registry.register(_Totals(supervisor))
+        self._registry.register(_CurrentGauges(supervisor))
+        self._registry.register(_TotalsSinceStart(supervisor))
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/metrics", self.show)]
@@ -37,15 +37,13 @@ class MetricsRoutes:
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE})
 
 
-class _Totals(Collector):
-    """What has happened since the daemon started."""
-
+class _TotalsSinceStart(Collector):
     def __init__(self, supervisor: Supervisor) -> None:
         self._world = supervisor.world
         self._units_seen: set[str] = set()
         self._metrics: list[Counter | Histogram] = []
         self._requests = self._counter("requests", "Requests that have ended, by HTTP status.", "status")
-        self._tokens = self._counter("tokens", "Tokens. Those of kind prompt include the cached ones.", "kind")
+        self._tokens = self._counter("tokens", "Tokens, by kind. Prompt tokens include cached ones.", "kind")
         self._generating = self._counter("generation_seconds", "Time spent generating tokens.")
         self._starts = self._counter("starts", "Starts of a unit's process.")
         self._crashes = self._counter("crashes", "Crashes of a unit's process.", "cause")
@@ -58,7 +56,7 @@ class _Totals(Collector):
         supervisor.bus.listen(self._count)
 
     def collect(self) -> Iterator[Metric]:
-        self._forget_the_departed()
+        self._forget_removed_units()
         for metric in self._metrics:
             yield from metric.collect()
 
@@ -86,7 +84,7 @@ class _Totals(Collector):
             case WarningEvent():
                 self._warnings.labels(unit, event.code).inc()
             case ReloadEvent():
-                self._forget_the_departed()
+                self._forget_removed_units()
 
     def _count_request(self, unit: str, request: RequestEvent) -> None:
         self._requests.labels(unit, request.status).inc()
@@ -108,16 +106,14 @@ class _Totals(Collector):
             if tokens and tokens > 0:
                 self._tokens.labels(unit, kind).inc(tokens)
 
-    def _forget_the_departed(self) -> None:
+    def _forget_removed_units(self) -> None:
         for unit in self._units_seen - self._world.units.keys():
             self._units_seen.remove(unit)
             for metric in self._metrics:
                 metric.remove_by_labels({"unit": unit})
 
 
-class _Present(Collector):
-    """How things stand at the moment of a scrape."""
-
+class _CurrentGauges(Collector):
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
 
@@ -125,7 +121,8 @@ class _Present(Collector):
         now = status(self._supervisor)
         yield from _unit_gauges(now.units)
         yield from _gpu_gauges(now.gpus)
-        yield _lease_gauge(now.leases)
+        counts = ((state, sum(lease.state == state for lease in now.leases)) for state in ("waiting", "granted"))
+        yield _gauge("leases", "Leases of GPU memory.", ("state",), counts)
 
 
 def _gauge(name: str, description: str, labels: Sequence[str], rows: Iterable[Sequence[Any]]) -> GaugeMetricFamily:
@@ -144,7 +141,7 @@ def _unit_gauges(units: list[UnitStatus]) -> Iterator[GaugeMetricFamily]:
         ("unit_reduced", "1 while a unit has a reduced profile.", lambda unit: unit.profile.reduced),
         ("unit_context_tokens", "The context of a unit's profile.", lambda unit: unit.profile.context),
         ("requests_running", "Requests that a unit is working on.", lambda unit: unit.in_flight),
-        ("requests_waiting", "Requests in a unit's queue.", lambda unit: unit.queued),
+        ("requests_waiting", "Requests that wait for a unit.", lambda unit: unit.queued),
     )
     for name, description, read in gauges:
         yield _gauge(name, description, ("unit",), ((unit.name, read(unit)) for unit in units))
@@ -161,17 +158,12 @@ def _gpu_gauges(gpus: list[GpuStatus]) -> Iterator[GaugeMetricFamily]:
     )
     for name, description, read in gauges:
         yield _gauge(name, description, ("gpu",), ((gpu.index, read(gpu)) for gpu in gpus))
-    held = (row for gpu in gpus for row in _tenants(gpu))
-    yield _gauge("gpu_memory_held_bytes", "A GPU's memory, by tenant.", ("gpu", "kind", "unit"), held)
+    held = (row for gpu in gpus for row in _memory_by_holder(gpu))
+    yield _gauge("gpu_memory_held_bytes", "A GPU's memory, by holder.", ("gpu", "kind", "unit"), held)
 
 
-def _tenants(gpu: GpuStatus) -> Iterator[tuple[int, str, str, int]]:
-    """Leases and outside processes come and go without limit, so each kind is one sum."""
+def _memory_by_holder(gpu: GpuStatus) -> Iterator[tuple[int, str, str, int]]:
+    """Leases and outside processes are summed by kind, to bound the number of series."""
     yield from ((gpu.index, "unit", each.name, each.memory_bytes) for each in gpu.holders if each.kind == "unit")
     for kind in ("lease", "outside"):
         yield gpu.index, kind, "", sum(each.memory_bytes for each in gpu.holders if each.kind == kind)
-
-
-def _lease_gauge(leases: list[LeaseStatus]) -> GaugeMetricFamily:
-    counts = ((state, sum(lease.state == state for lease in leases)) for state in ("waiting", "granted"))
-    return _gauge("leases", "Leases of GPU memory.", ("state",), counts)

@@ -1,4 +1,4 @@
-"""`/openapi.json`: the endpoints as their types describe them, and the routes that pass through in brief."""
+"""`/openapi.json`: the control endpoints, generated from their types, and a summary of the inference routes."""
 
 import inspect
 import re
@@ -37,7 +37,7 @@ KEYS = {
 class Problem(Struct):
     """`message` names the cause. `code` is for programs.
 
-    400 `invalid_request`: mend the argument that it names. 401 `invalid_api_key`, 403 `admin_key_needed`: send a key,
+    400 `invalid_request`: fix the argument that it names. 401 `invalid_api_key`, 403 `admin_key_needed`: send a key,
     or an admin key. 404 `unit_not_found`, `model_not_found`: use one of the names that it lists. 409 `conflict`: there
     is no room until what it names has gone. 429, 503: try again after `Retry-After` seconds, but a unit that is
     `stopped` needs a start, and a crash's cause such as `config_error` needs the remedy in its `crash` event.
@@ -78,7 +78,7 @@ def document(endpoints: list[Endpoint]) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "llama-supervisor", "version": version("llama-supervisor"), "description": DESCRIPTION},
         "security": [*({name: []} for name in KEYS), {}],
-        "paths": paths | _in_brief(),
+        "paths": paths | _inference_paths(),
         "components": {
             "schemas": schemas,
             "securitySchemes": KEYS,
@@ -110,7 +110,7 @@ def _operation(endpoint: Endpoint, reply: Json) -> Json:
 
 
 def _fields(arguments: type[Struct]) -> dict[str, Json]:
-    """As they are written, which for a size or a duration is not how they are held."""
+    """The schema of each argument as a client sends it: sizes and durations may be text."""
     fields: dict[str, Json] = msgspec.json.schema(arguments)["$defs"][arguments.__name__]["properties"]
     for name, parse in parsers(arguments).items():
         field = fields[name]
@@ -133,12 +133,12 @@ def _responses(description: str, content: Json) -> Json:
     }
 
 
-def _in_brief() -> dict[str, Json]:
+def _inference_paths() -> dict[str, Json]:
     def operation(path: str, description: str) -> Json:
         name = re.sub(r"\W", "_", path[1:])
         return {"operationId": name, "tags": ["inference"], "description": description}
 
-    model = {"type": "string", "description": "A unit or an alias. It may be left out when there is one unit."}
+    model = {"type": "string", "description": "A unit or an alias. Optional when there is one unit."}
     body = {"schema": {"type": "object", "properties": {"model": model}, "additionalProperties": True}}
     passes = "Passes to the unit that `model` names, and waits while it loads. The other fields are its server's."
     paths: dict[str, Json] = {
@@ -153,7 +153,7 @@ def _in_brief() -> dict[str, Json]:
     }
     models = operation("/v1/models", "The names that `model` takes, each with its `context_length`. Wakes nothing.")
     paths["/v1/models"] = {"get": models | {"responses": _responses("A list in OpenAI's shape.", {JSON: {}})}}
-    alive = {"200": {"description": "It is up."}, "503": {"description": "It is shutting down."}}
+    alive = {"200": {"description": "The daemon is up."}, "503": {"description": "The daemon is shutting down."}}
     health = operation("/health", "Whether the daemon is up, whatever the state of its units.")
     paths["/health"] = {"get": health | {"security": [], "responses": alive}}
     return paths

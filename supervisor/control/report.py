@@ -42,5 +42,5 @@ class ReportRoutes:
 
         answer = await self._history.read(read)
         if given.unit and not answer.requests:
-            unit_named(self._supervisor, given.unit)  # only now, since a unit that is gone may have a history
+            unit_named(self._supervisor, given.unit)  # the 404 comes last, as a removed unit may have a history
         return answer

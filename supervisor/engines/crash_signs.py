@@ -10,43 +10,43 @@ from supervisor.engines.logline import decimal
 
 
 class Sign(Enum):
-    # The course of a run.
+    # Normal progress.
     LOADING = auto()
     READY = auto()
     WORKING = auto()
     SUCCEEDED = auto()
-    LEAVING = auto()
+    EXITING = auto()
     LOADING_DRAFT = auto()
     PROJECTOR_BUSY = auto()
     PROJECTOR_DONE = auto()
 
-    # Alarming, and survived.
+    # Errors that the program survives.
     HARMLESS = auto()
     RETRYING = auto()
     FIT_GAVE_UP = auto()
 
-    # A lack of memory. Only the first three name the stage beyond doubt.
-    NO_WEIGHTS = auto()
-    NO_KV = auto()
-    NO_COMPUTE = auto()
-    NO_GRAPH = auto()
-    NO_SCRATCH = auto()
-    NO_HOST_MEMORY = auto()
-    METAL_EXHAUSTED = auto()
+    # Out of memory. Only the first three say for certain which allocation failed.
+    OOM_WEIGHTS = auto()
+    OOM_KV = auto()
+    OOM_COMPUTE = auto()
+    OOM_GRAPH = auto()
+    OOM_SCRATCH = auto()
+    OOM_HOST = auto()
+    OOM_METAL = auto()
     ALLOCATOR = auto()
     NULL_BUFFER = auto()
     NO_GPU_CONTEXT = auto()
     """A warning by itself: the program aborts only when it goes on to use that GPU."""
-    DRIVER_SHORTAGE = auto()
-    """RADV also says this of a GPU that it has reset, so it means a lack of memory only if the weights fail."""
+    DRIVER_OOM = auto()
+    """RADV also says this of a GPU that it has reset, so it means out of memory only if the weights fail to load."""
 
     # Other trouble.
     WRONG_BUILD = auto()
     MISCONFIGURED = auto()
     DOWNLOAD_FAILED = auto()
-    """Survived, if the model is in the download cache."""
-    COMPLAINT = auto()
-    """An error that no other rule knows. It counts only as the reason for a refusal that follows it at once."""
+    """Not fatal if the model is in the download cache."""
+    OTHER_ERROR = auto()
+    """Counts only as the reason for a failed load or a rejected setting that directly follows it."""
     LOAD_FAILED = auto()
     """A load ended, for a reason that this line does not give."""
     NOT_RUNNABLE = auto()
@@ -55,7 +55,7 @@ class Sign(Enum):
     BATCH_FAILED = auto()
     ABORT = auto()
     BACKEND_ABORT = auto()
-    """The same words end an out-of-memory error and a driver fault."""
+    """Follows both an out-of-memory error and a driver fault."""
     ABORT_DETAIL = auto()
     """Printed between a backend's error and its abort, and at no other time."""
 
@@ -82,8 +82,9 @@ _KERNEL_FAULT = (
     r"(?i:(?<![a-z])(?:fault|timed? ?out|reset|resetting|hang|lockup|wedged)(?![a-z=])|fallen off|failed to respond"
     r"|failed to remove|not enough memory for command)"
 )
+_ERROR_WORDS = r"error|failed|invalid|unknown|must|cannot|unable|unsupported"
 _SLOTS_CLEARED = r"Context size has been exceeded|Invalid input batch|Compute error"
-"""The server empties its slots before it reports one of these, and has logged it in other words already."""
+"""The server clears its slots before it reports one of these errors, which it has already logged in other words."""
 
 # The first match wins.
 _TROUBLE = (
@@ -94,30 +95,28 @@ _TROUBLE = (
     (Sign.HARMLESS, rf"\bdecode\(\) failed: (?:{_SLOTS_CLEARED})"),
     (Sign.WRONG_BUILD, _WRONG_BUILD),
     (Sign.DEVICE_LOST, r"DeviceLost|DEVICE_LOST|device lost|backend is in error state"),
-    (Sign.DRIVER_SHORTAGE, r"radv\S*: (?:Not enough memory|Failed to allocate a buffer)"),
+    (Sign.DRIVER_OOM, r"radv\S*: (?:Not enough memory|Failed to allocate a buffer)"),
     (Sign.DEVICE_LOST, _KERNEL_FAULT),
     (Sign.NO_GPU_CONTEXT, r"MemGetInfo failed \(out of memory"),
-    (Sign.NO_WEIGHTS, rf"error loading model: .{{0,200}}{_NO_ROOM}|unable to allocate \S+ buffer"),
-    (Sign.NO_WEIGHTS, r"failed to allocate memory for the model|failed to allocate buffer for MoE cache"),
+    (Sign.OOM_WEIGHTS, rf"error loading model: .{{0,200}}{_NO_ROOM}|unable to allocate \S+ buffer"),
+    (Sign.OOM_WEIGHTS, r"failed to allocate memory for the model|failed to allocate buffer for MoE cache"),
     # With nothing at all free, sharing the layers among the GPUs divides by zero and picks a GPU past the last.
-    (Sign.NO_WEIGHTS, r"error loading model: vector::_M_range_check: __n \(which is (\d)\) >= \S+ \(which is \1\)"),
-    (
-        Sign.NO_WEIGHTS,
-        r"error loading model: (?:invalid vector(?:<T>)? subscript|vector)$",
-    ),  # MSVC's and libc++'s words
-    (Sign.NO_KV, r"failed to allocate (?:buffer|memory) for (?:the )?(?:\w+ )?(?:kv|rs|KV) cache"),
-    (Sign.NO_KV, r"kv_cache_init\(\) failed for"),
-    (Sign.NO_SCRATCH, r"(?:update(?:_impl)?|decode|ubatch|splits): failed to (?:allocate|reserve) (?:graph|compute)"),
-    (Sign.NO_COMPUTE, r"failed to allocate compute (?:\w+ )?buffers|failed to (?:reserve initial|allocate) output"),
-    (Sign.NO_COMPUTE, rf"failed to initialize the context: .{{0,200}}{_EXHAUSTED}|failed to init \w+ allocator"),
-    (Sign.NO_GRAPH, r"ggml_gallocr_\w+: failed to allocate"),
-    (Sign.METAL_EXHAUSTED, r"CommandBufferCallbackErrorOutOfMemory|error: Insufficient Memory|^out of memory$"),
+    (Sign.OOM_WEIGHTS, r"error loading model: vector::_M_range_check: __n \(which is (\d)\) >= \S+ \(which is \1\)"),
+    (Sign.OOM_WEIGHTS, r"error loading model: (?:invalid vector(?:<T>)? subscript|vector)$"),  # with MSVC or libc++
+    (Sign.OOM_KV, r"failed to allocate (?:buffer|memory) for (?:the )?(?:\w+ )?(?:kv|rs|KV) cache"),
+    (Sign.OOM_KV, r"kv_cache_init\(\) failed for"),
+    (Sign.OOM_SCRATCH, r"(?:update(?:_impl)?|decode|ubatch|splits): failed to (?:allocate|reserve) (?:graph|compute)"),
+    (Sign.OOM_COMPUTE, r"failed to allocate compute (?:\w+ )?buffers|failed to (?:reserve initial|allocate) output"),
+    (Sign.OOM_COMPUTE, rf"failed to initialize the context: .{{0,200}}{_EXHAUSTED}|failed to init \w+ allocator"),
+    (Sign.OOM_GRAPH, r"ggml_gallocr_\w+: failed to allocate"),
+    (Sign.OOM_METAL, r"CommandBufferCallbackErrorOutOfMemory|error: Insufficient Memory|^out of memory$"),
     (Sign.ALLOCATOR, r"[mM]alloc\w{0,9} failed|failed to allocate (?:\S+ )?buffer|insufficient memory \(attempted"),
     (Sign.ALLOCATOR, rf"ggml_vulkan: .{{0,200}}(?:allocation of size|{_EXHAUSTED}|No suitable memory type)"),
     (Sign.ALLOCATOR, r"alloc_buffer: can't (?:allocate|malloc)"),
-    (Sign.NO_HOST_MEMORY, r"std::bad_alloc|OutOfHostMemory|mem_buffer != NULL|Cannot allocate mem"),
-    (Sign.NO_HOST_MEMORY, r"Out of memory: Killed process|ggml_[mc]alloc: failed to allocate"),
-    (Sign.NO_SCRATCH, rf"(?:rror|RROR|xception|failed|vk::).{{0,200}}{_EXHAUSTED}|can't (?:allocate|malloc) \d+ Bytes"),
+    (Sign.OOM_HOST, r"std::bad_alloc|OutOfHostMemory|mem_buffer != NULL|Cannot allocate mem"),
+    (Sign.OOM_HOST, r"Out of memory: Killed process|ggml_[mc]alloc: failed to allocate"),
+    (Sign.OOM_SCRATCH, rf"(?:rror|RROR|xception|failed|vk::).{{0,200}}{_EXHAUSTED}"),
+    (Sign.OOM_SCRATCH, r"can't (?:allocate|malloc) \d+ Bytes"),
     (Sign.NULL_BUFFER, r"GGML_ASSERT\(buf(?:fer)?(?: != (?:NULL|nullptr))?\) failed"),
     (Sign.BATCH_FAILED, r"Compute error\.|\b(?:pre_)?decode\(\) failed"),
     (Sign.BACKEND_ABORT, r":\d+: (?:!\")?(?:CUDA|ROCm|MUSA) error\"?$"),
@@ -127,32 +126,21 @@ _TROUBLE = (
     (Sign.ABORT, r"GGML_ASSERT|terminate called|terminating (?:due to|with)|^what\(\):|Assertion .{1,300} failed"),
     (Sign.ABORT, r"^\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: \S|^(?:double free|\w+\(\): (?:invalid|corrupt))"),
     (Sign.ABORT_DETAIL, r"current device: -?\d"),
-    (
-        Sign.DOWNLOAD_FAILED,
-        r"(?:GET|HEAD|download) (?:\w+ )?failed|failed to (?:download|resolve commit)|no GGUF files",
-    ),
+    (Sign.DOWNLOAD_FAILED, r"(?:GET|HEAD|download) (?:\w+ )?failed|failed to (?:download|resolve commit)"),
+    (Sign.DOWNLOAD_FAILED, r"no GGUF files"),
     (Sign.MISCONFIGURED, r"^Failed to create server socket|^No devices found$"),  # an RPC worker's
-    (
-        Sign.MISCONFIGURED,
-        r"^error(?::| while handling) |unrecognized arguments|error loading model|unknown (?:argument|projector type)",
-    ),
+    (Sign.MISCONFIGURED, r"^error(?::| while handling) |unrecognized arguments|unknown (?:argument|projector type)"),
     (Sign.MISCONFIGURED, r"failed to open GGUF|invalid magic|couldn't bind|requires flash_attn|gguf_init\w*: "),
-    (Sign.MISCONFIGURED, r"whisper_\w+: (?:failed to open|invalid model data)"),
+    (Sign.MISCONFIGURED, r"error loading model|whisper_\w+: (?:failed to open|invalid model data)"),
     (Sign.MISCONFIGURED, r"failed to load (?:multimodal|draft|CLIP) model|failed to (?:apply|load) lora"),
-    (
-        Sign.MISCONFIGURED,
-        r"llama_\w{1,20}_model: (?!failed).{0,200}(?:cannot|must|does not)",
-    ),
+    (Sign.MISCONFIGURED, r"llama_\w{1,20}_model: (?!failed).{0,200}(?:cannot|must|does not)"),
     (Sign.LOAD_FAILED, r"failed to (?:load model|create context|initialize (?:the|whisper) context)|exiting due to"),
     (Sign.NOT_RUNNABLE, r"not found|No such file|Permission denied|error while loading shared lib|symbol lookup error"),
     (Sign.NOT_RUNNABLE, r"failed to execute|cannot execute|Exec format error"),
-    (
-        Sign.COMPLAINT,
-        r"(?i)^(?!warn)(?!.*\bwarning\b).*\b(?:error|failed|invalid|unknown|must|cannot|unable|unsupported)\b",
-    ),
+    (Sign.OTHER_ERROR, rf"(?i)^(?!warn)(?!.*\bwarning\b).*\b(?:{_ERROR_WORDS})\b"),
 )
 _TROUBLE_PATTERNS = tuple((sign, re.compile(pattern)) for sign, pattern in _TROUBLE)
-# Only a line with one of these meets the patterns above, which keeps ordinary lines cheap.
+# The patterns are tried only on a line with one of these words, which keeps ordinary lines cheap.
 _TROUBLE_WORDS = (
     *("fail", "Fail", "rror", "RROR", "xception", "ASSERT", "terminat", "what()", "fault by", "lost", "gguf_init"),
     *("nsufficient", "unable", "annot", "n't ", "not found", "does not", "must", "No su", "denied", "invalid"),
@@ -162,37 +150,20 @@ _TROUBLE_WORDS = (
     *("nsupported", "Invalid", "Unable", "ISA level", "ARCH_"),
 )
 
-_COURSE = (
-    ("load_model: loading model", Sign.LOADING),
-    ("log_info: verbosity", Sign.LOADING),
-    ("loading draft model", Sign.LOADING_DRAFT),
-    ("listening on", Sign.READY),
-    ("listening at", Sign.READY),
-    (": model loaded", Sign.READY),
-    ("launch_slot_", Sign.WORKING),
-    ("new prompt", Sign.WORKING),
-    ("operator(): processing", Sign.WORKING),
-    ("all slots are idle", Sign.WORKING),
-    ("Accepted client connection", Sign.WORKING),
-    ("Client connection closed", Sign.WORKING),
-    ("eval time =", Sign.SUCCEEDED),
-    ("n_decoded =", Sign.SUCCEEDED),
-    ("n_gen =", Sign.SUCCEEDED),
-    ("cleaning up before exit", Sign.LEAVING),
-    ("fitting params to free memory took", Sign.RETRYING),
-    ("fitting params to device", Sign.PROJECTOR_DONE),
-    ("loaded multimodal model", Sign.PROJECTOR_DONE),
-    ("estimated worst-case", Sign.PROJECTOR_DONE),
-    ("loaded meta data", Sign.PROJECTOR_DONE),
-    ("encoded in", Sign.PROJECTOR_DONE),
-    ("processed in", Sign.PROJECTOR_DONE),
-    ("decoding image", Sign.PROJECTOR_DONE),
-    ("clip_", Sign.PROJECTOR_BUSY),
-    ("mtmd", Sign.PROJECTOR_BUSY),
-    ("alloc_compute_meta", Sign.PROJECTOR_BUSY),
-    ("processing image", Sign.PROJECTOR_BUSY),
-    ("encoding image", Sign.PROJECTOR_BUSY),
+_PROGRESS = (
+    (Sign.LOADING, ["load_model: loading model", "log_info: verbosity"]),
+    (Sign.LOADING_DRAFT, ["loading draft model"]),
+    (Sign.READY, ["listening on", "listening at", ": model loaded"]),
+    (Sign.WORKING, ["launch_slot_", "new prompt", "operator(): processing", "all slots are idle"]),
+    (Sign.WORKING, ["Accepted client connection", "Client connection closed"]),
+    (Sign.SUCCEEDED, ["eval time =", "n_decoded =", "n_gen ="]),
+    (Sign.EXITING, ["cleaning up before exit"]),
+    (Sign.RETRYING, ["fitting params to free memory took"]),
+    (Sign.PROJECTOR_DONE, ["fitting params to device", "loaded multimodal model", "estimated worst-case"]),
+    (Sign.PROJECTOR_DONE, ["loaded meta data", "encoded in", "processed in", "decoding image"]),
+    (Sign.PROJECTOR_BUSY, ["clip_", "mtmd", "alloc_compute_meta", "processing image", "encoding image"]),
 )
+_PROGRESS_PHRASES = tuple((phrase, sign) for sign, phrases in _PROGRESS for phrase in phrases)
 
 
 def trouble_in(text: str) -> Sign | None:
@@ -202,8 +173,8 @@ def trouble_in(text: str) -> Sign | None:
     return None
 
 
-def course_in(text: str) -> Sign | None:
-    for phrase, sign in _COURSE:
+def progress_in(text: str) -> Sign | None:
+    for phrase, sign in _PROGRESS_PHRASES:
         if phrase in text:
             return sign
     return None
@@ -213,32 +184,32 @@ _CAUGHT_EXCEPTION = re.compile(r"update_slots: (\w+)\(\) failed: ")
 
 
 def corrupts_slots(text: str, sign: Sign | None) -> bool:
-    """Whether this is an exception that the server caught and lived through, with a batch half done.
+    """Whether the line reports an exception that the server caught with a batch half done.
 
-    Its slots then claim tokens that were never computed, and the same prompt again gets a wrong answer.
+    The slots then claim tokens that were never computed, and the same prompt again gets a wrong answer.
     """
     if not (caught := _CAUGHT_EXCEPTION.search(text)) or sign is Sign.HARMLESS:
         return False
-    return caught[1] in ("decode", "pre_decode") or sign in (Sign.NO_HOST_MEMORY, Sign.NO_SCRATCH, Sign.DEVICE_LOST)
+    return caught[1] in ("decode", "pre_decode") or sign in (Sign.OOM_HOST, Sign.OOM_SCRATCH, Sign.DEVICE_LOST)
 
 
 _DETAILS = (
     (Detail.NO_GPU_CONTEXT, r"MemGetInfo failed|in function (?:ggml_cuda_set_device|ggml_backend_cuda\w+get_memory)"),
     (Detail.EXPERT_CACHE, r"for MoE cache"),
     (Detail.IMAGE_TOO_LARGE, r"non-causal attention requires n_ubatch"),
-    # A program hears of a Vulkan driver's time limit only as a lost device.
+    # Vulkan reports a driver timeout only as a lost device.
     (Detail.GPU_TIMEOUT, r"DeviceLost|ring \S+ timeout|launch timed out|GPU Timeout Error|[Tt]imedout job"),
 )
-_DETAILS_OF_SHORTAGES = (Detail.NO_GPU_CONTEXT, Detail.EXPERT_CACHE)
+_OOM_DETAILS = (Detail.NO_GPU_CONTEXT, Detail.EXPERT_CACHE)
 
 
 def detail_in(lines: Sequence[str], *, is_oom: bool) -> Detail | None:
     text = " ".join(lines)
     found = (detail for detail, pattern in _DETAILS if re.search(pattern, text))
-    return next((detail for detail in found if (detail in _DETAILS_OF_SHORTAGES) == is_oom), None)
+    return next((detail for detail in found if (detail in _OOM_DETAILS) == is_oom), None)
 
 
-# A buffer's own name comes first: ROCm's allocator speaks of cudaMalloc.
+# A buffer's own name comes first: ROCm's allocator also says cudaMalloc.
 _DEVICES = (
     (r"allocate (?:CPU\w*|\w+_Host) buffer", "CPU"),
     (r"allocate (RPC\d*\[\S+\]) buffer", r"\1"),

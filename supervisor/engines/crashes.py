@@ -5,16 +5,9 @@ from collections import deque
 from itertools import dropwhile
 
 from supervisor.core.crash import Cause, Crash, Detail
-from supervisor.engines.crash_signs import (
-    Sign,
-    corrupts_slots,
-    course_in,
-    detail_in,
-    failed_bytes,
-    failed_device,
-    trouble_in,
-)
-from supervisor.engines.evidence import Finding, choose_evidence, last_words
+from supervisor.engines import crash_signs
+from supervisor.engines.crash_signs import Sign, corrupts_slots, detail_in, progress_in, trouble_in
+from supervisor.engines.evidence import Finding, choose_evidence, non_routine_lines
 from supervisor.engines.logline import Author, Framing
 
 _FINDINGS_PER_SIGN = 3
@@ -24,14 +17,14 @@ _FAILED_BATCHES_WHEN_BROKEN = 2
 _STOP_SIGNALS = frozenset({"SIGTERM", "SIGINT", "SIGHUP"})
 _LAUNCHER_EXITS = frozenset({"126", "127"})
 
-_STAGES = {Sign.NO_WEIGHTS: Cause.OOM_WEIGHTS, Sign.NO_KV: Cause.OOM_KV, Sign.NO_COMPUTE: Cause.OOM_COMPUTE}
-_SHORTAGES = frozenset({Sign.ALLOCATOR, Sign.NO_GRAPH, Sign.NO_SCRATCH, Sign.METAL_EXHAUSTED})
-_MEMORY = frozenset({*_STAGES, *_SHORTAGES, Sign.NO_HOST_MEMORY})
-_LATCHED = frozenset({Sign.METAL_EXHAUSTED, Sign.DEVICE_LOST})
+_STAGES = {Sign.OOM_WEIGHTS: Cause.OOM_WEIGHTS, Sign.OOM_KV: Cause.OOM_KV, Sign.OOM_COMPUTE: Cause.OOM_COMPUTE}
+_OOM_WITHOUT_STAGE = frozenset({Sign.ALLOCATOR, Sign.OOM_GRAPH, Sign.OOM_SCRATCH, Sign.OOM_METAL})
+_OOM = frozenset({*_STAGES, *_OOM_WITHOUT_STAGE, Sign.OOM_HOST})
+_PERMANENT = frozenset({Sign.OOM_METAL, Sign.DEVICE_LOST})
 _ABORTS = frozenset({Sign.ABORT, Sign.BACKEND_ABORT, Sign.ABORT_DETAIL, Sign.NULL_BUFFER})
-_FAULTS = frozenset({Sign.DEVICE_LOST, Sign.FAULT, Sign.BATCH_FAILED, Sign.DRIVER_SHORTAGE})
-_REFUSALS = frozenset({Sign.MISCONFIGURED, Sign.LOAD_FAILED, Sign.NOT_RUNNABLE})
-_ONLY_WHILE_LOADING = _REFUSALS | {Sign.COMPLAINT, Sign.DOWNLOAD_FAILED}
+_FAULTS = frozenset({Sign.DEVICE_LOST, Sign.FAULT, Sign.BATCH_FAILED, Sign.DRIVER_OOM})
+_LOAD_ERRORS = frozenset({Sign.MISCONFIGURED, Sign.LOAD_FAILED, Sign.NOT_RUNNABLE})
+_ONLY_WHILE_LOADING = _LOAD_ERRORS | {Sign.OTHER_ERROR, Sign.DOWNLOAD_FAILED}
 
 _ABORT_MESSAGE = re.compile(r"\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: |terminate called|current device: -?\d+, in")
 # Whisper names the upload, and an exception may go on to quote a prompt or an answer unless a driver threw it.
@@ -41,29 +34,29 @@ _QUOTATION = re.compile(
 
 
 class CrashReader:
-    """Holds the signs of trouble since the program last showed that it was carrying on."""
+    """Holds the signs of trouble since the program last logged normal progress."""
 
     def __init__(self) -> None:
         self._framing = Framing()
         self._findings: list[Finding] = []
-        self._overtaken: list[Finding] = []
-        """An abort that a success came after. Only the exit tells whether that line had been waiting in the queue."""
-        self._load_shortage: Finding | None = None
-        """The allocator's last complaint before any client. Written at once, it can overtake the log of the load."""
+        self._abort_before_success: list[Finding] = []
+        """Kept in case the exit is SIGABRT: aborts bypass the logger's queue, so the success may be older."""
+        self._load_oom: Finding | None = None
+        """The allocator's last error before serving. It is unbuffered, so it can appear ahead of the load's lines."""
         self._failed_download: Finding | None = None
-        self._complaints: deque[Finding] = deque(maxlen=_FINDINGS_PER_SIGN)
-        """Those since the last ordinary line."""
+        self._other_errors: deque[Finding] = deque(maxlen=_FINDINGS_PER_SIGN)
+        """Unclassified errors since the last ordinary line."""
         self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
         self._serving = False
         self._has_had_clients = False
-        self._excused = False
+        self._after_harmless = False
         self._has_corrupt_slots = False
         self._is_loading_draft = False
         self._failed_batches = 0
         self._failed_tasks = 0
         self._projector_line: str | None = None
-        self._projector_shortage: list[Finding] = []
-        self._projector_proven = False
+        self._projector_oom: list[Finding] = []
+        self._projector_has_run = False
 
     def feed(self, line: str) -> None:
         """Take the next line, free of ANSI codes."""
@@ -80,67 +73,67 @@ class CrashReader:
             self._recent.append(text)
         trouble = trouble_in(text)
         # Vulkan gives the reason for a harmless failure on a line of its own.
-        excused = self._excused and text.startswith("ggml_vulkan: vk::")
-        self._excused = trouble is Sign.HARMLESS
+        is_harmless = self._after_harmless and text.startswith("ggml_vulkan: vk::")
+        self._after_harmless = trouble is Sign.HARMLESS
         self._has_corrupt_slots |= certain and trouble is not None and corrupts_slots(text, trouble)
-        if trouble and not excused:
-            self._note(Finding(trouble, text, certain))
+        if trouble and not is_harmless:
+            self._note_trouble(Finding(trouble, text, certain))
         else:
-            self._complaints.clear()
-        if certain and trouble in (None, Sign.COMPLAINT) and (course := course_in(text)):
-            self._follow(course, text)
+            self._other_errors.clear()
+        if certain and trouble in (None, Sign.OTHER_ERROR) and (progress := progress_in(text)):
+            self._note_progress(progress, text)
 
     @property
     def broken(self) -> bool:
         """Whether the program, though it may live on, will never give a right answer again."""
         # One failed batch fails every task in it, so tasks count only where batches go unreported.
         failures = self._failed_batches or self._failed_tasks
-        is_latched = any(finding.certain and finding.sign in _LATCHED for finding in self._findings)
-        return failures >= _FAILED_BATCHES_WHEN_BROKEN or is_latched or self._has_corrupt_slots
+        is_permanent = any(finding.certain and finding.sign in _PERMANENT for finding in self._findings)
+        return failures >= _FAILED_BATCHES_WHEN_BROKEN or is_permanent or self._has_corrupt_slots
 
     def verdict(self, ending: str | None) -> Crash | None:
-        """`ending` is a code, a signal's name, or None if it is unknown or yet to come. None if nothing was fatal."""
-        doomed = self.broken or self._is_aborting
-        if ending in _STOP_SIGNALS and not doomed:
-            return Crash(Cause.KILLED, ending, self._last_words())
-        if ending == "0" and self._has_had_clients and not doomed:
+        """Returns None if nothing was fatal. `ending` is an exit code, a signal's name, or None if not known yet."""
+        is_fatal = self.broken or self._is_aborting
+        if ending in _STOP_SIGNALS and not is_fatal:
+            return Crash(Cause.KILLED, ending, self._recent_evidence())
+        if ending == "0" and self._has_had_clients and not is_fatal:
             return None
         findings = self._findings_that_explain(ending)
         mismatches = [finding for finding in findings if finding.sign is Sign.WRONG_BUILD]
-        has_other_reason = ending == "SIGKILL" or any(finding.sign in _MEMORY for finding in findings)
+        has_other_reason = ending == "SIGKILL" or any(finding.sign in _OOM for finding in findings)
         if (mismatches and not has_other_reason) or ending == "SIGILL":
-            evidence = choose_evidence(mismatches) or (*self._last_words(), "Illegal instruction")
+            evidence = choose_evidence(mismatches) or (*self._recent_evidence(), "Illegal instruction")
             return Crash(Cause.CONFIG_ERROR, ending, evidence, detail=Detail.WRONG_BUILD)
         if cause := self._cause(findings):
             was_killed = cause is Cause.UNKNOWN and ending == "SIGKILL"
             return self._crash(Cause.KILLED if was_killed else cause, ending, findings)
         if ending is None or ending == "0":
             return None
-        if ending == "SIGSEGV" and self._serving and self._projector_line and not self._projector_proven:
-            # A projector that got no compute buffer says little or nothing, and falls over on its first image.
-            shortage = [*self._projector_shortage, Finding(Sign.NO_GRAPH, self._projector_line, certain=True)]
-            return self._crash(Cause.OOM_MMPROJ, ending, shortage)
-        if ending == "SIGSEGV" and self._load_shortage:
-            return self._crash(Cause.UNKNOWN, ending, [self._load_shortage])
-        return Crash(Cause.KILLED if ending == "SIGKILL" else Cause.UNKNOWN, ending, self._last_words())
+        if ending == "SIGSEGV" and self._serving and self._projector_line and not self._projector_has_run:
+            # A projector that got no compute buffer logs little or nothing, and crashes on its first image.
+            oom = [*self._projector_oom, Finding(Sign.OOM_GRAPH, self._projector_line, certain=True)]
+            return self._crash(Cause.OOM_MMPROJ, ending, oom)
+        if ending == "SIGSEGV" and self._load_oom:
+            return self._crash(Cause.UNKNOWN, ending, [self._load_oom])
+        return Crash(Cause.KILLED if ending == "SIGKILL" else Cause.UNKNOWN, ending, self._recent_evidence())
 
-    def _note(self, finding: Finding) -> None:
+    def _note_trouble(self, finding: Finding) -> None:
         sign = finding.sign
         if sign is Sign.HARMLESS or (self._serving and sign in _ONLY_WHILE_LOADING):
             return
-        if sign is Sign.COMPLAINT:
-            self._complaints.append(finding)
+        if sign is Sign.OTHER_ERROR:
+            self._other_errors.append(finding)
             return
         if sign is Sign.DOWNLOAD_FAILED:
             self._failed_download = self._failed_download or finding
             return
-        if sign in (Sign.MISCONFIGURED, Sign.LOAD_FAILED) and not self._has(Sign.LOAD_FAILED, Sign.COMPLAINT):
-            self._findings += self._complaints
-        self._complaints.clear()
+        if sign in (Sign.MISCONFIGURED, Sign.LOAD_FAILED) and not self._has(Sign.LOAD_FAILED, Sign.OTHER_ERROR):
+            self._findings += self._other_errors
+        self._other_errors.clear()
         if sign is Sign.ALLOCATOR and not self._has_had_clients:
-            self._load_shortage = finding
+            self._load_oom = finding
         if sign is Sign.RETRYING:
-            self._carry_on()
+            self._forget_survived()
         elif sign is Sign.FIT_GAVE_UP:
             # Fit's dry run can fail where the real load works. A bad setting or file is bad for both.
             self._findings = [kept for kept in self._findings if kept.sign is Sign.MISCONFIGURED]
@@ -159,51 +152,51 @@ class CrashReader:
     def _has(self, *signs: Sign) -> bool:
         return any(finding.sign in signs for finding in self._findings)
 
-    def _follow(self, course: Sign, text: str) -> None:
-        match course:
+    def _note_progress(self, progress: Sign, text: str) -> None:
+        match progress:
             case Sign.LOADING:
                 # The GPUs are asked for their memory before the load begins.
                 full_gpus = [kept for kept in self._findings if kept.sign is Sign.NO_GPU_CONTEXT and not self._serving]
-                self._start_afresh()
+                self._reset()
                 self._findings += full_gpus
-                self._serving = self._projector_proven = self._has_corrupt_slots = self._is_loading_draft = False
-                self._projector_shortage, self._overtaken = [], []
+                self._serving = self._projector_has_run = self._has_corrupt_slots = self._is_loading_draft = False
+                self._projector_oom, self._abort_before_success = [], []
             case Sign.LOADING_DRAFT:
                 self._is_loading_draft = True
             case Sign.READY | Sign.WORKING:
                 self._serving = self._has_had_clients = True
-                self._load_shortage, self._failed_download, self._is_loading_draft = None, None, False
-                self._carry_on()
+                self._load_oom, self._failed_download, self._is_loading_draft = None, None, False
+                self._forget_survived()
             case Sign.SUCCEEDED if not self._has_corrupt_slots:
                 if self._is_aborting:
-                    self._overtaken = self._findings.copy()
-                self._start_afresh()
+                    self._abort_before_success = self._findings.copy()
+                self._reset()
             case Sign.RETRYING:
-                self._carry_on()
-            case Sign.LEAVING:
+                self._forget_survived()
+            case Sign.EXITING:
                 self._serving = False
             case Sign.PROJECTOR_BUSY:
                 self._projector_line = text
             case Sign.PROJECTOR_DONE:
-                self._projector_proven = self._serving
+                self._projector_has_run = self._serving
                 if not self._serving:
-                    self._projector_shortage = [kept for kept in self._findings if kept.sign in _SHORTAGES]
+                    self._projector_oom = [kept for kept in self._findings if kept.sign in _OOM_WITHOUT_STAGE]
                 self._projector_line = None
 
-    def _carry_on(self) -> None:
-        # An abort is written at once, so it can overtake cheerful lines that were still queued.
+    def _forget_survived(self) -> None:
+        # An abort bypasses the logger's queue, so older lines of normal progress can follow it.
         if not self._findings or not (self.broken or self._is_aborting):
             self._findings.clear()
             self._projector_line = None
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._findings.clear()
         self._failed_batches = self._failed_tasks = 0
         self._projector_line = None
 
     @property
     def has_announced_its_abort(self) -> bool:
-        """Stricter than `_is_aborting`, since a living server is killed for it."""
+        """Stricter than `_is_aborting`, since a running server is killed if this is true."""
         return any(finding.certain and _ABORT_MESSAGE.match(finding.text) for finding in self._findings)
 
     @property
@@ -216,20 +209,20 @@ class CrashReader:
         def explains(finding: Finding) -> bool:
             if finding.sign is Sign.NOT_RUNNABLE:
                 return ending in _LAUNCHER_EXITS or (ending is None and "shared libraries" in finding.text)
-            if ending == "SIGKILL" and finding.sign in _REFUSALS:
+            if ending == "SIGKILL" and finding.sign in _LOAD_ERRORS:
                 return False
-            # Only the message of an abort, or of SYCL's exit(1), is both fatal and written past the logger.
+            # The only fatal messages that bypass the logger are those of an abort and of SYCL's exit(1).
             return finding.certain or ending in (None, "SIGABRT", "1")
 
-        overtaken = self._overtaken if ending == "SIGABRT" else []
-        return list(filter(explains, overtaken + self._findings))
+        earlier = self._abort_before_success if ending == "SIGABRT" else []
+        return list(filter(explains, earlier + self._findings))
 
     def _cause(self, findings: list[Finding]) -> Cause | None:
         signs = {finding.sign for finding in findings}
-        if signs & _MEMORY:
+        if signs & _OOM:
             return self._stage(signs)
         failed_weights = any("error loading model" in finding.text for finding in findings)
-        if (Sign.DRIVER_SHORTAGE in signs and failed_weights) or signs >= {Sign.NO_GPU_CONTEXT, Sign.BACKEND_ABORT}:
+        if (Sign.DRIVER_OOM in signs and failed_weights) or signs >= {Sign.NO_GPU_CONTEXT, Sign.BACKEND_ABORT}:
             return Cause.OOM_WEIGHTS
         if signs & _FAULTS:
             return Cause.CRASH_OTHER
@@ -237,7 +230,7 @@ class CrashReader:
             return Cause.CONFIG_ERROR
         if signs & {Sign.ABORT, Sign.NULL_BUFFER}:
             return Cause.CRASH_OTHER
-        if signs & _REFUSALS:
+        if signs & _LOAD_ERRORS:
             return Cause.CONFIG_ERROR
         return Cause.UNKNOWN if Sign.BACKEND_ABORT in signs else None
 
@@ -247,26 +240,26 @@ class CrashReader:
                 return Cause.OOM_RUNTIME if self._serving and cause is Cause.OOM_COMPUTE else cause
         if not self._serving and detail_in([kept.text for kept in self._findings], is_oom=True):
             return Cause.OOM_WEIGHTS
-        if Sign.NO_HOST_MEMORY in signs:
+        if Sign.OOM_HOST in signs:
             return Cause.OOM_HOST
-        if self._projector_line or (Sign.NULL_BUFFER in signs and Sign.NO_GRAPH not in signs and not self._serving):
+        if self._projector_line or (Sign.NULL_BUFFER in signs and Sign.OOM_GRAPH not in signs and not self._serving):
             return Cause.OOM_MMPROJ
-        if self._serving or signs & {Sign.NO_SCRATCH, Sign.METAL_EXHAUSTED}:
+        if self._serving or signs & {Sign.OOM_SCRATCH, Sign.OOM_METAL}:
             return Cause.OOM_RUNTIME
-        if Sign.NO_GRAPH in signs:
+        if Sign.OOM_GRAPH in signs:
             return Cause.OOM_COMPUTE
-        return self._stage_of_refusal() or Cause.UNKNOWN
+        return self._stage_of_load_error() or Cause.UNKNOWN
 
-    def _stage_of_refusal(self) -> Cause | None:
-        """Which file's weights were being loaded, where the loader does not call its failure a lack of memory."""
-        refusals = " ".join(finding.text for finding in self._findings if finding.sign is Sign.MISCONFIGURED)
-        if "multimodal" in refusals or "CLIP" in refusals:
+    def _stage_of_load_error(self) -> Cause | None:
+        """Which file's weights were being loaded, for a loader error that does not mention memory."""
+        errors = " ".join(finding.text for finding in self._findings if finding.sign is Sign.MISCONFIGURED)
+        if "multimodal" in errors or "CLIP" in errors:
             return Cause.OOM_MMPROJ
-        return Cause.OOM_WEIGHTS if "error loading model" in refusals or "draft" in refusals else None
+        return Cause.OOM_WEIGHTS if "error loading model" in errors or "draft" in errors else None
 
-    def _last_words(self) -> tuple[str, ...]:
-        # Until there are clients no line can hold a prompt, and a wrapper's own complaint may be the only clue.
-        return () if self._has_had_clients else last_words(self._recent)
+    def _recent_evidence(self) -> tuple[str, ...]:
+        # Until there are clients no line can hold a prompt, and a wrapper's own error may be the only clue.
+        return () if self._has_had_clients else non_routine_lines(self._recent)
 
     def _crash(self, cause: Cause, ending: str | None, findings: list[Finding]) -> Crash:
         if cause is Cause.CONFIG_ERROR:
@@ -275,16 +268,16 @@ class CrashReader:
             )
             download = [self._failed_download] if self._failed_download and not found_its_file else []
             return Crash(cause, ending, choose_evidence(download + findings))
-        # A refusal that came before the real trouble was survived.
+        # The program survived any load error that came before the fatal one.
         findings = list(dropwhile(lambda finding: finding.sign in _ONLY_WHILE_LOADING, findings))
         # A load that reached a stage had a GPU that it could use.
-        unrelated = {Sign.COMPLAINT, *([Sign.NO_GPU_CONTEXT] if self._has(*_STAGES) else [])}
+        unrelated = {Sign.OTHER_ERROR, *([Sign.NO_GPU_CONTEXT] if self._has(*_STAGES) else [])}
         findings = [finding for finding in findings if finding.sign not in unrelated]
-        lines, evidence = [finding.text for finding in findings], choose_evidence(findings, first=_MEMORY)
+        lines, evidence = [finding.text for finding in findings], choose_evidence(findings, first=_OOM)
         detail = detail_in(lines, is_oom=cause.is_oom) if cause.is_oom or cause is Cause.CRASH_OTHER else None
         if self._is_loading_draft and cause in _STAGES.values():
             detail = Detail.DRAFT_MODEL
-        if not any(finding.sign in _MEMORY for finding in findings):
+        if not any(finding.sign in _OOM for finding in findings):
             return Crash(cause, ending, evidence, detail=detail)
-        device = "CPU" if cause is Cause.OOM_HOST else failed_device(lines)
-        return Crash(cause, ending, evidence, device, failed_bytes(lines), detail)
+        device = "CPU" if cause is Cause.OOM_HOST else crash_signs.failed_device(lines)
+        return Crash(cause, ending, evidence, device, crash_signs.failed_bytes(lines), detail)

@@ -19,17 +19,17 @@ class Finding(NamedTuple):
 
 
 def choose_evidence(findings: list[Finding], first: Collection[Sign] = ()) -> tuple[str, ...]:
-    """One line of each sign before any second one, the `first` signs ahead of the others; in printed order."""
-    telling = [finding for finding in findings if finding.sign is not Sign.LOAD_FAILED] or findings
+    """Picks one line of each sign before any second one, preferring the signs in `first`. Keeps the log's order."""
+    specific = [finding for finding in findings if finding.sign is not Sign.LOAD_FAILED] or findings
 
     def rank(index: int) -> tuple[int, bool]:
-        sign = telling[index].sign
-        return sum(earlier.sign is sign for earlier in telling[:index]), sign not in first
+        sign = specific[index].sign
+        return sum(earlier.sign is sign for earlier in specific[:index]), sign not in first
 
-    chosen = sorted(sorted(range(len(telling)), key=rank)[:EVIDENCE_LINES])
-    return tuple(dict.fromkeys(telling[index].text.lstrip(".")[:EVIDENCE_WIDTH] for index in chosen))
+    chosen = sorted(sorted(range(len(specific)), key=rank)[:EVIDENCE_LINES])
+    return tuple(dict.fromkeys(specific[index].text.lstrip(".")[:EVIDENCE_WIDTH] for index in chosen))
 
 
-def last_words(lines: Iterable[str]) -> tuple[str, ...]:
-    """For a death that no rule explains. The server's routine lines say nothing about it."""
+def non_routine_lines(lines: Iterable[str]) -> tuple[str, ...]:
+    """The evidence for a crash that no rule explains."""
     return tuple(text[:EVIDENCE_WIDTH] for text in lines if not _ROUTINE.match(text))

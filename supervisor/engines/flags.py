@@ -19,10 +19,6 @@ class Flag:
     def name(self) -> str:
         return self.spellings[0]
 
-    @property
-    def config_keys(self) -> tuple[str, ...]:
-        return (*(spelling.lstrip("-") for spelling in self.spellings), *self.variables)
-
 
 def flag(spellings: str, variables: str = "", *, takes_value: bool = True) -> Flag:
     return Flag(tuple(spellings.split()), tuple(variables.split()), takes_value)
@@ -38,7 +34,7 @@ class Flags:
     args: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     configured: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """The entries of the server's own config files. We can override these, but not take them away."""
+    """The entries of the server's own config files. We can override these, but not remove them."""
 
     def values(self, flag: Flag) -> list[str]:
         return self.in_args(flag) or self.in_env(flag) or self.in_config(flag)
@@ -57,21 +53,22 @@ class Flags:
 
     def in_config(self, flag: Flag) -> list[str]:
         negated = (self.configured[key] for each in flag.negations if (key := each.lstrip("-")) in self.configured)
-        given = [self.configured[key] for key in flag.config_keys if key in self.configured]
+        keys = (*(spelling.lstrip("-") for spelling in flag.spellings), *flag.variables)
+        given = [self.configured[key] for key in keys if key in self.configured]
         return given + ["on" if value in OFF else "off" for value in negated]
 
     def value(self, flag: Flag) -> str | None:
         return next(reversed(self.values(flag)), None)
 
     def number(self, flag: Flag) -> int | None:
-        """Of a list with one value for each GPU, the first."""
+        """The value as an integer; the first, if there is one for each GPU."""
         try:
             return int((self.value(flag) or "").split(",")[0])
         except ValueError:
             return None
 
     def items(self, flag: Flag) -> list[str]:
-        """Of a flag that takes a comma-separated list, and may be given several times."""
+        """All items of a repeatable flag that takes a comma-separated list."""
         return [item.strip() for value in self.values_everywhere(flag) for item in value.split(",") if item.strip()]
 
     def has(self, flag: Flag) -> bool:

@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 
 LONGEST_LINE = 1000
-"""Nothing past this is read, which bounds the cost of every pattern."""
+"""Longer lines are cut, which bounds the cost of every pattern."""
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 # Dots from the loader's progress bar may come first.
@@ -17,7 +17,7 @@ _ECHO = re.compile(
     r"|parse: error parsing grammar|Pars(?:ing|ed) |Grammar|common_chat_|llama_model_loader: - kv"
     r"|got exception|Received request|WARNING: JSON schema|\{"
 )
-# Echoes that are seen to end on the line where they begin.
+# Echoes of client text that end on the line where they begin.
 _WHOLE_ECHO = re.compile(r"llama_model_loader: |\{.*\}$|[^{]*exception: \{.*\}$|srv .*request: [A-Z]+ \S+ \S* ?\d{3}$")
 _SERVER_LINE = ("srv ", "slot ")
 

@@ -1,4 +1,4 @@
-"""Saved KV caches on disk: a private folder for each unit, whose manifest vouches for every file. All of it blocks."""
+"""Saved KV caches on disk: a private folder for each unit, with a manifest of checksums. Every call blocks."""
 
 import mmap
 import secrets
@@ -26,25 +26,27 @@ class Saved(Struct):
     tokens: int
     size: int
     crc32: int | None = None
-    """None until the file has been taken in."""
+    """None until `CacheDir.close` has checksummed the file."""
 
 
 class Manifest(Struct):
     version: Literal[1]
     key: str = ""
-    """Stands for everything that the caches are valid for."""
+    """A fingerprint of the model and settings that the caches are valid for."""
     saved: list[Saved] = []
     """Newest first."""
     futile_restores: int = 0
+    """How many restores in a row the server did not reuse."""
     bytes_per_token: float = 0.0
     keeping_seconds_per_token: float = 0.0
+    """The estimated time to save, checksum and restore."""
 
 
 @dataclass(frozen=True)
 class CacheDir:
     folder: Path
     size: int | None = None
-    """For this folder and its siblings together."""
+    """The limit in bytes for all units' folders together."""
 
     def make(self) -> None:
         for folder in (self.folder.parent, self.folder):
@@ -55,7 +57,7 @@ class CacheDir:
         return f"{secrets.token_hex(8)}.kv"
 
     def open(self) -> tuple[Manifest, list[str]]:
-        """The manifest with only those files that are as they were written, and what was wrong with the others."""
+        """Returns the manifest without its missing or damaged files, and a message for each damaged one."""
         try:
             manifest = msgspec.json.decode((self.folder / _MANIFEST).read_bytes(), type=Manifest)
         except FileNotFoundError:
@@ -67,33 +69,29 @@ class CacheDir:
         return manifest, [f"{saved.file} is damaged" for saved in present if saved not in manifest.saved]
 
     def close(self, manifest: Manifest) -> None:
-        """Take in the new files, and remove all that the manifest does not name. It is written last, as the commit."""
+        """Checksums the new files and deletes unlisted ones. Writing the manifest afterwards commits the change."""
         for saved in manifest.saved:
             if saved.crc32 is None:
                 (self.folder / saved.file).chmod(0o600)
                 saved.crc32 = self._checksum(saved)
-        self._remove_all_but({saved.file for saved in manifest.saved})
+        for file in set(self.folder.glob("*.kv")) - {self.folder / saved.file for saved in manifest.saved}:
+            file.unlink(missing_ok=True)
         write_atomically(self.folder / _MANIFEST, msgspec.json.encode(manifest))
         self._prune()
-
-    def _remove_all_but(self, names: set[str]) -> None:
-        for file in self.folder.glob("*.kv"):
-            if file.name not in names:
-                file.unlink(missing_ok=True)
 
     def limit(self) -> int:
         if self.size is not None:
             return self.size
-        ours = sum(size for _, size, _ in self._everyones_files())
+        ours = sum(size for _, size, _ in self._files_of_all_units())
         return min(DEFAULT_SIZE, (shutil.disk_usage(self.folder).free + ours) // 4)
 
     def _prune(self) -> None:
         room = self.limit()
-        for _, size, file in sorted(self._everyones_files(), reverse=True):
+        for _, size, file in sorted(self._files_of_all_units(), reverse=True):
             if (room := room - size) < 0:
                 file.unlink(missing_ok=True)
 
-    def _everyones_files(self) -> list[tuple[int, int, Path]]:
+    def _files_of_all_units(self) -> list[tuple[int, int, Path]]:
         files = []
         for file in self.folder.parent.glob("*/*.kv"):
             with suppress(FileNotFoundError):
@@ -102,7 +100,7 @@ class CacheDir:
 
     def _checksum(self, saved: Saved) -> int | None:
         crc = 0
-        # Pages of its own: malloc would keep a freed buffer of this size for each thread that ever did this.
+        # mmap, because malloc would keep a freed buffer of this size for each thread that ever did this.
         buffer = memoryview(mmap.mmap(-1, _CHUNK))
         with suppress(OSError), (self.folder / saved.file).open("rb", buffering=0) as file:
             while size := file.readinto(buffer):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-MOST_KEYS = 4096
-MOST_ITEMS = 1 << 21
-"""In all lists of strings together. The largest tokenizers have under a million."""
+MAX_KEYS = 4096
+MAX_STRINGS_IN_ARRAYS = 1 << 21
+"""The largest tokenizers have under a million."""
 LONGEST_KEY = 1024
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -18,17 +18,15 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
 @dataclass(frozen=True)
 class Header:
     figures: dict[str, int]
-    """The whole numbers by key, and for a list its length."""
+    """Each integer value by its key; for an array, its length."""
 
     def figure(self, name: str) -> int:
-        """Under any architecture, so `block_count` finds `llama.block_count`. 0 if there is none."""
+        """Ignores the key's first part, so `block_count` finds `llama.block_count`. 0 if the key is absent."""
         return next((value for key, value in self.figures.items() if key.partition(".")[2] == name), 0)
 
 
 @dataclass(frozen=True)
-class Part:
-    """One file of a split model."""
-
+class SplitModelPart:
     path: Path
     model: str
     number: int
@@ -38,19 +36,19 @@ class Part:
         return self.path.with_stem(f"{self.model}-{number:05}-of-{self.count:05}")
 
 
-def as_part(path: Path) -> Part | None:
+def as_part(path: Path) -> SplitModelPart | None:
     found = _PART.fullmatch(path.stem)
-    return Part(path, found[1], int(found[2]), int(found[3])) if found else None
+    return SplitModelPart(path, found[1], int(found[2]), int(found[3])) if found else None
 
 
 def parts_of(model: Path) -> list[Path]:
-    """A split model is named by its first file."""
+    """All files of a split model, given its first; otherwise just `model`."""
     first = as_part(model)
     return [first.sibling(number) for number in range(1, first.count + 1)] if first and first.number == 1 else [model]
 
 
 def read_header(path: Path) -> Header:
-    """Raises OSError, or ValueError if it is no sound GGUF."""
+    """Raises OSError, or ValueError if the file is not valid GGUF."""
     with path.open("rb") as file:
         try:
             return Header(_figures(file))
@@ -66,7 +64,7 @@ def _figures(file: BinaryIO) -> dict[str, int]:
         raise ValueError(f"{file.name} is not a GGUF file")
     _version, _tensors, keys = take("IQQ")
     figures, items = {}, 0
-    for _ in range(min(keys, MOST_KEYS)):
+    for _ in range(min(keys, MAX_KEYS)):
         (length,) = take("Q")
         if length > LONGEST_KEY:
             raise OverflowError
@@ -77,7 +75,7 @@ def _figures(file: BinaryIO) -> dict[str, int]:
             kind, figures[key] = take("IQ")
             if kind != _STRING:
                 file.seek(figures[key] * struct.calcsize(_SCALARS[kind]), 1)
-            elif (items := items + figures[key]) > MOST_ITEMS:
+            elif (items := items + figures[key]) > MAX_STRINGS_IN_ARRAYS:
                 raise OverflowError
             else:
                 for _ in range(figures[key]):

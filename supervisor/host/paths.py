@@ -1,4 +1,4 @@
-"""Where the daemon keeps things. The CLI imports this too, so it stays light."""
+"""Where the daemon keeps things. The CLI imports this too, so it must import quickly."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ def runtime_dirs() -> list[Path]:
 
 
 def is_trusted(folder: Path) -> bool:
-    """Anybody can make a folder under /tmp, and could answer in the daemon's place there."""
+    """Anybody can make a folder under /tmp, and could impersonate the daemon there."""
     return folder.parent == Path("/run") or folder.lstat().st_uid == os.getuid()
 
 

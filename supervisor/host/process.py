@@ -1,4 +1,4 @@
-"""A child process and all that it forks, as one thing that cannot outlive the daemon."""
+"""Runs a child and its descendants as a process group that cannot outlive the daemon."""
 
 import os
 import signal
@@ -13,14 +13,14 @@ import psutil
 from anyio.abc import Process
 
 GRACE = 5.0
-LAST_WORDS_TIMEOUT = 1.0
+OUTPUT_EOF_TIMEOUT = 1.0
 STOP_COMMAND_TIMEOUT = 30.0
 LONGEST_LINE = 4096
-READ_EVERY = 0.02
-FLOOD = 48 << 10
+READ_INTERVAL = 0.02
+BACKLOG_BYTES = 48 << 10
 
-# The kernel's parent-death signal would miss a wrapper script's children. This reads the group's id and waits to be
-# killed; if the pipe closes first, the daemon has died, and it ends the group and runs the stop command.
+# The kernel's parent-death signal would miss a wrapper script's children. This script reads the group's id and waits
+# to be killed. If its stdin closes first, the daemon has died, so it kills the group and runs the stop command.
 _LIFELINE = 'read group || exit; read never; kill -s KILL -- "-$group"; exec "$@"'
 
 
@@ -41,16 +41,16 @@ class Child:
         self.pid = process.pid
 
     async def lines(self) -> AsyncIterator[list[str]]:
-        """Its stdout and stderr, in batches of lines. A progress bar's updates are lines too."""
+        """The child's stdout and stderr, in batches of lines. A progress bar's updates are lines too."""
         assert self._process.stdout
         rest = b""
         async for chunk in self._process.stdout:
             lines = (rest + chunk).splitlines()
             rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()[:LONGEST_LINE]
             yield [line[:LONGEST_LINE].decode(errors="replace") for line in lines]
-            if len(chunk) < FLOOD:
-                # A server logs as it answers. Reading each line as it comes would get between it and its client.
-                with anyio.move_on_after(READ_EVERY):
+            if len(chunk) < BACKLOG_BYTES:
+                # A server logs as it answers. Waking for each line would delay the replies that we relay.
+                with anyio.move_on_after(READ_INTERVAL):
                     await self.wait()
         if rest:
             yield [rest.decode(errors="replace")]
@@ -60,18 +60,18 @@ class Child:
         return await self._process.wait()
 
     async def terminate(self) -> None:
-        """Ask the whole group to end, and make sure of it after the grace period."""
+        """Sends SIGTERM to the group, and SIGKILL after the grace period."""
         await _run_stop_command(self._command)
         _signal_group(self._process, signal.SIGTERM)
         with anyio.move_on_after(GRACE):
             await self.wait()
-            await self._output_closed.wait()  # a wrapper script goes at once, and leaves its server to finish
+            await self._output_closed.wait()  # a wrapper script exits before its server does
         self.kill()
 
     async def last_words(self) -> None:
-        """After the leader's exit: end the rest of the group, and let its output be read to the end."""
+        """Call after the leader's exit. Kills the rest of the group, and waits until its output has been read."""
         self.kill()
-        with anyio.move_on_after(LAST_WORDS_TIMEOUT):
+        with anyio.move_on_after(OUTPUT_EOF_TIMEOUT):
             await self._output_closed.wait()
 
     def kill(self) -> None:
@@ -111,7 +111,7 @@ class Effort(NamedTuple):
 
 
 def effort_of(pid: int) -> Effort:
-    """Of a process and its descendants, so far."""
+    """The totals of a process and its descendants."""
     seconds, moved = 0.0, 0
     with suppress(psutil.Error, AttributeError):  # only Linux counts I/O
         leader = psutil.Process(pid)

@@ -11,7 +11,7 @@ _STEP = 32 << 20
 
 
 def read_ahead(files: Sequence[Path], is_wanted: Callable[[], bool]) -> None:
-    """Blocks. Does nothing if the files would not fit in RAM, since their end would then push out their start."""
+    """Blocks. Does nothing if the files would not fit in RAM, since their end would evict their start."""
     with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
         if sum(file.stat().st_size for file in files) > psutil.virtual_memory().available:
             return

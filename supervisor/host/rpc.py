@@ -1,6 +1,6 @@
-"""Checks on an RPC worker of llama.cpp that need none of its protocol, which changes from build to build.
+"""Health checks of a llama.cpp RPC worker. They avoid its protocol, which changes from build to build.
 
-A worker serves one connection at a time, and closes one that has nothing to say. Others wait in the kernel's queue.
+A worker serves one connection at a time, and closes one that sends nothing. Others wait in the kernel's queue.
 """
 
 import socket
@@ -22,7 +22,7 @@ async def is_listening(address: str) -> bool:
 
 
 async def until_free(address: str) -> None:
-    """Returns once the worker has no other client. Raises OSError if it is not there, or dies in the meantime."""
+    """Returns once the worker has no other client. Raises OSError if it is unreachable, or dies meanwhile."""
     async with _connection(address) as stream:
         raw = stream.extra(SocketAttribute.raw_socket)
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -15,7 +15,7 @@ def stamps(files: Sequence[Path]) -> list[Stamp]:
 
 
 def exact_stamps(files: Sequence[Path]) -> list[object]:
-    """With the change time, which a copy that keeps size and date cannot keep."""
+    """Adds each file's ctime, which detects a replacement with the same size and mtime."""
     return [(*stamp, Path(stamp[0]).stat().st_ctime_ns) for stamp in stamps(files)]
 
 

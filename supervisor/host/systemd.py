@@ -9,12 +9,12 @@ from contextlib import suppress
 import anyio
 
 PRIVATE_VARIABLES = frozenset({"NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "CREDENTIALS_DIRECTORY"})
-"""Meant for the daemon alone: children must not inherit them."""
+"""Children must not inherit these variables."""
 
 # systemd drops a message longer than 4096 bytes, and a character takes up to four.
 _MAX_STATUS_CHARACTERS = 1000
-# A message is lost when systemd's queue is full, so one lost feed must not be fatal.
-_FEEDS_PER_PERIOD = 3
+# A message is lost when systemd's queue is full, so one lost watchdog ping must not be fatal.
+_PINGS_PER_PERIOD = 3
 
 
 class Notifier:
@@ -42,12 +42,12 @@ class Notifier:
         self._send("STOPPING=1")
 
     async def keep_watchdog_fed(self) -> None:
-        """Runs until cancelled, or returns at once if there is no watchdog. A stuck event loop starves it."""
+        """Runs until cancelled, or returns at once if there is no watchdog. Stops with a stuck event loop."""
         if self._watchdog_seconds is None:
             return
         while True:
             self._send("WATCHDOG=1")
-            await anyio.sleep(self._watchdog_seconds / _FEEDS_PER_PERIOD)
+            await anyio.sleep(self._watchdog_seconds / _PINGS_PER_PERIOD)
 
     def _send(self, message: str) -> None:
         if not self._address:

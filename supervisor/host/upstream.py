@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -22,16 +23,12 @@ Unreachable = (aiohttp.ClientError, OSError)
 class Upstream:
     def __init__(self, address: Path | str, key: str | None = None) -> None:
         """`address` is a Unix socket or a base URL."""
-        connector: aiohttp.BaseConnector
-        if isinstance(address, Path):
-            connector = aiohttp.UnixConnector(str(address), limit=0, keepalive_timeout=KEEP_ALIVE)
-        else:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE)
+        connector = partial(aiohttp.UnixConnector, str(address)) if isinstance(address, Path) else aiohttp.TCPConnector
         self._base = "http://localhost" if isinstance(address, Path) else address.rstrip("/")
         self._credentials = {"Authorization": f"Bearer {key}"} if key else {}
         self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._session = aiohttp.ClientSession(
-            connector=connector,
+            connector=connector(limit=0, keepalive_timeout=KEEP_ALIVE),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=3),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -97,7 +94,7 @@ class Upstream:
 
 
 def fresh_port() -> int:
-    """Never the last one again: some builds cannot bind a port just served on, and some share one that is in use."""
+    """Each start needs a new port: some builds cannot rebind a recent one, and some share one that is in use."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from supervisor.recorder.schema import MIGRATIONS
 
 TIME_COLUMNS = {"requests": "start_time", "events": "time", "gpu_samples": "time"}
-LOCK_PATIENCE = 0.25
+LOCK_TIMEOUT = 0.25
 PRUNED_AT_ONCE = 5000
-LOG_SHARE = 1 / 8
-"""Of the size limit, the part that is left for the write-ahead log."""
+WAL_SHARE_OF_SIZE = 1 / 8
 
 
 class Row(NamedTuple):
@@ -27,30 +26,30 @@ def is_corruption(error: Exception) -> bool:
 class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._log = Path(f"{path}-wal")
+        self._wal = Path(f"{path}-wal")
         self._connection: sqlite3.Connection | None = None
 
     def write(self, rows: Iterable[Row], oldest: float, size: int) -> None:
-        """All of the rows or none. What is from before `oldest`, or does not fit in `size`, is dropped."""
+        """In one transaction, inserts the rows and deletes old ones: before `oldest`, or beyond `size` bytes."""
         if not self._path.exists():
             self.close()
         connection = self._connection = self._connection or self._open()
-        self._keep_log_short(connection, size)
+        self._truncate_wal(connection, size)
         with connection:
             for table, values in rows:
                 names, places = ", ".join(values), ", ".join("?" * len(values))
                 connection.execute(f"INSERT INTO {table} ({names}) VALUES ({places})", tuple(values.values()))
             for table, column in TIME_COLUMNS.items():
                 connection.execute(f"DELETE FROM {table} WHERE {column} < ?", (oldest,))
-            _shrink(connection, size * (1 - LOG_SHARE))
+            _shrink(connection, size * (1 - WAL_SHARE_OF_SIZE))
 
     def close(self) -> None:
         if self._connection:
             self._connection.close()
             self._connection = None
 
-    def set_aside(self) -> Path:
-        """Takes the place of the file that was last set aside, so that a bad disk does not fill up with them."""
+    def move_corrupt_file(self) -> Path:
+        """Overwrites the previous corrupt file, so that a bad disk does not fill up with them."""
         self.close()
         aside = self._path.replace(f"{self._path}.corrupt")
         for suffix in ("-wal", "-shm"):
@@ -61,16 +60,16 @@ class Database:
         if not self._path.exists():
             self._path.touch(mode=0o600)
         with ExitStack() as on_failure:
-            connection = sqlite3.connect(self._path, LOCK_PATIENCE, check_same_thread=False)
+            connection = sqlite3.connect(self._path, LOCK_TIMEOUT, check_same_thread=False)
             on_failure.callback(connection.close)
             _migrate(connection)
             on_failure.pop_all()
         return connection
 
-    def _keep_log_short(self, connection: sqlite3.Connection, size: int) -> None:
-        if self._log.stat().st_size > size * LOG_SHARE:
+    def _truncate_wal(self, connection: sqlite3.Connection, size: int) -> None:
+        if self._wal.stat().st_size > size * WAL_SHARE_OF_SIZE:
             blocked = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-            if blocked and self._log.stat().st_size > size:
+            if blocked and self._wal.stat().st_size > size:
                 raise sqlite3.OperationalError("another program is keeping a transaction open")
 
 
@@ -81,19 +80,17 @@ def _number(connection: sqlite3.Connection, query: str) -> int:
 def _migrate(connection: sqlite3.Connection) -> None:
     version = _number(connection, "PRAGMA user_version")
     if version > len(MIGRATIONS):
-        raise sqlite3.NotSupportedError(
-            f"it has version {version}, from a newer llama-supervisor, and is left as it is"
-        )
+        raise sqlite3.NotSupportedError(f"it has version {version}, from a newer llama-supervisor, and is left alone")
     if not _number(connection, "PRAGMA auto_vacuum"):
         connection.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
     connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT")
-    connection.execute("SELECT count(*) FROM sqlite_schema").fetchone()  # the first read creates the log
+    connection.execute("SELECT count(*) FROM sqlite_schema").fetchone()  # the first read creates the WAL
 
 
 def _shrink(connection: sqlite3.Connection, size: float) -> None:
-    """The longest table gives way, so that a sample every second does not push out the requests."""
+    """Deletes from the longest table, so that a sample every second does not push out the requests."""
     used = """SELECT (page_count - freelist_count) * page_size
         FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
     if _number(connection, used) <= size:

@@ -1,4 +1,4 @@
-"""Writes the history. It only listens, so no trouble with the file can reach a request."""
+"""Writes the history. The recorder only listens to events, so a file error cannot affect a request."""
 
 import json
 import math
@@ -22,8 +22,8 @@ BACKLOG = 5000
 BATCH_SECONDS = 0.3
 """Also the least time that a request waits for the timings in its server's log."""
 RETRY_SECONDS = 2.0
-SAMPLES_APART = 1.0
-UNCHANGED_SAMPLES_APART = 10.0
+SAMPLE_INTERVAL = 1.0
+UNCHANGED_SAMPLE_INTERVAL = 10.0
 
 
 class Recorder:
@@ -33,15 +33,15 @@ class Recorder:
         """Set after the first write, which creates or upgrades the file, whether or not it worked."""
         self._supervisor, self._bus = supervisor, supervisor.bus
         self._database = Database(self.path)
-        self._unsettled: deque[RequestEvent] = deque(maxlen=BACKLOG)
+        self._awaiting_timings: deque[RequestEvent] = deque(maxlen=BACKLOG)
         self._timings: deque[PerfEvent] = deque(maxlen=256)
         self._backlog: deque[Row] = deque(maxlen=BACKLOG)
         self._arrived = Signal()
         self._writing = anyio.Lock()
         self._failing = False
         for event in self._bus.history.after(0):
-            self._take(event)
-        self._bus.listen(self._take)
+            self._on_event(event)
+        self._bus.listen(self._on_event)
 
     async def keep_recording(self) -> None:
         """Runs for as long as the daemon does."""
@@ -51,27 +51,26 @@ class Recorder:
                 with anyio.CancelScope(shield=True):
                     await self._write()
                 self.opened.set()
-                if not (self._backlog or self._unsettled):
+                if not (self._backlog or self._awaiting_timings):
                     await self._arrived.wait()
-                waited = self._bus.history.count
+                last_id = self._bus.history.count
                 await anyio.sleep(RETRY_SECONDS if self._failing else BATCH_SECONDS)
-                self._settle(waited)
+                self._add_requests_up_to(last_id)
 
     async def close(self) -> None:
-        """Write what is left."""
         with anyio.CancelScope(shield=True):
-            self._settle(self._bus.history.count)
+            self._add_requests_up_to(self._bus.history.count)
             await self._write()
             async with self._writing:
                 await anyio.to_thread.run_sync(self._database.close)
 
-    def _take(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if isinstance(event, ProgressEvent):
             return
         if isinstance(event, PerfEvent):
             self._timings.append(event)
         if isinstance(event, RequestEvent):
-            self._unsettled.append(event)
+            self._awaiting_timings.append(event)
             self._arrived.fire()
         else:
             self._add("events", {"time": event.time, "type": event.type, "unit": event.unit, "data": _json(event)})
@@ -80,9 +79,9 @@ class Recorder:
         self._backlog.append(Row(table, {name: _storable(value) for name, value in values.items()}))
         self._arrived.fire()
 
-    def _settle(self, last_id: int) -> None:
-        while self._unsettled and self._unsettled[0].id <= last_id:
-            values = asdict(self._with_timings(self._unsettled.popleft()))
+    def _add_requests_up_to(self, last_id: int) -> None:
+        while self._awaiting_timings and self._awaiting_timings[0].id <= last_id:
+            values = asdict(self._with_timings(self._awaiting_timings.popleft()))
             del values["id"], values["time"]
             self._add("requests", values)
 
@@ -110,11 +109,11 @@ class Recorder:
             if sampler.latest is seen:
                 await sampler.sampled.wait()
             seen, gpus = sampler.latest, [gpu_status(self._supervisor, reading) for reading in sampler.latest.readings]
-            if gpus != recorded or current_time() - recorded_at >= UNCHANGED_SAMPLES_APART:
+            if gpus != recorded or current_time() - recorded_at >= UNCHANGED_SAMPLE_INTERVAL:
                 recorded, recorded_at = gpus, current_time()
                 for gpu in gpus:
                     self._add("gpu_samples", _sample(gpu))
-                await anyio.sleep(SAMPLES_APART)
+                await anyio.sleep(SAMPLE_INTERVAL)
 
     async def _write(self) -> None:
         async with self._writing:
@@ -122,7 +121,7 @@ class Recorder:
             self._backlog.clear()
             try:
                 aside = await anyio.to_thread.run_sync(
-                    self._write_or_start_afresh, batch, time.time() - server.history_age, server.history_size
+                    self._write_or_recreate, batch, time.time() - server.history_age, server.history_size
                 )
             except (sqlite3.Error, OSError) as error:
                 self._backlog = deque([*batch, *self._backlog], maxlen=BACKLOG)
@@ -134,14 +133,14 @@ class Recorder:
             if aside:
                 self._bus.warn("history_unreadable", f"{self.path} is corrupt; it is kept as {aside}")
 
-    def _write_or_start_afresh(self, batch: list[Row], oldest: float, size: int) -> str | None:
+    def _write_or_recreate(self, batch: list[Row], oldest: float, size: int) -> str | None:
         """Blocks. Returns the new name of a corrupt file."""
         try:
             self._database.write(batch, oldest, size)
         except sqlite3.Error as error:
             if not is_corruption(error):
                 raise
-            aside = self._database.set_aside()
+            aside = self._database.move_corrupt_file()
             self._database.write(batch, oldest, size)
             return aside.name
         return None

@@ -1,6 +1,6 @@
 """How fast the requests were, and where their time went.
 
-SQLite does the work on every row, since it lets go of the GIL meanwhile. Python sees only totals and samples.
+SQLite does the work on every row, since it releases the GIL meanwhile. Python sees only totals and samples.
 """
 
 import json
@@ -15,24 +15,25 @@ from msgspec import Struct
 
 By = Literal["model", "profile", "flags", "mtp"]
 
-SLOWEST = 10
+SLOWEST_SHOWN = 10
 SAMPLE_SIZE = 20_000
-"""Shared among the groups."""
+"""The total for all groups."""
 SMALLEST_SAMPLE = 200
 
 PHASES = ("queued", "loading", "recovery", "prefill", "generation")
 _KIND = ("model", "unit", "profile", "flags", "mtp_enabled", "stop_reason", "status")
+"""Requests that agree in these columns are one kind. SQLite totals each kind, and a group adds up its kinds."""
 _SUMMED = (
     *(f"{phase}_seconds" for phase in PHASES),
     *(f"{kind}_tokens" for kind in ("prompt", "cached", "completion", "thinking", "answer", "draft")),
     "draft_accepted",
 )
-_CHOSEN = "start_time >= :start AND (:name IS NULL OR :name IN (unit, model))"
+_FILTER = "start_time >= :start AND (:name IS NULL OR :name IN (unit, model))"
 _KINDS = f"""
     SELECT {", ".join(_KIND)}, count(*) AS requests, {", ".join(f"total({name}) AS {name}" for name in _SUMMED)}
-    FROM requests INDEXED BY requests_by_kind WHERE {_CHOSEN} GROUP BY {", ".join(_KIND)}
+    FROM requests INDEXED BY requests_by_kind WHERE {_FILTER} GROUP BY {", ".join(_KIND)}
 """
-# Multiples of the golden ratio pick ids evenly, and do not fall into step with a client's habits as every nth would.
+# Multiples of the golden ratio pick ids evenly, and unlike every nth id cannot line up with a periodic client.
 _SAMPLE = f"""
     SELECT json_group_array(first_token_time - start_time), json_group_array(
         iif(completion_tokens > 1, completion_tokens / coalesce(generation_seconds, end_time - first_token_time), NULL)
@@ -45,7 +46,7 @@ _SLOWEST = f"""
     SELECT id, start_time, model, route, status, stop_reason, prompt_tokens, cached_tokens, completion_tokens,
         thinking_tokens, end_time - start_time AS seconds, {", ".join(f"{phase}_seconds" for phase in PHASES)}
     FROM requests INDEXED BY requests_by_duration
-    WHERE {_CHOSEN} AND end_time IS NOT NULL ORDER BY end_time - start_time DESC LIMIT {SLOWEST}
+    WHERE {_FILTER} AND end_time IS NOT NULL ORDER BY end_time - start_time DESC LIMIT {SLOWEST_SHOWN}
 """
 
 
@@ -58,7 +59,7 @@ class Distribution(Struct):
 class Group(Struct):
     model: str | None
     key: str | None
-    """Its value of what the report is grouped by."""
+    """The group's value of the column that `by` names."""
     requests: int
     errors: int
     sampled: bool
@@ -80,8 +81,14 @@ class Report(Struct):
     slowest: list[dict[str, Any]]
 
 
+class _Sample(Struct):
+    is_partial: bool
+    first_token_seconds: list[float] = []
+    tokens_per_second: list[float] = []
+
+
 def report(connection: sqlite3.Connection, start: float, name: str | None, by: By) -> Report:
-    """Of the requests since `start` that went to the unit, or asked for the alias, with that name. Blocks."""
+    """Covers the requests since `start`; with `name`, only those to that unit or alias. Blocks."""
     connection.row_factory = sqlite3.Row
     connection.execute("BEGIN")
     chosen = {"start": start, "name": name}
@@ -92,34 +99,24 @@ def report(connection: sqlite3.Connection, start: float, name: str | None, by: B
     for (model, key), members in kinds.items():
         count = sum(kind["requests"] for kind in members)
         share = min(max(SAMPLE_SIZE / len(kinds), SMALLEST_SAMPLE) / count, 1.0)
-        groups.append(_group(model, key, members, *_sample(connection, members, start, share), sampled=share < 1))
+        groups.append(_group(model, key, members, _sample(connection, members, start, share)))
     groups.sort(key=lambda group: (group.model or "", -group.requests))
     slowest = [_breakdown(row) for row in connection.execute(_SLOWEST, chosen)]
     return Report(by, sum(group.requests for group in groups), groups, slowest)
 
 
-def _sample(
-    connection: sqlite3.Connection, kinds: Sequence[sqlite3.Row], start: float, share: float
-) -> tuple[list[float], list[float]]:
-    waits: list[float] = []
-    speeds: list[float] = []
+def _sample(connection: sqlite3.Connection, kinds: Sequence[sqlite3.Row], start: float, share: float) -> _Sample:
+    sample = _Sample(is_partial=share < 1)
     for kind in kinds:
         columns = connection.execute(_SAMPLE, {**kind, "start": start, "share": share}).fetchone()
-        for values, column in zip((waits, speeds), columns, strict=True):
+        for values, column in zip((sample.first_token_seconds, sample.tokens_per_second), columns, strict=True):
             values += (value for value in json.loads(column) if value is not None)
-    return waits, speeds
+    return sample
 
 
-def _group(
-    model: str | None,
-    key: str | None,
-    kinds: Sequence[sqlite3.Row],
-    waits: list[float],
-    speeds: list[float],
-    *,
-    sampled: bool,
-) -> Group:
+def _group(model: str | None, key: str | None, kinds: Sequence[sqlite3.Row], sample: _Sample) -> Group:
     total = {name: sum(kind[name] for kind in kinds) for name in ("requests", *_SUMMED)}
+    failed = [kind for kind in kinds if (kind["status"] or 0) >= 400 or kind["stop_reason"] == "error"]
     stop_reasons: Counter[str] = Counter()
     for kind in kinds:
         if kind["stop_reason"]:
@@ -132,12 +129,10 @@ def _group(
         model=model,
         key=key,
         requests=total["requests"],
-        errors=sum(
-            kind["requests"] for kind in kinds if (kind["status"] or 0) >= 400 or kind["stop_reason"] == "error"
-        ),
-        sampled=sampled,
-        first_token_seconds=_distribution(waits),
-        tokens_per_second=_distribution(speeds),
+        errors=sum(kind["requests"] for kind in failed),
+        sampled=sample.is_partial,
+        first_token_seconds=_distribution(sample.first_token_seconds),
+        tokens_per_second=_distribution(sample.tokens_per_second),
         prompt_tokens=int(total["prompt_tokens"]),
         completion_tokens=int(total["completion_tokens"]),
         cache_hit_rate=ratio("cached_tokens", "prompt_tokens"),

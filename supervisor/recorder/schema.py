@@ -1,8 +1,7 @@
 """The tables of recorder.sqlite. People query them by hand, so docs/history.md describes every column."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
 FILE_NAME = "recorder.sqlite"
@@ -30,7 +29,7 @@ MIGRATIONS = (
     );
     CREATE INDEX gpu_samples_by_time ON gpu_samples (time);
     """,
-    # The report adds up the first of these in order, with no sorting and no look at the table.
+    # requests_by_kind covers the report's totals, which then need no sort and no read of the table.
     """
     CREATE INDEX requests_by_kind ON requests (
         model, unit, profile, flags, mtp_enabled, stop_reason, status, start_time,
@@ -40,11 +39,9 @@ MIGRATIONS = (
     CREATE INDEX requests_by_duration ON requests (end_time - start_time, start_time, model, unit);
     """,
 )
-"""The one at index N takes the file from version N, in `PRAGMA user_version`, to N + 1. Only ever append."""
+"""The migration at index N takes the file from version N, in `PRAGMA user_version`, to N + 1. Only ever append."""
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[sqlite3.Connection]:
+def reading(path: Path) -> AbstractContextManager[sqlite3.Connection]:
     """Blocks, so call it on a worker thread. Raises sqlite3.Error."""
-    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as connection:
-        yield connection
+    return closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True))

@@ -154,12 +154,11 @@ def _compare(result: Bench, a: list[_Pass], b: list[_Pass]) -> None:
 
 
 def _time_ratio(a: list[Answer], b: list[Answer]) -> float:
-    """For answers of one length, so that flags which change the words get no credit for saying less."""
+    """B's time over A's at equal answer lengths, so that flags get no credit for shorter answers."""
     lengths = [max(min(first.tokens, second.tokens) - 1, 0) for first, second in zip(a, b, strict=True)]
 
     def seconds(answers: list[Answer]) -> float:
-        return sum(
-            each.first_token_seconds + n * each.seconds_per_token for each, n in zip(answers, lengths, strict=True)
-        )
+        pairs = zip(answers, lengths, strict=True)
+        return sum(answer.first_token_seconds + length * answer.seconds_per_token for answer, length in pairs)
 
     return seconds(b) / seconds(a)

@@ -16,13 +16,13 @@ TEMPLATE_ROOM = 128
 Message = dict[str, Any]
 
 _THINGS = ("pump", "valve", "boiler", "conveyor", "crane", "filter", "turbine", "press")
-_DEEDS = ("cleaned", "inspected", "repaired", "replaced", "restarted", "tested")
+_ACTIONS = ("cleaned", "inspected", "repaired", "replaced", "restarted", "tested")
 _PLACES = ("north hall", "cellar", "loading bay", "workshop", "roof")
 _PUZZLE = (
     "A tank holds 240 litres. One pipe fills it in 6 hours and another in 4, while a leak empties it in 12. "
     "Both pipes are opened on the empty tank. Think step by step: when is it full?"
 )
-_TALK = (
+_CONVERSATION = (
     ("I want to grow tomatoes on a balcony that faces east. Will that work?", "Yes, if it gets five hours of sun."),
     ("What size of pot do they need?", "About twenty litres a plant, with holes for drainage."),
     ("And how often should I water them in July?", ""),
@@ -51,10 +51,10 @@ def asking(text: str) -> list[Message]:
 
 
 async def document(server: Server, tokens: int) -> str:
-    """A maintenance log of about so many tokens, and not more."""
-    dice = random.Random(SEED)
+    """A maintenance log of nearly `tokens` tokens, and no more."""
+    rng = random.Random(SEED)
     lines = [
-        f"On day {day} the {dice.choice(_THINGS)} in the {dice.choice(_PLACES)} was {dice.choice(_DEEDS)}.\n"
+        f"On day {day} the {rng.choice(_THINGS)} in the {rng.choice(_PLACES)} was {rng.choice(_ACTIONS)}.\n"
         for day in range(1, tokens // 8 + 2)
     ]
     while len(lines) > 1 and (length := await server.count_tokens("".join(lines))) > tokens:
@@ -67,7 +67,7 @@ async def standard_workload(server: Server, context: int, *, quick: bool) -> lis
     long = min(long, context // 4)
     room = max(context - long - TEMPLATE_ROOM, 1)
     turns, history = [], list[Message]()
-    for question, answer in _TALK:
+    for question, answer in _CONVERSATION:
         turns.append(history := [*history, *asking(question)])
         history = [*history, {"role": "assistant", "content": answer}]
     log = await document(server, min(room // 2, 192 if quick else 4096))

@@ -1,4 +1,4 @@
-"""Reads YAML into plain values, within bounds that anchors cannot get around."""
+"""Reads YAML into plain values, with size limits that also hold when anchors are expanded."""
 
 import re
 from pathlib import Path
@@ -9,21 +9,21 @@ import yaml
 LARGEST_FILE = 512 << 10
 LARGEST_EXPANSION = 4 << 20
 """In characters, once every anchor or macro is written out."""
-DEEPEST = 32
+MAX_DEPTH = 32
 _COST_OF_A_VALUE = 16
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_WHOLE = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
-_FRACTION = re.compile(r"-?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
+_INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
+_FLOAT = re.compile(r"-?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
 
 
-class Budget:
-    def __init__(self, spender: str) -> None:
-        self._spender, self._left = spender, LARGEST_EXPANSION
+class ExpansionBudget:
+    def __init__(self, source: str) -> None:
+        self._source, self._left = source, LARGEST_EXPANSION
 
     def spend(self, value: object) -> None:
         self._left -= _COST_OF_A_VALUE + (len(value) if isinstance(value, str) else 0)
         if self._left < 0:
-            raise ValueError(f"its {self._spender} expand to more than {LARGEST_EXPANSION >> 20} MiB")
+            raise ValueError(f"its {self._source} expand to more than {LARGEST_EXPANSION >> 20} MiB")
 
 
 def read_document(path: Path) -> Any:
@@ -34,7 +34,7 @@ def read_document(path: Path) -> Any:
         if len(content) > LARGEST_FILE:
             raise ValueError(f"it is larger than {LARGEST_FILE >> 10} KiB, so it is not a config file")
         root = yaml.compose(content, yaml.BaseLoader)
-        return root and _plain(root, Budget("anchors"))
+        return root and _to_python(root, ExpansionBudget("anchors"))
     except OSError as error:
         raise ValueError(error.strerror) from None
     except yaml.MarkedYAMLError as error:
@@ -46,20 +46,20 @@ def read_document(path: Path) -> Any:
         raise ValueError("it is nested too deeply, or an anchor contains itself") from None
 
 
-def _plain(node: yaml.Node, budget: Budget, depth: int = 0) -> Any:
+def _to_python(node: yaml.Node, budget: ExpansionBudget, depth: int = 0) -> Any:
     budget.spend(node.value)
-    if depth > DEEPEST:
+    if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(node, yaml.ScalarNode):
         node.value.encode()  # an escape can spell half a surrogate pair
-        return node.value if node.style else _typed(node.value)
+        return node.value if node.style else _parse_scalar(node.value)
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, budget, depth + 1) for item in node.value]
+        return [_to_python(item, budget, depth + 1) for item in node.value]
     inherited: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, item in node.value:
-        line, value = key.start_mark.line + 1, _plain(item, budget, depth + 1)
-        if isinstance(_plain(key, budget, depth + 1), list | dict):
+        line, value = key.start_mark.line + 1, _to_python(item, budget, depth + 1)
+        if isinstance(_to_python(key, budget, depth + 1), list | dict):
             raise ValueError(f"line {line} has a list or a mapping as a key; put it in quotes")
         if key.value in own:
             raise ValueError(f"line {line} repeats the key {key.value!r}")
@@ -73,8 +73,8 @@ def _plain(node: yaml.Node, budget: Budget, depth: int = 0) -> Any:
     return inherited | own
 
 
-def _typed(text: str) -> object:
+def _parse_scalar(text: str) -> object:
     """As in YAML 1.2. PyYAML's own rules are those of 1.1, where `no` is false, `1:30` is 90 and `1e-5` is text."""
-    if _WHOLE.fullmatch(text):
+    if _INTEGER.fullmatch(text):
         return int(text)
-    return float(text) if _FRACTION.fullmatch(text) else _WORDS.get(text.lower(), text)
+    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)

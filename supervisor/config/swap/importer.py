@@ -1,19 +1,19 @@
-"""Puts the config together: units, their names, which may run together, and what was left behind."""
+"""Converts a whole llama-swap config: units, aliases, groups, and warnings about what is left out."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from supervisor.config.draft import Draft, Keys
-from supervisor.config.swap.document import Budget, read_document
+from supervisor.config.swap.document import ExpansionBudget, read_document
 from supervisor.config.swap.models import model_keys, peer_units
 from supervisor.config.swap.section import Macros, Section
 from supervisor.config.tables import blaming, problem_with_keys
 
-Find = Callable[[list[str], str], list[Keys]]
+FindUnits = Callable[[list[str], str], list[Keys]]
 
 DEFAULT_GROUP = "one-at-a-time"
-_WHY_NOT = {
+_UNSUPPORTED_KEYS = {
     "matrix": "measured memory decides which units run together",
     "profiles selectors": "give a unit the name as one of its aliases",
     "healthCheckTimeout unloadTimeout timeouts": "see stall, deadline and queue_timeout",
@@ -26,7 +26,7 @@ _WHY_NOT = {
     "upstream compat": "a unit's kind decides which requests wake it",
     "includeAliasesInList metadata capabilities": "/v1/models takes only title, description and unlisted",
 }
-_REASONS = {key: f"it has no equivalent; {why}" for keys, why in _WHY_NOT.items() for key in keys.split()}
+_REASONS = {key: f"it has no equivalent; {why}" for keys, why in _UNSUPPORTED_KEYS.items() for key in keys.split()}
 _REASONS["groups"] = "the matrix is in use"
 
 
@@ -36,15 +36,15 @@ def import_config(path: Path) -> Draft:
         document = read_document(path)
         if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
             raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')
-        source, draft = Section(document, "", Macros({}, Budget("macros"))), Draft()
+        source, draft = Section(document, "", Macros({}, ExpansionBudget("macros"))), Draft()
         source.define_macros()
         _add_keys(source, draft)
         _add_units(source, draft)
-        units, routing = partial(_find, _settle_names(draft), draft), source.section("routing")
+        units, routing = partial(_find, _resolve_aliases(draft), draft), source.section("routing")
         _apply_preload(source, units)
         _apply_priorities(routing.section("scheduler"), units, draft)
         _apply_groups(source, routing.section("router"), units, draft)
-        for place, key in source.leftovers():
+        for place, key in source.unread_keys():
             draft.warn(f"{place}: left out, since {_REASONS.get(key, 'the key is unknown')}")
         draft.set_aside_invalid_units()
         return draft
@@ -67,19 +67,19 @@ def _add_units(source: Section, draft: Draft) -> None:
                 draft.warn(f"{peer.place}: left out {name}, since a model has that name")
 
 
-def _settle_names(draft: Draft) -> dict[str, Keys]:
-    """The unit for each name. Of two claims to an alias, the first wins."""
-    owners = {name: name for name in draft.units}
+def _resolve_aliases(draft: Draft) -> dict[str, Keys]:
+    """Maps every name and alias to its unit's keys. If two units have the same alias, the first keeps it."""
+    unit_of = {name: name for name in draft.units}
     for name, keys in draft.units.items():
         claimed = (*keys.get("aliases", ()), *keys.get("alias_params", ()))
         for alias in claimed:
-            if owners.setdefault(alias, name) != name:
-                draft.warn(f"{name}: left out the alias {alias}, which already names {owners[alias]}")
-        if aliases := [alias for alias in keys.pop("aliases", ()) if owners[alias] == name]:
+            if unit_of.setdefault(alias, name) != name:
+                draft.warn(f"{name}: left out the alias {alias}, which already names {unit_of[alias]}")
+        if aliases := [alias for alias in keys.pop("aliases", ()) if unit_of[alias] == name]:
             keys["aliases"] = aliases
-        if params := {alias: item for alias, item in keys.pop("alias_params", {}).items() if owners[alias] == name}:
+        if params := {alias: item for alias, item in keys.pop("alias_params", {}).items() if unit_of[alias] == name}:
             keys["alias_params"] = params
-    return {alias: draft.units[name] for alias, name in owners.items()}
+    return {alias: draft.units[name] for alias, name in unit_of.items()}
 
 
 def _find(named: dict[str, Keys], draft: Draft, names: list[str], place: str) -> list[Keys]:
@@ -89,23 +89,23 @@ def _find(named: dict[str, Keys], draft: Draft, names: list[str], place: str) ->
     return [named[name] for name in names if name in named]
 
 
-def _apply_preload(source: Section, units: Find) -> None:
+def _apply_preload(source: Section, units: FindUnits) -> None:
     startup = source.section("hooks").section("on_startup")
     for keys in units(startup.texts("preload"), f"{startup.place}.preload"):
         keys["preload"] = True
 
 
-def _apply_priorities(scheduler: Section, units: Find, draft: Draft) -> None:
+def _apply_priorities(scheduler: Section, units: FindUnits, draft: Draft) -> None:
     scheduler.text("use")  # fifo is the only one
     priorities = scheduler.section("settings").section("fifo").section("priority")
     for name in priorities.names():
         priority = priorities.number(name)
         for keys in units([name], priorities.place):
             keys["priority"] = priority
-            draft.warn(f"{priorities.place}: here it says which unit is evicted last, and does not order the queue")
+            draft.warn(f"{priorities.place}: priority now orders evictions, and does not order the queue")
 
 
-def _apply_groups(source: Section, router: Section, units: Find, draft: Draft) -> None:
+def _apply_groups(source: Section, router: Section, units: FindUnits, draft: Draft) -> None:
     settings, use = router.section("settings"), router.text("use")
     if use == "matrix" or "matrix" in source or (not use and "matrix" in settings):
         return

@@ -1,4 +1,4 @@
-"""From a model or a peer to the keys of units."""
+"""Converts a llama-swap model or peer to the keys of units."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from supervisor.config.draft import Keys
-from supervisor.config.swap.document import DEEPEST
+from supervisor.config.swap.document import MAX_DEPTH
 from supervisor.config.swap.section import Section
 from supervisor.config.tables import VARIABLE
 from supervisor.core.spec import ANY_ANSWER, Kind
@@ -15,12 +15,12 @@ from supervisor.engines.launcher import find_program
 Warn = Callable[[str], None]
 
 _USUAL_PROXY = re.compile(r"http://(?:localhost|127\.0\.0\.1):\$\{PORT\}/?")
-_SIGNS: dict[Kind, re.Pattern[str]] = {
+_KIND_PATTERNS: dict[Kind, re.Pattern[str]] = {
     "llama": re.compile(r"llama[-_]server[^/]*$|llama\.cpp:(?!/)"),
     "whisper": re.compile(r"whisper[-_]server[^/]*$|whisper\.cpp:(?!/)"),
     "comfyui": re.compile(r"comfy[^/]*(?:/main\.py)?$", re.IGNORECASE),
 }
-_PROTECTED = ("model", "stream")
+_CLIENT_ONLY_FIELDS = ("model", "stream")
 _PREFIX_FLAGS = {"--api-prefix", "--request-path"}
 
 
@@ -37,7 +37,7 @@ def model_keys(name: str, model: Section, global_ttl: int, warn: Warn) -> Keys:
         "command": command,
         "stop_command": _stop_command(model, warn),
         "url": not _USUAL_PROXY.fullmatch(proxy) and proxy,
-        "health": _health(model.text("checkEndpoint").strip(), kind, command),
+        "health": _health_override(model.text("checkEndpoint").strip(), kind, command),
         "env": _environment(model, warn),
         "aliases": model.texts("aliases"),
         "model": model.text("useModelName"),
@@ -47,7 +47,7 @@ def model_keys(name: str, model: Section, global_ttl: int, warn: Warn) -> Keys:
         "idle": f"{ttl}s" if ttl > 0 else "never",
         "max_requests": max(model.number("concurrencyLimit"), 0),
     }
-    return _given(keys | _filters(model.section("filters"), warn))
+    return _without_empty(keys | _filters(model.section("filters"), warn))
 
 
 def peer_units(name: str, peer: Section, warn: Warn) -> Iterator[tuple[str, Keys]]:
@@ -57,19 +57,18 @@ def peer_units(name: str, peer: Section, warn: Warn) -> Iterator[tuple[str, Keys
         warn(f"{peer.place}: left out, since it lists no models")
     for model in dict.fromkeys(models):
         peer.macros.budget.spend(repr((shared, filters)))
-        yield f"{name}/{model}", _given(shared | {"model": model, "aliases": [model]} | filters)
+        yield f"{name}/{model}", _without_empty(shared | {"model": model, "aliases": [model]} | filters)
 
 
 def _kind(name: str, command: list[str]) -> Kind:
     is_comfy = name == "comfyui_auto" or ("comfy" in name.lower() and any(w.endswith("main.py") for w in command))
     if command and find_program(command, "llama-server") is not None and not is_comfy:
         return "llama"
-    signs = (kind for word in command for kind, sign in _SIGNS.items() if sign.search(word[-255:]))
+    signs = (kind for word in command for kind, sign in _KIND_PATTERNS.items() if sign.search(word[-255:]))
     return "comfyui" if is_comfy else next(signs, "generic")
 
 
-def _health(path: str, kind: Kind, command: list[str]) -> str:
-    """Nothing where the usual check is the right one."""
+def _health_override(path: str, kind: Kind, command: list[str]) -> str:
     answers_while_loading = kind == "llama" and path == ANY_ANSWER
     loses_its_prefix = _PREFIX_FLAGS & set(command) and find_program(command, f"{kind}-server") is not None
     return "" if path == "/health" or answers_while_loading or loses_its_prefix else path
@@ -96,14 +95,14 @@ def _filters(filters: Section, warn: Warn) -> Keys:
             raise ValueError(f"{filters.place}.setParamsByID: expected keys with values under each name")
         fields = _without_nulls(fields or {}, lambda: warn(f"{filters.place}: left out a null, which TOML lacks"))
         for key in (*fields, *strip):
-            if key.removesuffix("?") in _PROTECTED:
+            if key.removesuffix("?") in _CLIENT_ONLY_FIELDS:
                 warn(f"{filters.place}: left out {key}, which is the client's to choose")
-        fields = {key: value for key, value in fields.items() if key.removesuffix("?") not in _PROTECTED}
+        fields = {key: value for key, value in fields.items() if key.removesuffix("?") not in _CLIENT_ONLY_FIELDS}
         for key in (key for key in strip if "." in key):
             warn(f"{filters.place}: {key} will not be stripped, since only a top-level field can be")
-        return _given(
+        return _without_empty(
             {
-                "strip": [key for key in strip if key not in _PROTECTED],
+                "strip": [key for key in strip if key not in _CLIENT_ONLY_FIELDS],
                 "default": _nested({key[:-1]: value for key, value in fields.items() if key.endswith("?")}),
                 "set": _nested({key: value for key, value in fields.items() if not key.endswith("?")}),
             }
@@ -120,7 +119,7 @@ def _nested(fields: Keys) -> Keys:
     """To llama-swap, a key with dots is a path into the request."""
     nested: Keys = {}
     for path in sorted(fields, key=lambda path: "." in path):
-        *outer, name = path.split(".", DEEPEST)
+        *outer, name = path.split(".", MAX_DEPTH)
         table = nested
         for key in outer:
             if not isinstance(table.get(key), dict):
@@ -140,5 +139,5 @@ def _without_nulls(value: Any, found: Callable[[], None]) -> Any:
     return {key: _without_nulls(item, found) for key, item in value.items() if item is not None}
 
 
-def _given(keys: Keys) -> Keys:
+def _without_empty(keys: Keys) -> Keys:
     return {key: value for key, value in keys.items() if value}

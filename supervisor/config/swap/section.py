@@ -1,32 +1,29 @@
-"""One mapping of the source. Reading a key takes it out, so that what is left can be reported."""
+"""One mapping of llama-swap's YAML. Reading a key removes it, so that unread keys can be reported."""
 
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from supervisor.config.swap.document import Budget
+from supervisor.config.swap.document import ExpansionBudget
 from supervisor.config.tables import as_text
 
 LONGEST_COMMAND = 64 << 10
 _REFERENCE = re.compile(r"\$\{([\w-]+)\}")
-_FOR_LATER = ("PORT", "PID")
+_RUNTIME_MACROS = ("PORT", "PID")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.MULTILINE)
 _CONTINUATION = re.compile(r"\\[ \t]*$", re.MULTILINE)
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
 class Macros:
     values: dict[str, Any]
-    budget: Budget
-
-    def plus(self, values: dict[str, Any]) -> "Macros":
-        return replace(self, values=self.values | values)
+    budget: ExpansionBudget
 
     def expand(self, value: Any, within: tuple[str, ...] = ()) -> Any:
-        """A value that is nothing but a macro keeps that macro's type. `${env.X}` is no macro, and stays."""
+        """A value that is nothing but a macro keeps that macro's type. `${env.X}` is left as it is."""
         self.budget.spend(value)
         if isinstance(value, dict):
             return {as_text(self.expand(key, within)): self.expand(item, within) for key, item in value.items()}
@@ -39,7 +36,7 @@ class Macros:
         return _REFERENCE.sub(lambda found: as_text(self._value(found[1], within)), value)
 
     def _value(self, name: str, within: tuple[str, ...]) -> Any:
-        if name in _FOR_LATER:
+        if name in _RUNTIME_MACROS:
             return f"${{{name}}}"
         if name in within:
             raise ValueError(f"its macros form a cycle: {' -> '.join((*within, name))}")
@@ -76,11 +73,8 @@ class Section:
         return {name: outer.section(name) for name in outer.names()}
 
     def define_macros(self, **built_in: str) -> None:
-        self.macros = self.macros.plus(self.section("macros").take_all() | built_in)
-
-    def take_all(self) -> dict[str, Any]:
-        entries, self._entries = self._entries, {}
-        return entries
+        own = Section(self._entries.pop("macros", None), self._place_of("macros"), self.macros)
+        self.macros = Macros(self.macros.values | own._entries | built_in, self.macros.budget)
 
     def mapping(self, key: str) -> dict[str, Any]:
         return dict(self._take(key, dict, "keys with values") or {})
@@ -100,9 +94,9 @@ class Section:
         return int(text or default)
 
     def flag(self, key: str, *, default: bool = False) -> bool:
-        if (text := self.text(key).lower()) and text not in _FLAGS:
+        if (text := self.text(key).lower()) and text not in _BOOLEANS:
             raise ValueError(f"{self._place_of(key)}: expected true or false")
-        return _FLAGS.get(text, default)
+        return _BOOLEANS.get(text, default)
 
     def words(self, key: str) -> list[str]:
         if isinstance(source := self._entries.get(key), str):
@@ -114,11 +108,11 @@ class Section:
         except ValueError:
             raise ValueError(f"{self._place_of(key)}: a quote is never closed") from None
 
-    def leftovers(self) -> Iterator[tuple[str, str]]:
-        """The place and the name of each key that nobody read."""
+    def unread_keys(self) -> Iterator[tuple[str, str]]:
+        """Yields each key's dotted path and its name."""
         yield from ((self._place_of(key), key) for key in self._entries)
         for part in self._parts:
-            yield from part.leftovers()
+            yield from part.unread_keys()
 
     def _take(self, key: str, expected: Any, in_words: str) -> Any:
         try:

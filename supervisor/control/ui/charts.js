@@ -3,7 +3,7 @@ import { GIB, MIB, clock, count, joined, moment, size, speed, unitColour } from 
 
 const [HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [210, 56, 8, 20, 22];
 const TICK_SECONDS = [5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 345600];
-const SAMPLE_LASTS = 15; // a longer silence means that every unit slept, and nothing was measured
+const MAX_SAMPLE_GAP = 15; // a longer silence means that every unit slept, and nothing was measured
 const GLYPHS = { crash: "✕", swap: "⇄" };
 const KINDS = ["other", "outside", "lease", "unit"]; // from the bottom of the stack
 
@@ -42,19 +42,19 @@ function sharesOf({ total_bytes, free_bytes, holders }) {
   return unnamed > MIB ? [...holders, { name: "unattributed", kind: "other", memory_bytes: unnamed }] : holders;
 }
 
-function tenantsOf(points) {
-  const tenants = new Map();
+function holdersOf(points) {
+  const holders = new Map();
   points.forEach((point, index) => {
     for (const { name, kind, memory_bytes } of sharesOf(point)) {
       const id = `${kind} ${name}`;
-      if (!tenants.has(id)) {
+      if (!holders.has(id)) {
         const colour = kind === "unit" ? unitColour(name) : `var(--${kind})`;
-        tenants.set(id, { name: kind === "outside" ? `${name} (outside)` : name, kind, colour, held: points.map(() => 0) });
+        holders.set(id, { name: kind === "outside" ? `${name} (outside)` : name, kind, colour, held: points.map(() => 0) });
       }
-      tenants.get(id).held[index] += memory_bytes;
+      holders.get(id).held[index] += memory_bytes;
     }
   });
-  return [...tenants.values()].sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
+  return [...holders.values()].sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
 }
 
 function drawMark({ time, kind, unit, text }, x) {
@@ -68,17 +68,17 @@ function drawMark({ time, kind, unit, text }, x) {
 }
 
 function memoryChart(points, timeline, width) {
-  const tenants = tenantsOf(points);
+  const holders = holdersOf(points);
   const top = Math.max(MIB, ...points.map((point) => point.total_bytes));
   const ends = points.map(({ time }, index) => {
     const next = points[index + 1]?.time ?? timeline.end;
-    return next - time <= 2 * timeline.step + SAMPLE_LASTS ? next : time + timeline.step;
+    return next - time <= 2 * timeline.step + MAX_SAMPLE_GAP ? next : time + timeline.step;
   });
   const [scale, suffix] = top >= 4 * GIB ? [GIB, "GiB"] : [MIB, "MiB"];
   const axis = { top, step: roundStep(top / scale) * scale, label: (bytes) => `${bytes / scale} ${suffix}` };
-  const drawing = chart({ title: "GPU memory by tenant", width, timeline, ...axis }, (x, y) => {
+  const drawing = chart({ title: "GPU memory by holder", width, timeline, ...axis }, (x, y) => {
     const levels = points.map(() => 0);
-    const bands = tenants.map(({ colour, held }) => {
+    const bands = holders.map(({ colour, held }) => {
       const blocks = points.map(({ time }, index) => {
         const [floor, ceiling] = [y(levels[index]), y((levels[index] += held[index]))];
         return held[index] ? `M${x(time)} ${floor}V${ceiling}H${x(ends[index])}V${floor}Z` : "";
@@ -86,14 +86,14 @@ function memoryChart(points, timeline, width) {
       return svg("path", { d: blocks.join(""), opacity: 0.85, style: { fill: colour } });
     });
     const tips = points.map(({ time }, index) => {
-      const lines = tenants.filter(({ held }) => held[index]).map(({ name, held }) => `${name}: ${size(held[index])}`);
+      const lines = holders.filter(({ held }) => held[index]).map(({ name, held }) => `${name}: ${size(held[index])}`);
       const area = { x: x(time), width: x(ends[index]) - x(time), y: TOP, height: y(0) - TOP, fill: "transparent" };
       return svg("rect", area, svg("title", {}, [moment(time), ...lines].join("\n")));
     });
     return [...bands, ...tips, ...timeline.marks.map((mark) => drawMark(mark, x))];
   });
   const glyphs = Object.entries(GLYPHS).map(([kind, glyph]) => html("span", {}, html("b", { class: kind }, glyph), ` ${kind}`));
-  return [drawing, legend(tenants.toReversed(), glyphs)];
+  return [drawing, legend(holders.toReversed(), glyphs)];
 }
 
 function describeGpu(gpu) {

@@ -19,7 +19,7 @@ function requestRow(request, longest) {
   const phases = PHASES.map((phase) => ({ ...phase, seconds: request[`${phase.name}_seconds`] })).filter(
     ({ seconds }) => seconds >= 0.001,
   );
-  const account = joined(
+  const breakdown = joined(
     ...phases.map(({ name, seconds }) => `${name} ${duration(seconds)}`),
     request.cached_tokens && `${count(request.cached_tokens)} tokens cached`,
     request.stop_reason && `stop reason: ${request.stop_reason}`,
@@ -34,14 +34,14 @@ function requestRow(request, longest) {
   );
   const summary = html(
     "summary",
-    { class: "request", title: account },
+    { class: "request", title: breakdown },
     html("span", { class: "quiet" }, moment(request.start_time)),
     html("span", { class: "clipped" }, swatch(unitColour(request.unit)), request.unit),
     bar,
     html("span", {}, duration(length)),
     outcome(request),
   );
-  return html("details", {}, summary, html("p", { class: "quiet" }, account));
+  return html("details", {}, summary, html("p", { class: "quiet" }, breakdown));
 }
 
 export function requests(rows) {

@@ -16,15 +16,15 @@ function poll(part, seconds, path, draw) {
   return async function refresh() {
     clearTimeout(timer);
     if (document.hidden || !byId("login").hidden) return;
-    const turn = ++latest;
+    const attempt = ++latest;
     const problem = byId(`${part}-problem`);
     try {
       const reply = path() && (await control(path()));
-      if (turn !== latest) return;
+      if (attempt !== latest) return;
       if (reply) draw(reply);
       problem.textContent = "";
     } catch (error) {
-      if (turn !== latest) return;
+      if (attempt !== latest) return;
       if (error instanceof KeyNeeded) return askForKey(hasKey() ? error.message : "");
       problem.textContent = error.message;
     }

@@ -3,8 +3,8 @@ import { badge, empty, html, show, swatch } from "./dom.js";
 import { count, duration, joined, size, speed, unitColour } from "./format.js";
 
 const ACTIONS = [
-  { action: "swap", label: "Swap in", pointlessIn: ["ready"] },
-  { action: "sleep", label: "Sleep", pointlessIn: ["asleep", "stopped"] },
+  { action: "swap", label: "Swap in", disabledIn: ["ready"] },
+  { action: "sleep", label: "Sleep", disabledIn: ["asleep", "stopped"] },
 ];
 
 function describe(unit) {
@@ -30,7 +30,7 @@ function describe(unit) {
     line(
       {},
       unit.in_flight && `${unit.in_flight} running`,
-      unit.queued && `${unit.queued} queued`,
+      unit.queued && `${unit.queued} waiting`,
       unit.waiting_for && `waiting for ${unit.waiting_for}`,
     ),
     line({ class: "quiet clipped" }, unit.last_line),
@@ -42,8 +42,8 @@ function describe(unit) {
   );
 }
 
-/** A card outlasts the polls, so that a button is never replaced under a finger. */
-function makeCard(name, changed) {
+/** A unit's panel is kept across polls, so that no button is replaced during a click. */
+function makePanel(name, changed) {
   const facts = html("div", {});
   const problem = html("p", { class: "problem", role: "alert" });
   const pending = new Set();
@@ -63,22 +63,22 @@ function makeCard(name, changed) {
     element: html("article", { class: "panel unit" }, facts, problem, html("div", { class: "actions" }, buttons)),
     update(unit) {
       show(facts, describe(unit));
-      ACTIONS.forEach(({ action, pointlessIn }, index) => {
-        buttons[index].disabled = pending.has(action) || pointlessIn.includes(unit.state);
+      ACTIONS.forEach(({ action, disabledIn }, index) => {
+        buttons[index].disabled = pending.has(action) || disabledIn.includes(unit.state);
       });
     },
   };
 }
 
-let cards = [];
+let panels = [];
 let names;
 
 export function showUnits(parent, units, changed) {
   const current = JSON.stringify(units.map((unit) => unit.name));
   if (current !== names) {
     names = current;
-    cards = units.map((unit) => makeCard(unit.name, changed));
-    parent.replaceChildren(...(cards.length ? cards.map((card) => card.element) : [empty("The config has no units.")]));
+    panels = units.map((unit) => makePanel(unit.name, changed));
+    parent.replaceChildren(...(panels.length ? panels.map((each) => each.element) : [empty("The config has no units.")]));
   }
-  units.forEach((unit, index) => cards[index].update(unit));
+  units.forEach((unit, index) => panels[index].update(unit));
 }

@@ -13,10 +13,10 @@ from supervisor.host.process import Command, output_of
 from supervisor.host.stamps import fingerprint, stamps
 
 HELP_TIMEOUT = 30.0
-MOST_BUILDS = 64
+MAX_CACHED_BUILDS = 64
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
-_HEAD = re.compile(rf"^({_FLAG.pattern}(?:, *{_FLAG.pattern})*)( \S)?(?!.*has been removed)", re.MULTILINE)
-"""A row of --help. One space after the spellings comes the name of a value; the description is further off."""
+_HELP_ROW = re.compile(rf"^({_FLAG.pattern}(?:, *{_FLAG.pattern})*)( \S)?(?!.*has been removed)", re.MULTILINE)
+"""A value's name follows the flag's spellings after one space; a description follows after several."""
 _REMOVED = re.compile(rf"^({_FLAG.pattern}(?:, *{_FLAG.pattern})*).*has been removed\. use (--[\w-]+)", re.MULTILINE)
 _DEFAULT_PORT = re.compile(r"^--port .*\(default: (\d{1,5})\)", re.MULTILINE)
 
@@ -27,13 +27,13 @@ class Build:
     has_unix_sockets: bool
     flags_with_values: frozenset[str] = frozenset()
     hides_slots: bool = False
-    """Unless asked, as builds did while /slots showed the prompts."""
+    """/slots is off by default, as in the builds where it showed the prompts."""
     variables: frozenset[str] = frozenset()
     successors: Mapping[str, str] = field(default_factory=dict)
     """The flag to use in place of one that --help lists as removed."""
     default_port: int | None = None
     reads_config_files: bool = False
-    """It said that it used a config.ini. False where there is none."""
+    """--help reported using a config.ini. False if no such file exists."""
 
     @property
     def is_1_0_or_later(self) -> bool:
@@ -46,7 +46,7 @@ class Build:
         return "--no-log-prefix" in self.flags
 
     def rejected(self, args: Sequence[str]) -> Iterator[str]:
-        """The flags that it would exit on. Of `--flag=value` only `--flag=`, since the value may be a secret."""
+        """The flags that this build would exit on. `--flag=value` yields `--flag=`, as the value may be a secret."""
         words, may_be_a_value = iter(args), False
         for word in words:
             name, equals, _ = word.partition("=")
@@ -61,7 +61,7 @@ class Build:
 
 
 def read_help(text: str) -> Build:
-    rows = [(_FLAG.findall(spellings), value) for spellings, value in _HEAD.findall(text)]
+    rows = [(_FLAG.findall(spellings), value) for spellings, value in _HELP_ROW.findall(text)]
     return Build(
         frozenset(flag for flags, _ in rows for flag in flags),
         has_unix_sockets=".sock" in text,
@@ -87,13 +87,13 @@ async def probe(server: Command) -> Build:
     build = read_help(text)
     if build.flags:
         _builds[key] = build
-    if len(_builds) > MOST_BUILDS:
+    if len(_builds) > MAX_CACHED_BUILDS:
         del _builds[next(iter(_builds))]
     return build
 
 
 def probe_blocking(server: Command) -> Build:
-    """As `probe`, for reading a config. It uses a thread because the caller's may be running an event loop."""
+    """Runs `probe` on a new thread, because the caller's thread may be running an event loop."""
     if known := _builds.get(_key(server)):
         return known
     with ThreadPoolExecutor(1) as thread:

@@ -16,22 +16,22 @@ from supervisor.engines.llama.slots import SlotError, Slots
 from supervisor.host.cache_dir import CacheDir, Manifest, Saved
 from supervisor.host.upstream import Upstream, dig
 
-MOST_CONVERSATIONS = 4
-LARGEST_TURN = 8 * MIB
-FUTILE_RESTORES = 3
-SAME_LENGTH = 2
+MAX_CONVERSATIONS = 4
+MAX_REQUEST_BODY = 8 * MIB
+MAX_UNUSED_RESTORES = 3
+TOKEN_TOLERANCE = 2
 """A slot holds a token or two fewer than its reply counted."""
-NEGLIGIBLE = 0.05
-SHORTEST_PATIENCE, LONGEST_PATIENCE = 3.0, 120.0
+NEGLIGIBLE_SECONDS = 0.05
+MIN_SAVE_TIMEOUT, MAX_SAVE_TIMEOUT = 3.0, 120.0
 ASSUMED_PREFILL_SPEED = 50.0
-TELLING_SAVE = 256
-"""Tokens. The cost of a smaller save is mostly fixed, and says nothing of a large one."""
-PASSES = 3
+MIN_TOKENS_TO_MEASURE = 256
+"""The cost of a smaller save is mostly fixed, and says nothing of a large one."""
+IO_PASSES = 3
 """A saved byte is written, checksummed and read back."""
 
 T = TypeVar("T")
 _cache_dir_locks: defaultdict[CacheDir, anyio.Lock] = defaultdict(anyio.Lock)
-"""A unit's next process may be loading while the files of its last are still being taken in."""
+"""A unit's next process may be loading while the files of its last are still being checksummed."""
 
 
 class LlamaCacheKeeper(CacheKeeper):
@@ -46,12 +46,12 @@ class LlamaCacheKeeper(CacheKeeper):
     ) -> None:
         """`key_of` takes the server's /props."""
         self._cache_dir, self._observed, self._key_of, self._shares_cells = cache_dir, observed, key_of, shares_cells
-        self._longest_patience = min(stall, LONGEST_PATIENCE)
+        self._max_timeout = min(stall, MAX_SAVE_TIMEOUT)
         self._manifest: Manifest | None = None
         self._changed = False
-        self._turns: list[CachedRequest] = []
-        self._awaited: set[int | None] = set()
-        """Restored conversations, until one of them has come back and shown whether that helped."""
+        self._requests: list[CachedRequest] = []
+        self._restored: set[int | None] = set()
+        """The restored conversations. Cleared when the next request of one shows whether its cache was reused."""
         self._adapters_changed = False
 
     async def open(self) -> list[Event]:
@@ -67,25 +67,25 @@ class LlamaCacheKeeper(CacheKeeper):
             self._changed |= bool(self._manifest.saved)
             self._manifest = Manifest(1, key)
         manifest, slots, events = self._manifest, Slots(upstream), []
-        places = self._places(manifest.saved, dig(props, "total_slots") or 1)
+        assignments = self._assign_slots(manifest.saved, dig(props, "total_slots") or 1)
         # If a file kills the server, the next one must not be given it.
-        sound, manifest.saved, changed, self._changed = manifest.saved, [], self._changed, True
+        usable, manifest.saved, changed, self._changed = manifest.saved, [], self._changed, True
         restored: list[Saved] = []
-        for slot, saved in places:
+        for slot, saved in assignments:
             try:
                 if restored and slot == 0:
                     await slots.move_to_ram_cache()
                 await slots.restore(slot, saved.file)
                 restored.append(saved)
             except SlotError as error:
-                sound.remove(saved)
+                usable.remove(saved)
                 events.append(_warning("cache_refused", f"a conversation starts cold; the server says: {error}"))
-        manifest.saved, self._changed = sound, changed or bool(events)
-        self._awaited = {saved.conversation for saved in restored}
+        manifest.saved, self._changed = usable, changed or bool(events)
+        self._restored = {saved.conversation for saved in restored}
         return events + _report("restored", restored, began)
 
-    def _places(self, saved: list[Saved], slots: int) -> list[tuple[int, Saved]]:
-        """A slot each, newest first; or through the only slot into the RAM cache, so that the newest stays in it."""
+    def _assign_slots(self, saved: list[Saved], slots: int) -> list[tuple[int, Saved]]:
+        """A slot for each cache, newest first. With one slot, the older caches pass through it to the RAM cache."""
         room = self._observed.served_context or 0
         fitting = [each for each in saved if each.tokens < room]
         if slots == 1:
@@ -97,40 +97,39 @@ class LlamaCacheKeeper(CacheKeeper):
                 room -= each.tokens
         return list(enumerate(placed))
 
-    def note(self, turn: CachedRequest) -> list[Event]:
-        self._adapters_changed |= turn.sets_adapters
-        if len(turn.body) > LARGEST_TURN:
-            turn = replace(turn, body=b"")
-        others = [other for other in self._turns if other.conversation != turn.conversation]
-        self._turns = _worth_keeping([turn, *others], _length)
-        if not self._manifest or turn.conversation not in self._awaited or turn.cached_tokens is None:
+    def note(self, request: CachedRequest) -> list[Event]:
+        self._adapters_changed |= request.sets_adapters
+        if len(request.body) > MAX_REQUEST_BODY:
+            request = replace(request, body=b"")
+        others = [other for other in self._requests if other.conversation != request.conversation]
+        self._requests = _worth_keeping([request, *others], _length)
+        if not self._manifest or request.conversation not in self._restored or request.cached_tokens is None:
             return []
-        self._awaited.clear()
-        futile = self._manifest.futile_restores = 0 if turn.cached_tokens else self._manifest.futile_restores + 1
+        self._restored.clear()
+        unused = self._manifest.futile_restores = 0 if request.cached_tokens else self._manifest.futile_restores + 1
         self._changed = True
-        if futile < FUTILE_RESTORES:
+        if unused < MAX_UNUSED_RESTORES:
             return []
         self._manifest.saved = []
-        message = f"{futile} restored caches were not reused, as with hybrid and sliding-window models; saving is off"
+        message = f"{unused} restored caches were not reused, as with hybrid and sliding-window models; saving is off"
         return [_warning("cache_useless", message)]
 
     async def save(self, upstream: Upstream) -> list[Event]:
-        manifest, tokens = self._manifest, sum(map(_length, self._turns))
-        if not (manifest and tokens) or manifest.futile_restores >= FUTILE_RESTORES:
+        manifest, tokens = self._manifest, sum(map(_length, self._requests))
+        if not (manifest and tokens) or manifest.futile_restores >= MAX_UNUSED_RESTORES:
             return []
         if self._observed.self_sleeping or self._adapters_changed:
             return []
-        spared = tokens / (self._observed.prefill_speed or ASSUMED_PREFILL_SPEED)
-        if tokens * manifest.keeping_seconds_per_token > max(spared, NEGLIGIBLE):
+        prefill_time = tokens / (self._observed.prefill_speed or ASSUMED_PREFILL_SPEED)
+        if tokens * manifest.keeping_seconds_per_token > max(prefill_time, NEGLIGIBLE_SECONDS):
             manifest.keeping_seconds_per_token /= 2  # one slow save must not rule out all later ones
             self._changed = True
-            return [
-                CacheEvent(action="skipped", conversations=len(self._turns), tokens=tokens, size_bytes=0, seconds=0)
-            ]
+            count = len(self._requests)
+            return [CacheEvent(action="skipped", conversations=count, tokens=tokens, size_bytes=0, seconds=0)]
         began, fresh = current_time(), list[Saved]()
         self._changed = True
         try:
-            with anyio.fail_after(min(max(spared, SHORTEST_PATIENCE), self._longest_patience)):
+            with anyio.fail_after(min(max(prefill_time, MIN_SAVE_TIMEOUT), self._max_timeout)):
                 await self._save_all(Slots(upstream), manifest, fresh)
             events: list[Event] = []
         except (SlotError, OSError) as error:
@@ -143,32 +142,32 @@ class LlamaCacheKeeper(CacheKeeper):
 
     async def _save_all(self, slots: Slots, manifest: Manifest, fresh: list[Saved]) -> None:
         limit = await to_thread.run_sync(self._cache_dir.limit)
-        unsaved = list(self._turns)
+        unsaved = list(self._requests)
 
-        async def save_slot(slot: int, turn: CachedRequest | None = None) -> None:
-            if _length(turn or self._turns[0]) * manifest.bytes_per_token > limit:
-                manifest.bytes_per_token /= 2  # it may have been judged from a file that was mostly its fixed part
+        async def save_slot(slot: int, request: CachedRequest | None = None) -> None:
+            if _length(request or self._requests[0]) * manifest.bytes_per_token > limit:
+                manifest.bytes_per_token /= 2  # the estimate may come from a file that was mostly fixed overhead
                 raise SlotError(f"it is larger than the {format_size(limit)} that cache_size allows")
             began, file = current_time(), self._cache_dir.new_name()
             tokens, size = await slots.save(slot, file)
-            if tokens and (turn := turn or _turn_in_slot(unsaved, tokens)):
-                unsaved.remove(turn)
-                fresh.append(Saved(file, turn.conversation, tokens, size))
-            if fresh and fresh[0].file == file and tokens >= TELLING_SAVE:
+            if tokens and (request := request or _request_in_slot(unsaved, tokens)):
+                unsaved.remove(request)
+                fresh.append(Saved(file, request.conversation, tokens, size))
+            if fresh and fresh[0].file == file and tokens >= MIN_TOKENS_TO_MEASURE:
                 manifest.bytes_per_token = size / tokens
-                manifest.keeping_seconds_per_token = PASSES * (current_time() - began) / tokens
+                manifest.keeping_seconds_per_token = IO_PASSES * (current_time() - began) / tokens
 
         for slot in await slots.used():
             if unsaved:
                 await save_slot(slot)
-        for turn in [turn for turn in unsaved if turn.body and self._observed.has_cache_ram]:
-            # If the RAM cache has lost it, this is a whole prefill, which nobody has asked for yet.
-            with anyio.move_on_after(SHORTEST_PATIENCE / 2) as waiting:
-                recalled = await slots.load_into_slot(turn)
+        for request in [request for request in unsaved if request.body and self._observed.has_cache_ram]:
+            # If the RAM cache has lost the conversation, this is a whole prefill, which nobody has asked for yet.
+            with anyio.move_on_after(MIN_SAVE_TIMEOUT / 2) as waiting:
+                loaded = await slots.load_into_slot(request)
             if waiting.cancelled_caught:
                 return
-            if recalled and (used := await slots.used()):
-                await save_slot(used[0], turn)
+            if loaded and (used := await slots.used()):
+                await save_slot(used[0], request)
 
     def discard_save(self) -> None:
         if self._manifest:  # a file gets its checksum only in `close`
@@ -185,21 +184,21 @@ class LlamaCacheKeeper(CacheKeeper):
         return []
 
 
-def _length(turn: CachedRequest) -> int:
-    return turn.tokens or len(turn.body) // 4
+def _length(request: CachedRequest) -> int:
+    return request.tokens or len(request.body) // 4
 
 
-def _turn_in_slot(turns: list[CachedRequest], tokens: int) -> CachedRequest | None:
-    """The server does not say whose tokens a slot holds, but their number does."""
-    same = (turn for turn in turns if abs(turn.tokens - tokens) <= SAME_LENGTH)
-    return next(same, None) or next((turn for turn in turns if not turn.tokens), None)
+def _request_in_slot(requests: list[CachedRequest], tokens: int) -> CachedRequest | None:
+    """The server does not say which conversation a slot holds, so match by the number of tokens."""
+    same = (request for request in requests if abs(request.tokens - tokens) <= TOKEN_TOLERANCE)
+    return next(same, None) or next((request for request in requests if not request.tokens), None)
 
 
 def _worth_keeping(newest_first: Sequence[T], length: Callable[[T], int]) -> list[T]:
-    """A client's small asides, such as a request for a title, must not push out the conversation itself."""
-    trifling = max(map(length, newest_first), default=0) // 20
-    kept = [each for age, each in enumerate(newest_first) if age == 0 or length(each) >= trifling]
-    return kept[:MOST_CONVERSATIONS]
+    """Short side requests, such as for a chat's title, must not push out the conversation itself."""
+    too_short = max(map(length, newest_first), default=0) // 20
+    kept = [each for age, each in enumerate(newest_first) if age == 0 or length(each) >= too_short]
+    return kept[:MAX_CONVERSATIONS]
 
 
 def _report(action: str, files: list[Saved], began: float) -> list[Event]:

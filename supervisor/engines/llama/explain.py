@@ -1,4 +1,4 @@
-"""The daemon's reading of a log, for one that was saved or pasted."""
+"""Diagnoses a saved or pasted log as the daemon would a live one."""
 
 import re
 import signal
@@ -39,7 +39,7 @@ _SHELL_SIGNALS = {
 _SHELL_EXIT = re.compile(rf"(?:\S+: line \d+: +\d+ )?({'|'.join(_SHELL_SIGNALS)})(?:$|  | \(core|: \d)")
 
 
-class Reading(msgspec.Struct):
+class Explanation(msgspec.Struct):
     crash: Crash | None
     events: list[Event]
     """The newest `MOST_EVENTS`, oldest first."""
@@ -49,7 +49,7 @@ class _DockerRecord(msgspec.Struct):
     log: str
 
 
-def explain(lines: Iterable[str], typed_exit: str | None) -> Reading:
+def explain(lines: Iterable[str], typed_exit: str | None) -> Explanation:
     """Read a whole log. `typed_exit` is a code, a signal, "alive", or None to go by the lines alone.
 
     Raises ValueError if `typed_exit` is none of these.
@@ -59,8 +59,8 @@ def explain(lines: Iterable[str], typed_exit: str | None) -> Reading:
     events: deque[Event] = deque(maxlen=MOST_EVENTS)
     logged_exit = None
     for line in lines:
-        sender, text = _unwrap(line)
-        if ending := _exit_told_by(text):
+        sender, text = _strip_collector_prefix(line)
+        if ending := _reported_exit(text):
             logged_exit = ending
         elif sender != "systemd":
             events.extend(log.feed(text))
@@ -69,9 +69,9 @@ def explain(lines: Iterable[str], typed_exit: str | None) -> Reading:
     events.extend(log.close())
     if given != _ALIVE:
         crash = log.crashes.verdict(given or logged_exit)
-        return Reading(crash and by_projection(crash, log.observed), list(events))
+        return Explanation(crash and by_projection(crash, log.observed), list(events))
     crash = log.crashes.verdict(None)
-    return Reading(crash if crash and crash.cause is not Cause.UNKNOWN else None, list(events))
+    return Explanation(crash if crash and crash.cause is not Cause.UNKNOWN else None, list(events))
 
 
 def _parse_exit(typed: str) -> str:
@@ -91,8 +91,8 @@ def _parse_exit(typed: str) -> str:
     raise ValueError(f"{typed!r} is not an exit: give a code from 0 to 255, a signal such as SIGSEGV, or 'alive'")
 
 
-def _unwrap(line: str) -> tuple[str | None, str]:
-    """Who sent the line, if a journal says, and the line as it was printed."""
+def _strip_collector_prefix(line: str) -> tuple[str | None, str]:
+    """Returns the sender that a journal names, if any, and the line as the program printed it."""
     line = line.replace("\0", "").lstrip("\ufeff\ufffd")  # PowerShell saves a log as UTF-16
     if line.startswith('{"log":'):
         with suppress(ValueError, RecursionError):
@@ -102,7 +102,7 @@ def _unwrap(line: str) -> tuple[str | None, str]:
     return (prefix["sender"], line[prefix.end() :]) if prefix else (None, line)
 
 
-def _exit_told_by(text: str) -> str | None:
+def _reported_exit(text: str) -> str | None:
     """The exit that systemd or a shell reports on this line."""
     if found := _SYSTEMD_EXIT.match(text):
         return found[1] or f"SIG{found[2]}"

@@ -35,7 +35,7 @@ VERBOSE = flag("-v --verbose --log-verbose", takes_value=False)
 LOG_DISABLE = flag("--log-disable", takes_value=False)
 CONNECT = flag("--connect", "LLAMA_ARG_CONNECT", takes_value=False)
 PRESET_PORTS = {"--embd-gemma-": 8011, "--fim-qwen-": 8012, "--gpt-oss-": 8013, "--vision-gemma-": 8014}
-"""Flags that begin so choose a model and a port. --help does not mention the port."""
+"""A flag with one of these prefixes chooses a model and a port. --help does not mention the port."""
 
 TOOLS = (
     flag("--tools", "LLAMA_ARG_TOOLS"),
@@ -85,7 +85,7 @@ N_CPU_FFN = flag("-ncffn --n-cpu-ffn", "LLAMA_ARG_N_CPU_FFN")
 TENSOR_SPLIT = flag("-ts --tensor-split", "LLAMA_ARG_TENSOR_SPLIT")
 SPLIT_MODE = flag("-sm --split-mode", "LLAMA_ARG_SPLIT_MODE")
 PLACEMENT = (GPU_LAYERS, OVERRIDE_TENSOR, CPU_MOE, N_CPU_MOE, N_CPU_FFN, TENSOR_SPLIT)
-"""--fit does not place layers beside any of these."""
+"""--fit does not place layers if any of these flags is given."""
 RPC = flag("--rpc", "LLAMA_ARG_RPC")
 
 DRAFT_DEVICE = flag("-devd --device-draft --spec-draft-device")
@@ -112,15 +112,9 @@ class LlamaFlags(Flags):
     @property
     def port(self) -> str | None:
         """None where the build's default applies."""
-        presets = [
-            (at, port)
-            for at, word in enumerate(self.args)
-            for start, port in PRESET_PORTS.items()
-            if word.startswith(start)
-        ]
-        if presets and presets[-1][0] > max(self.positions(PORT), default=-1):
-            return str(presets[-1][1])
-        return self.value(PORT)
+        later = self.args[max(self.positions(PORT), default=-1) + 1 :]
+        presets = [port for word in later for prefix, port in PRESET_PORTS.items() if word.startswith(prefix)]
+        return str(presets[-1]) if presets else self.value(PORT)
 
     @property
     def _image_tokens(self) -> int:
@@ -155,7 +149,7 @@ class LlamaFlags(Flags):
         )
 
     def in_profile(self, profile: Profile, script: "LlamaFlags | None" = None) -> Self:
-        """With `script`, these flags will follow that script's own, which can be overridden but not removed."""
+        """Applies `profile`. A wrapper `script`'s own flags come first, and can be overridden but not removed."""
         command = script or self
         flags = self
         if profile.on_cpu and not command.has(RPC):

@@ -16,8 +16,8 @@ _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(("compute", "input", "h_nextn"), "compute"),
     "output": "output",
 }
-"""By the word before "buffer size". Any other buffer holds weights."""
-_MOST_BUFFERS = 256
+"""Keyed by the word before "buffer size". Any other buffer holds weights."""
+_MAX_BUFFERS = 256
 
 
 def _is_host(device: str) -> bool:
@@ -25,18 +25,18 @@ def _is_host(device: str) -> bool:
 
 
 class Load:
-    """One load. `--fit` rehearses it first, printing the same lines with figures that are not real."""
+    """Parses one model load. `--fit` does dry runs first, which print the same lines with figures that are not real."""
 
     def __init__(self, observed: Observed) -> None:
         self._observed = observed
-        self._rehearsing = False
-        self._drafting = False
+        self._in_dry_run = False
+        self._loading_draft = False
         self._buffers: dict[tuple[str, _Kind, str], int] = {}
         self._fit_placed_layers = False
-        self._fit_cut_context = False
+        self._fit_reduced_context = False
         self._split_layers = 0
         self._gpu_listed = False
-        self._gpu_complaint: str | None = None
+        self._gpu_error: str | None = None
         self._flash_attention_off = False
         self._dry_runs = 0
         self._missing_bytes = 0
@@ -44,10 +44,10 @@ class Load:
         self._speculation_failure: str | None = None
 
     def read(self, text: str) -> None:
-        for phrase, pattern, take in _RULES:
+        for phrase, pattern, handle in _RULES:
             if phrase in text and (found := pattern.search(text)):
-                take(self, found)
-                self._observed.fit_reduced = self._fit_cut_context or self._fit_spilled
+                handle(self, found)
+                self._observed.fit_reduced = self._fit_reduced_context or self._fit_offloaded
                 return
 
     def report(self, *, completed: bool) -> list[Event]:
@@ -55,27 +55,25 @@ class Load:
         events: list[Event] = [
             BufferEvent(kind=kind, device=device, size_bytes=size) for (_, kind, device), size in self._buffers.items()
         ]
-        # One backend may complain although another has a GPU, which --fit then found too small to use.
-        if self._gpu_complaint and not (self._has_gpu or self._gpu_listed or self._fit_placed_layers):
-            message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_complaint})"
+        # One backend may log an error although another has a GPU, which --fit then found too small to use.
+        if self._gpu_error and not (self._has_gpu or self._gpu_listed or self._fit_placed_layers):
+            message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_error})"
             events.append(WarningEvent(code="cpu_fallback", message=message))
-        elif completed and (spill := self._spill()):
-            events.append(WarningEvent(code="cpu_offload", message=spill))
+        elif completed and (offload := self._offload_warning()):
+            events.append(WarningEvent(code="cpu_offload", message=offload))
         if completed and self._flash_attention_off:
             message = "flash attention was turned off, as a device does not support it for this model"
             events.append(WarningEvent(code="flash_attention_off", message=message))
         if completed:
             self._observed.projected_shortage = None
-            events += self._what_it_serves_without()
+            events += self._missing_features()
         return events
 
-    def _what_it_serves_without(self) -> list[Event]:
+    def _missing_features(self) -> list[Event]:
         events: list[Event] = []
-        if self._speculation_failure:
+        if failure := self._speculation_failure:
             self._observed.speculation_off = True
-            message = (
-                f"the server runs without its draft model or MTP, and so more slowly ({self._speculation_failure})"
-            )
+            message = f"the server runs without its draft model or MTP, and so more slowly ({failure})"
             events.append(WarningEvent(code="speculation_off", message=message))
         if missing := self._observed.missing_worker:
             events.append(WarningEvent(code="worker_missing", message=f"{missing.evidence[0]}, so it is not used"))
@@ -83,7 +81,7 @@ class Load:
 
     @property
     def _has_gpu(self) -> bool:
-        # The complaint can be spurious, and "offloaded N/N" is printed even with no GPU at all.
+        # A backend's error can be spurious, and "offloaded N/N" is printed even with no GPU at all.
         return any(not _is_host(device) for _, _, device in self._buffers) if self._buffers else self._gpu_listed
 
     @property
@@ -91,11 +89,11 @@ class Load:
         return (self._observed.layers or 0) - (self._observed.gpu_layers or 0)
 
     @property
-    def _fit_spilled(self) -> bool:
+    def _fit_offloaded(self) -> bool:
         return self._fit_placed_layers and bool(self._layers_on_cpu or self._split_layers)
 
-    def _spill(self) -> str | None:
-        if self._fit_spilled:
+    def _offload_warning(self) -> str | None:
+        if self._fit_offloaded:
             whole = f"{self._layers_on_cpu} of {self._observed.layers} layers"
             part = whole if self._layers_on_cpu else f"the experts of {self._split_layers} layers"
             excess = f"; the model is {format_size(self._missing_bytes)} too big for it" if self._missing_bytes else ""
@@ -108,9 +106,9 @@ class Load:
     def _on_buffer(self, found: re.Match[str]) -> None:
         source, device, kind = found[1], found[2], _KINDS.get(found[3], "model")
         size = round(decimal(found[4]) * MIB)
-        if self._rehearsing or not size or len(self._buffers) >= _MOST_BUFFERS:
+        if self._in_dry_run or not size or len(self._buffers) >= _MAX_BUFFERS:
             return
-        key = ("draft" if self._drafting else source, kind, device)
+        key = ("draft" if self._loading_draft else source, kind, device)
         self._observed.has_kv_cache |= kind == "kv"
         # A model may have several caches, but a compute buffer that is printed again is the same one.
         self._buffers[key] = size if found[3] == "compute" else self._buffers.get(key, 0) + size
@@ -120,24 +118,24 @@ class Load:
             self._observed.gpu_layers = 0
 
     def _on_weights(self, _: re.Match[str]) -> None:
-        if not self._drafting:
+        if not self._loading_draft:
             self._buffers.clear()
             self._observed.gpu_weights = 0
             self._flash_attention_off = False
 
     def _on_figure(self, found: re.Match[str]) -> None:
-        if not self._drafting:
+        if not self._loading_draft:
             for name, value in found.groupdict().items():
                 setattr(self._observed, name, int(value))
 
     def _on_draft(self, _: re.Match[str]) -> None:
-        self._drafting = True
+        self._loading_draft = True
 
     def _on_fit_start(self, _: re.Match[str]) -> None:
-        self._rehearsing = True
+        self._in_dry_run = True
 
     def _on_fit_end(self, found: re.Match[str]) -> None:
-        self._rehearsing = False
+        self._in_dry_run = False
         if "successfully" in found.string:
             self._observed.projected_shortage = None
 
@@ -146,7 +144,7 @@ class Load:
 
     def _on_projection(self, found: re.Match[str]) -> None:
         """Only the first dry run is of the command as given."""
-        if not self._rehearsing or self._dry_runs != 1 or self._observed.projected_shortage:
+        if not self._in_dry_run or self._dry_runs != 1 or self._observed.projected_shortage:
             return
         device, (free, *sizes) = found[1], map(int, found.groups()[1:])
         reason = f"its dry run found that it needs {sum(sizes)} MiB on {device}, where {free} MiB were free"
@@ -162,13 +160,13 @@ class Load:
         self._observed.takes_images = True
 
     def _on_no_speculation(self, found: re.Match[str]) -> None:
-        """The server cannot serve without its main context, so one that it outlives was the draft's."""
-        if not self._rehearsing:
+        """The server cannot serve without its main context, so a failure that it survives was the draft's."""
+        if not self._in_dry_run:
             self._speculation_failure = self._speculation_failure or found[0]
 
     def _on_speculation_unsupported(self, found: re.Match[str]) -> None:
         """The server says this of every embedding model too, with no draft asked for."""
-        if self._drafting:
+        if self._loading_draft:
             self._on_no_speculation(found)
 
     def _on_worker_missing(self, found: re.Match[str]) -> None:
@@ -180,21 +178,21 @@ class Load:
         self._observed.missing_worker = self._observed.missing_worker or Crash(Cause.CONFIG_ERROR, evidence=(reason,))
 
     def _on_fit_context(self, found: re.Match[str]) -> None:
-        if int(found[2]) < int(found[1]) and not self._drafting:
-            self._fit_cut_context, self._observed.projected_shortage = True, None
+        if int(found[2]) < int(found[1]) and not self._loading_draft:
+            self._fit_reduced_context, self._observed.projected_shortage = True, None
             self._missing_bytes = max(self._missing_bytes - int(found[3] or 0) * MIB, 0)
 
     def _on_fit_device(self, found: re.Match[str]) -> None:
         # Each GPU overflows into the next, so only the last row tells what is left for the CPU.
-        if not self._drafting:
+        if not self._loading_draft:
             self._fit_placed_layers = True
             self._split_layers = int(found[1] or 0)
 
     def _on_device(self, found: re.Match[str]) -> None:
         self._gpu_listed |= not _is_host(found[1])
 
-    def _on_gpu_complaint(self, found: re.Match[str]) -> None:
-        self._gpu_complaint = self._gpu_complaint or found[0]
+    def _on_gpu_error(self, found: re.Match[str]) -> None:
+        self._gpu_error = self._gpu_error or found[0]
 
     def _on_flash_attention_off(self, _: re.Match[str]) -> None:
         self._flash_attention_off = True
@@ -226,9 +224,9 @@ _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
     ("cannot meet free memory", r"need to (?:reduce device memory by|use) (\d+) MiB", Load._on_excess),
     ("MiB used", r"\d layers(?: \( *(\d+) overflowing\))?, +-?\d+ MiB used", Load._on_fit_device),
     ("MiB free)", r"^- (\w+) *: ", Load._on_device),
-    ("no usable GPU", r"no usable GPU found", Load._on_gpu_complaint),
-    ("failed to init", r"failed to initialize (?:CUDA|ROCm|MUSA).{0,120}", Load._on_gpu_complaint),
-    ("No devices found", r"ggml_\w+: No devices found", Load._on_gpu_complaint),
+    ("no usable GPU", r"no usable GPU found", Load._on_gpu_error),
+    ("failed to init", r"failed to initialize (?:CUDA|ROCm|MUSA).{0,120}", Load._on_gpu_error),
+    ("No devices found", r"ggml_\w+: No devices found", Load._on_gpu_error),
     ("Flash Attention", r"Flash Attention (?!over ).*set to disabled", Load._on_flash_attention_off),
     ("has vision encoder", r"", Load._on_projector),
     ("context", _NO_SPECULATION, Load._on_no_speculation),
@@ -236,4 +234,4 @@ _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
     ("Failed to connect", r"^Failed to connect to (\S+:\d+)$", Load._on_worker_missing),
     ("RPC handshake", r"^RPC handshake failed for (\S+)", Load._on_worker_refused),
 )
-_RULES = tuple((phrase, re.compile(pattern), take) for phrase, pattern, take in _TABLE)
+_RULES = tuple((phrase, re.compile(pattern), handle) for phrase, pattern, handle in _TABLE)

@@ -11,7 +11,7 @@ from supervisor.engines.llama.loading import Load
 from supervisor.engines.llama.timings import Timings, speed
 from supervisor.engines.logline import Author, Framing, decimal, strip_ansi
 
-_TELLING_PREFILL = 32
+_MIN_TOKENS_FOR_SPEED = 32
 _LOAD_OVER = re.compile(r": model loaded|listening on|all slots are idle|launch_slot_|^generate: n_ctx")
 # What probes and new requests make the HTTP threads print, even while the model's own thread is stuck.
 _NOT_WORK = re.compile(
@@ -58,11 +58,11 @@ class LlamaLog:
         return self._read(line)
 
     def flush(self) -> list[Event]:
-        """Call when the log falls quiet: the timings that were waiting to see whether more rows follow."""
+        """Call when the log falls quiet. Returns the timings that were held in case more rows followed."""
         return self._note_speed(self._timings.flush())
 
     def close(self) -> list[Event]:
-        """Call when the log ends: everything still held, including the buffers of a load that failed."""
+        """Call when the log ends. Returns all held events, including the buffers of a load that failed."""
         return [*self._end_load(completed=False), *self._timings.close()]
 
     def _read(self, line: str) -> list[Event]:
@@ -88,11 +88,8 @@ class LlamaLog:
     def _note_speed(self, events: list[Event]) -> list[Event]:
         for event in events:
             match event:
-                case (
-                    PerfEvent(prompt_tokens=count, prompt_tps=tps)
-                    | ProgressEvent(phase="prefill", tokens=count, tps=tps)
-                ):
-                    if tps and count >= _TELLING_PREFILL:
+                case PerfEvent(prompt_tokens=n, prompt_tps=tps) | ProgressEvent(phase="prefill", tokens=n, tps=tps):
+                    if tps and n >= _MIN_TOKENS_FOR_SPEED:
                         self.observed.prefill_speed = tps
         return events
 

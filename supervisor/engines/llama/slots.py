@@ -25,7 +25,7 @@ class Slots:
         return slots if isinstance(slots, list) else None
 
     async def used(self) -> list[int]:
-        """Those that have had a task, the latest first."""
+        """The ids of the slots that have had a task, the latest first."""
         if (every := await self.read()) is None:
             raise SlotError("the server does not show its slots")
         slots = [slot for slot in every if slot.get("id_task", -1) >= 0]
@@ -45,11 +45,11 @@ class Slots:
             await self.upstream.ask(f"/slots/{slot}?action=erase", {})
             raise
 
-    async def load_into_slot(self, turn: CachedRequest) -> bool:
-        """Only a slot can be saved. Asking again brings a conversation back into one from the server's RAM cache."""
-        request = msgspec.json.decode(turn.body) | _ONE_TOKEN
+    async def load_into_slot(self, cached: CachedRequest) -> bool:
+        """Only a slot can be saved. Repeating a request moves its conversation from the RAM cache into a slot."""
+        request = msgspec.json.decode(cached.body) | _ONE_TOKEN
         request.pop("stream_options", None)
-        status, _ = await self.upstream.ask(turn.path, request)
+        status, _ = await self.upstream.ask(cached.path, request)
         return status == 200
 
     async def move_to_ram_cache(self) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from supervisor.core.events import Event, PerfEvent
 from supervisor.engines.logline import decimal
 
-_OPEN_BLOCKS = 256
+_MAX_OPEN_BLOCKS = 256
 
 _NUMBER = r"\d{1,15}(?:[.,]\d+)?"
 _ROW = re.compile(
@@ -41,31 +41,24 @@ class Timings:
         self._totalled: dict[str, PerfEvent] = {}
 
     def read(self, text: str) -> list[Event] | None:
-        """The blocks that this row ends, or None if the line is no part of a block."""
+        """The blocks that this row ends, or None if the line is not part of a block."""
         if not (" time =" in text or "print_timing" in text or "draft acc" in text or "graphs reused" in text):
             return None
-        row = _ROW.match(text)
-        if not row:
+        if not (row := _ROW.match(text)):
             return None
+        tokens, ms, tps = int(row["tokens"] or 0), decimal(row["ms"] or "0"), speed(row["tps"])
         slot = self._slot = row["slot"] or self._slot
         match row["name"]:
             case "prompt eval":
                 earlier = self._end(slot)
-                self._update(
-                    slot, prompt_tokens=_tokens(row), prompt_ms=decimal(row["ms"]), prompt_tps=speed(row["tps"])
-                )
+                self._update(slot, prompt_tokens=tokens, prompt_ms=ms, prompt_tps=tps)
                 return earlier
             case "eval":
-                self._update(
-                    slot,
-                    completion_tokens=_tokens(row),
-                    completion_ms=decimal(row["ms"]),
-                    completion_tps=speed(row["tps"]),
-                )
+                self._update(slot, completion_tokens=tokens, completion_ms=ms, completion_tps=tps)
             case "total" if slot in self._open:
                 self._totalled[slot] = self._open.pop(slot)
             case "unaccounted":
-                return self._end(slot, unaccounted_ms=decimal(row["ms"]))
+                return self._end(slot, unaccounted_ms=ms)
             case None if row["drafted"]:
                 return self._end(slot, draft_tokens=int(row["drafted"]), draft_accepted=int(row["accepted"]))
         return []
@@ -78,18 +71,14 @@ class Timings:
         return list(blocks.values())
 
     def close(self) -> list[Event]:
-        """Those too that were cut short after their second row."""
+        """As `flush`, plus the blocks that were cut short after their second row."""
         blocks, self._open = self._open, {}
         return [*self.flush(), *(block for block in blocks.values() if block.completion_tokens)]
 
     def _update(self, slot: str, **figures: float | None) -> None:
-        if slot in self._open or len(self._open) + len(self._totalled) < _OPEN_BLOCKS:
+        if slot in self._open or len(self._open) + len(self._totalled) < _MAX_OPEN_BLOCKS:
             self._open[slot] = replace(self._open.get(slot, _EMPTY), **figures)
 
     def _end(self, slot: str, **figures: float) -> list[Event]:
         block = self._totalled.pop(slot, None)
         return [replace(block, **figures)] if block else []
-
-
-def _tokens(row: re.Match[str]) -> int:
-    return int(row["tokens"] or 0)

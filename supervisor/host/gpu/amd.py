@@ -7,15 +7,15 @@ from pathlib import Path
 from supervisor.core.ledger import Reading
 from supervisor.core.quantities import GIB
 
-LARGEST_CARVE_OUT = 2 * GIB
-"""An APU has little more than this of its own, and takes the rest from the system as GTT."""
+MAX_APU_VRAM = 2 * GIB
+"""A GPU with no more VRAM than this is taken for an APU, which also uses system memory (GTT)."""
 _UNITS = {"KiB": 1 << 10, "MiB": 1 << 20}
 
 
 def read_amd(root: Path = Path("/")) -> list[Reading]:
     found = root.glob("sys/class/drm/card*/device/mem_info_vram_total")
     devices = sorted({file.parent.resolve() for file in found}, key=lambda device: device.name)
-    is_apu = all((_number(device / "mem_info_vram_total") or 0) <= LARGEST_CARVE_OUT for device in devices)
+    is_apu = all((_number(device / "mem_info_vram_total") or 0) <= MAX_APU_VRAM for device in devices)
     pools = ("vram", "gtt") if is_apu else ("vram",)
     holders = _holders(root, pools) if devices else {}
     return [_read_gpu(index, device, pools, holders.get(device.name, {})) for index, device in enumerate(devices)]
@@ -44,7 +44,7 @@ def _read_gpu(index: int, device: Path, pools: tuple[str, ...], processes: dict[
 
 
 def _holders(root: Path, pools: tuple[str, ...]) -> dict[str, dict[int, int]]:
-    """By PCI address and pid. Descriptors that were duplicated or inherited share one client id, and count once."""
+    """Bytes by PCI address and pid. Duplicated or inherited descriptors share one client id, and count once."""
     holders: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
     counted = set()
     for process in root.glob("proc/[0-9]*"):

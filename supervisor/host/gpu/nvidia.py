@@ -9,7 +9,7 @@ import pynvml
 
 from supervisor.core.ledger import Reading
 
-Complain = Callable[[str, str], None]
+Warn = Callable[[str, str], None]
 
 NO_PROCESS_FIGURES = (
     "gpu_no_process_figures",
@@ -22,13 +22,13 @@ class Nvidia:
     def __init__(self) -> None:
         self._is_open = False
 
-    def read(self, complain: Complain) -> list[Reading]:
+    def read(self, warn: Warn) -> list[Reading]:
         """Raises OSError if there is no driver, or no GPU can be read."""
         try:
             if not self._is_open:
                 pynvml.nvmlInit()
                 self._is_open = True
-            gpus = [_read_gpu(index, complain) for index in range(pynvml.nvmlDeviceGetCount())]
+            gpus = [_read_gpu(index, warn) for index in range(pynvml.nvmlDeviceGetCount())]
         except pynvml.NVMLError as error:
             self.close()
             raise OSError(f"NVML: {error}") from None
@@ -41,12 +41,12 @@ class Nvidia:
             _optional(pynvml.nvmlShutdown)
 
 
-def _read_gpu(index: int, complain: Complain) -> Reading | None:
+def _read_gpu(index: int, warn: Warn) -> Reading | None:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        total, free = _memory(handle, complain)
+        total, free = _memory(handle, warn)
     except pynvml.NVMLError as error:
-        complain("gpu_lost", f"GPU {index} cannot be read ({error}), so units take turns on it")
+        warn("gpu_lost", f"GPU {index} cannot be read ({error}), so units take turns on it")
         return None
     throttles = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle) or 0
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
@@ -57,7 +57,7 @@ def _read_gpu(index: int, complain: Complain) -> Reading | None:
         _optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         total,
         free,
-        _processes(handle, complain),
+        _processes(handle, warn),
         utilisation=rates.gpu if rates else None,
         temperature=_optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         power_watts=milliwatts and milliwatts / 1000,
@@ -65,21 +65,21 @@ def _read_gpu(index: int, complain: Complain) -> Reading | None:
     )
 
 
-def _memory(handle: object, complain: Complain) -> tuple[int, int]:
+def _memory(handle: object, warn: Warn) -> tuple[int, int]:
     with suppress(pynvml.NVMLError_NotSupported):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         return memory.total, memory.free
-    complain("gpu_unified_memory", "the GPU has no memory of its own, so the system's is measured in its place")
+    warn("gpu_unified_memory", "the GPU has no memory of its own, so the system's is measured in its place")
     system = psutil.virtual_memory()
     return system.total, system.available
 
 
-def _processes(handle: object, complain: Complain) -> dict[int, int]:
-    """One that both computes and draws is listed twice, with the same figure."""
+def _processes(handle: object, warn: Warn) -> dict[int, int]:
+    """Bytes by pid. NVML lists a process that both computes and draws twice, with the same figure."""
     lists = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
     listed = {process.pid: process.usedGpuMemory for read in lists for process in _optional(read, handle) or ()}
     if None in listed.values():
-        complain(*NO_PROCESS_FIGURES)
+        warn(*NO_PROCESS_FIGURES)
     return {pid: size for pid, size in listed.items() if size is not None}
 
 

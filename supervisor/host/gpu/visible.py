@@ -9,10 +9,8 @@ def visible_gpus(setting: str | None) -> tuple[int | str, ...] | None:
     """CUDA reads the list up to its first invalid entry, so "-1" hides every GPU."""
     if setting is None or "MIG-" in setting:
         return None
-    entries = takewhile(
-        lambda entry: entry.isdecimal() or entry.startswith("GPU-"), setting.replace(" ", "").split(",")
-    )
-    return tuple(int(entry) if entry.isdecimal() else entry for entry in entries)
+    entries = (int(entry) if entry.isdecimal() else entry for entry in setting.replace(" ", "").split(","))
+    return tuple(takewhile(lambda entry: isinstance(entry, int) or entry.startswith("GPU-"), entries))
 
 
 def names_gpu(name: int | str, index: int, uuid: str) -> bool:

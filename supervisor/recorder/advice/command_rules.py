@@ -10,14 +10,14 @@ from supervisor.engines.llama.build import Build
 from supervisor.recorder.advice.facts import Advice, Facts
 
 BYTES_PER_FLOAT = 4
-MYTHS = {
+NONEXISTENT_FLAGS = {
     "--max-tokens": "-n",
     "--stop": "-r, or the request field stop",
     "--llama-fit-dry-run": "the program llama-fit-params",
     "--kv-cache-dtype": "-ctk and -ctv",
 }
-MYTHICAL_VARIABLES = {"LLAMA_SET_ROPE": "--rope-scaling and --rope-scale"}
-MYTHICAL_CACHE_TYPES = ("turbo3", "iso3")
+NONEXISTENT_VARIABLES = {"LLAMA_SET_ROPE": "--rope-scaling and --rope-scale"}
+NONEXISTENT_CACHE_TYPES = ("turbo3", "iso3")
 LOAD_MODES = {
     "--mmap": "mmap",
     "--no-mmap": "none",
@@ -25,7 +25,7 @@ LOAD_MODES = {
     **dict.fromkeys(("-dio", "--direct-io"), "dio"),
     **dict.fromkeys(("-ndio", "--no-direct-io"), "auto"),
 }
-"""Flags that --load-mode replaced. --help has forgotten them."""
+"""Flags that --load-mode replaced. --help no longer lists them."""
 
 
 def too_many_threads(facts: Facts) -> Advice | None:
@@ -43,7 +43,7 @@ def large_ubatch(facts: Facts) -> Advice | None:
     ubatch, model = facts.traits.ubatch or 0, facts.model
     if ubatch <= f.DEFAULT_UBATCH or not facts.gpus or not model.layers or _moves_tensors(facts):
         return None
-    weights = model.size * (model.layers - _layers_left_out(facts)) // model.layers
+    weights = model.size * (model.layers - _layers_on_cpu(facts)) // model.layers
     room = max(sum(gpu.total for gpu in facts.gpus) - weights, 0)
     buffer = ubatch * _compute_bytes_per_token(facts)
     if buffer <= room / 2:
@@ -81,7 +81,7 @@ def flash_attention_off(facts: Facts) -> Advice | None:
 
 def i_quant_on_cpu(facts: Facts) -> Advice | None:
     reasons = (
-        _layers_left_out(facts) and f"-ngl leaves out {_layers_left_out(facts)} layers",
+        _layers_on_cpu(facts) and f"-ngl leaves out {_layers_on_cpu(facts)} layers",
         _moves_tensors(facts) and "the command moves tensors to the CPU",
         facts.load_warning("cpu_fallback"),
         not facts.flags.has(f.NO_KV_OFFLOAD) and facts.load_warning("cpu_offload"),
@@ -104,15 +104,15 @@ def row_split_on_mixed_cards(facts: Facts) -> Advice | None:
     kinds = sorted({f"{gpu.name} ({format_size(gpu.total)})" for gpu in gpus})
     if facts.flags.value(f.SPLIT_MODE) != "row" or len(kinds) < 2:
         return None
-    return Advice(
-        "Split by rows, every layer waits for the slowest GPU.", f"-sm row on {', '.join(kinds)}", "Set -sm layer."
-    )
+    message = "Split by rows, every layer waits for the slowest GPU."
+    return Advice(message, f"-sm row on {', '.join(kinds)}", "Set -sm layer.")
 
 
 def rejected_flags(facts: Facts) -> Advice | None:
     if not (build := facts.build):
         return None
-    fixes = {name: _replacement(name, build) for name in build.rejected(facts.flags.args) if name not in MYTHS}
+    rejected = build.rejected(facts.flags.args)
+    fixes = {name: _replacement(name, build) for name in rejected if name not in NONEXISTENT_FLAGS}
     if {"--no-mmap", "--mlock"} <= fixes.keys() and "--load-mode" in build.flags:
         del fixes["--no-mmap"], fixes["--mlock"]
         fixes["--no-mmap, --mlock"] = "In place of --no-mmap and --mlock, use --load-mode mlock."
@@ -121,22 +121,21 @@ def rejected_flags(facts: Facts) -> Advice | None:
         fixes["-fa without a value"] = "Write -fa on."
     if not fixes:
         return None
-    return Advice(
-        "This build of llama-server will not start with these flags.", ", ".join(fixes), " ".join(fixes.values())
-    )
+    message = "This build of llama-server will not start with these flags."
+    return Advice(message, ", ".join(fixes), " ".join(fixes.values()))
 
 
 def mythical_flags(facts: Facts) -> Advice | None:
     rejected = facts.build.rejected(facts.flags.args) if facts.build else facts.flags.args
-    real = {name: MYTHS[name] for name in rejected if name in MYTHS}
-    real |= {name: instead for name, instead in MYTHICAL_VARIABLES.items() if name in facts.flags.env}
+    real = {name: NONEXISTENT_FLAGS[name] for name in rejected if name in NONEXISTENT_FLAGS}
+    real |= {name: instead for name, instead in NONEXISTENT_VARIABLES.items() if name in facts.flags.env}
     for flag in (f.CACHE_TYPE_K, f.CACHE_TYPE_V):
-        if (kind := facts.flags.value(flag)) in MYTHICAL_CACHE_TYPES:
+        if (kind := facts.flags.value(flag)) in NONEXISTENT_CACHE_TYPES:
             real[f"{flag.name} {kind}"] = f"{flag.name} q8_0"
     if not real:
         return None
     return Advice(
-        "These settings go round in guides, but llama.cpp does not have them.",
+        "These settings appear in guides, but llama.cpp does not have them.",
         ", ".join(real),
         " ".join(f"In place of {name}, use {instead}." for name, instead in real.items()),
     )
@@ -152,7 +151,7 @@ def _replacement(name: str, build: Build) -> str:
 
 
 def _misspelt(name: str, known: frozenset[str]) -> str | None:
-    """The dashes and a "no-" that two flags share must not make them look alike."""
+    """The known flag closest to `name`. Shared dashes and a shared "no-" do not count as similarity."""
     prefix = "--no-" if name.startswith("--no-") else ""
     stems = {flag.removeprefix(prefix).lstrip("-"): flag for flag in sorted(known) if flag.startswith(prefix)}
     stem = name.removeprefix(prefix).lstrip("-")
@@ -160,14 +159,14 @@ def _misspelt(name: str, known: frozenset[str]) -> str | None:
 
 
 def _compute_bytes_per_token(facts: Facts) -> int:
-    """Before llama.cpp 1.0 the logits of every token outweigh the rest: one layer's activations, and the mask."""
+    """Before llama.cpp 1.0 the logits dominate the buffer. Since then, one layer's activations and the mask do."""
     model = facts.model
     if not (facts.build and facts.build.is_1_0_or_later):
         return model.vocabulary * BYTES_PER_FLOAT
     return (3 * model.feed_forward + 4 * model.width) * BYTES_PER_FLOAT + 2 * (facts.traits.context or 0)
 
 
-def _layers_left_out(facts: Facts) -> int:
+def _layers_on_cpu(facts: Facts) -> int:
     on_gpu = facts.flags.number(f.GPU_LAYERS)
     return 0 if on_gpu is None or on_gpu < 0 else max(facts.model.layers - on_gpu, 0)
 

@@ -1,4 +1,4 @@
-"""What the rules see, and what they answer."""
+"""The input and the output of the doctor's rules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -44,23 +44,23 @@ class GpuSample(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Facts:
-    """Of one unit, or of the machine. Every sequence has its oldest entry first."""
+    """About one unit, or the machine. Every sequence has its oldest entry first."""
 
     cores: int | None = None
     gpus: Sequence[Reading] = ()
-    """Those that the unit may use."""
+    """The GPUs that the unit may use."""
     flags: LlamaFlags = field(default_factory=lambda: LlamaFlags([]))
     build: Build | None = None
     model: Model = field(default_factory=Model)
 
     version: tuple[str | None, str | None] = (None, None)
-    """The fingerprints of today's flags and binary."""
+    """The fingerprints of the current flags and binary."""
     all_requests: Sequence[RequestEvent] = ()
     events: Sequence[StateEvent | WarningEvent] = ()
     load_warnings: Sequence[WarningEvent] = ()
-    """Of the latest start, if that was of today's command."""
+    """From the latest start, if it used the current command."""
     samples: Sequence[GpuSample] = ()
-    """For a unit, those of that same run in which it held memory."""
+    """For a unit, only the samples since that start in which it held memory."""
 
     @cached_property
     def traits(self) -> Traits:
@@ -72,12 +72,12 @@ class Facts:
 
     @cached_property
     def current_requests(self) -> list[RequestEvent]:
-        """Those that went to today's flags and binary, whatever came of them."""
+        """Requests to the current flags and binary, failed ones included."""
         return [request for request in self.all_requests if (request.flags, request.build) == self.version]
 
     @cached_property
     def requests(self) -> list[RequestEvent]:
-        """Those that today's flags and binary answered."""
+        """The successful ones among `current_requests`."""
         return [request for request in self.current_requests if request.status == 200]
 
     @cached_property

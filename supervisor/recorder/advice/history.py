@@ -1,4 +1,4 @@
-"""The newest rows of recorder.sqlite, as the rules want them."""
+"""The newest rows of recorder.sqlite, decoded for the doctor's rules."""
 
 import sqlite3
 from collections.abc import Iterable
@@ -12,24 +12,24 @@ from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
 from supervisor.recorder.advice.facts import GpuSample
 from supervisor.recorder.schema import reading
 
-MOST_ROWS = 3000
+MAX_ROWS = 3000
 ROWS_SEARCHED = 100_000
-"""For one unit's requests, among those of all units."""
+"""How many requests of all units are scanned for those of one unit."""
 
 _REQUESTS = f"""
     SELECT * FROM (SELECT * FROM requests WHERE start_time >= ? ORDER BY start_time DESC LIMIT {ROWS_SEARCHED})
-    WHERE unit = ? AND flags IS NOT NULL LIMIT {MOST_ROWS}"""
-_EVENTS = f"SELECT time, unit, data FROM events WHERE type = ? ORDER BY time DESC LIMIT {MOST_ROWS}"
-_SAMPLES = f"SELECT * FROM gpu_samples WHERE time >= ? AND total_bytes > 0 ORDER BY time DESC LIMIT {MOST_ROWS}"
+    WHERE unit = ? AND flags IS NOT NULL LIMIT {MAX_ROWS}"""
+_EVENTS = f"SELECT time, unit, data FROM events WHERE type = ? ORDER BY time DESC LIMIT {MAX_ROWS}"
+_SAMPLES = f"SELECT * FROM gpu_samples WHERE time >= ? AND total_bytes > 0 ORDER BY time DESC LIMIT {MAX_ROWS}"
 
 
 @dataclass(frozen=True)
 class History:
-    """Oldest first."""
+    """Every list has its oldest entry first."""
 
     requests: dict[str, list[RequestEvent]] = field(default_factory=dict)
     events: list[StateEvent | WarningEvent] = field(default_factory=list)
-    """Also from before `since`: a unit that has run for weeks still runs as it was loaded."""
+    """Includes events before `since`: a unit that has run for weeks still runs as it was loaded."""
     samples: list[GpuSample] = field(default_factory=list)
 
 
@@ -57,7 +57,6 @@ def _event(row: dict[str, Any], kind: str) -> StateEvent | WarningEvent:
 
 
 def _sample(row: dict[str, Any]) -> GpuSample:
-    holders = [
-        holder.get("name", "") for holder in msgspec.json.decode(row.get("holders", "[]"), type=list[dict[str, Any]])
-    ]
-    return msgspec.convert(row | {"holders": holders, "throttled": row.get("throttled", "").split(",")}, GpuSample)
+    holders = msgspec.json.decode(row.get("holders", "[]"), type=list[dict[str, Any]])
+    names = [holder.get("name", "") for holder in holders]
+    return msgspec.convert(row | {"holders": names, "throttled": row.get("throttled", "").split(",")}, GpuSample)

@@ -1,4 +1,4 @@
-"""The table of rules. A rule's name in a finding is its function's."""
+"""The table of rules. Findings show a rule's function name, so those names are public."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, get_args
@@ -47,7 +47,7 @@ class Finding(Struct, frozen=True):
 
 
 def judge(subjects: Mapping[str | None, Facts]) -> list[Finding]:
-    """The gravest first. The machine's facts are under None."""
+    """Returns the most severe findings first. `subjects` is keyed by unit name, or None for the machine."""
     findings = [
         Finding(rule.__name__, unit, severity, *advice)
         for unit, facts in subjects.items()
