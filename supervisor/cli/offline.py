@@ -27,8 +27,7 @@ def check(
     from supervisor.engines.registry import engine_for
 
     config = load_or_fail(path, FAILED, as_json=as_json)
-    engines = {name: engine_for(spec) for name, spec in config.units.items()}
-    notes = {name: engine.notes() + engine.overruled() for name, engine in engines.items()}
+    notes = {name: engine_for(spec).notes() for name, spec in config.units.items()}
     if as_json:
         units = [{"name": name, "kind": spec.kind, "notes": notes[name]} for name, spec in config.units.items()]
         print_json({"ok": True, "units": units})

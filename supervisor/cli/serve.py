@@ -91,7 +91,7 @@ def _report_to_systemd(supervisor: Supervisor, notifier: Notifier) -> None:
     def report(event: Event | None = None) -> None:
         if event is None or isinstance(event, StateEvent):
             awake = [unit for unit in supervisor.world.units.values() if unit.state != "asleep"]
-            words = [f"{unit.name} {unit.state}{' (reduced)' if unit.reduced else ''}" for unit in awake]
+            words = [f"{unit.name} {unit.state}{' (reduced)' if unit.is_reduced else ''}" for unit in awake]
             notifier.status(", ".join(words) or "all units asleep")
 
     supervisor.bus.listen(report)

@@ -1,6 +1,5 @@
 """From a unit's table to its spec."""
 
-import math
 import os
 import re
 from pathlib import Path
@@ -10,7 +9,7 @@ from urllib.parse import urlsplit
 from supervisor.config.shell import Script, expand_home, read_script, read_words
 from supervisor.config.tables import as_text, blaming, convert, expect_table, keys_of, reject_unknown
 from supervisor.core.spec import ANY_ANSWER, PORT, Params, UnitSpec
-from supervisor.engines.registry import engine_for
+from supervisor.engines.registry import ENGINES, engine_for
 
 _HOST = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\da-fA-F:.]+\]"
 _URL = re.compile(rf"https?://(?:{_HOST})(?::\d+)?(?:/[\w./~%:+-]*)?", re.ASCII)
@@ -48,27 +47,15 @@ def read_unit_keys(table: object, defaults: dict[str, Any], place: str, folder: 
 
 def build_unit(name: str, table: object, defaults: dict[str, Any], place: str, folder: Path) -> UnitSpec:
     fields = read_unit_keys(table, defaults, place, folder)
-    merged: dict[str, Any] = {"cwd": str(folder)} | defaults | fields | {"env": defaults.get("env", {}) | fields["env"]}
-    aliases = dict.fromkeys((*merged.get("aliases", ()), *merged.get("alias_params", ())))
-    merged["aliases"] = tuple(alias for alias in aliases if alias != name)
-    if merged.get("kind") == "remote":
-        # There is nothing here to put to sleep, and [defaults] is about what runs here.
-        merged = fields | {
-            "kind": "remote",
-            "aliases": merged["aliases"],
-            "preload": True,
-            "idle": math.inf,
-            "gpus": (),
-        }
-    if merged.get("kind") == "rpc":
-        # Its work comes from a llama-server and not through us, so it would always look idle.
-        always_up = {"preload": True, "pinned": True, "idle": math.inf, "unlisted": True}
-        merged |= {key: value for key, value in always_up.items() if key not in fields}
-    spec = UnitSpec(name, **merged)
+    kind = fields.get("kind") or defaults.get("kind", "llama")
+    keys = ENGINES[kind].config_keys(fields, {"cwd": str(folder)} | defaults)
+    aliases = dict.fromkeys((*keys.get("aliases", ()), *keys.get("alias_params", ())))
+    keys |= {"kind": kind, "aliases": tuple(alias for alias in aliases if alias != name)}
+    spec = UnitSpec(name, **keys | {"env": defaults.get("env", {}) | fields["env"]})
     with blaming(place):
         if not name.strip() or not name.isprintable() or name == "all":
             raise ValueError('a unit needs a printable name, other than "all"')
-        _check_whereabouts(spec)
+        _check_command_and_url(spec)
         for key in ("idle", "stall", "deadline"):
             if getattr(spec, key) == 0:
                 raise ValueError(f'{key} = 0 is ambiguous; write "never", or a time such as "1s"')
@@ -82,10 +69,11 @@ def build_unit(name: str, table: object, defaults: dict[str, Any], place: str, f
     return spec
 
 
-def _check_whereabouts(spec: UnitSpec) -> None:
-    if spec.kind == "remote" and (spec.command or not spec.url):
+def _check_command_and_url(spec: UnitSpec) -> None:
+    is_remote = ENGINES[spec.kind].is_remote
+    if is_remote and (spec.command or not spec.url):
         raise ValueError('a remote unit needs the key "url", and has no "command"')
-    if spec.kind != "remote" and not (spec.command and spec.command[0]):
+    if not is_remote and not (spec.command and spec.command[0]):
         raise ValueError(
             'the key "command" is missing or empty' + '; for another machine, add kind = "remote"' * bool(spec.url)
         )
@@ -97,6 +85,8 @@ def _check_whereabouts(spec: UnitSpec) -> None:
 
 
 def _normalise(key: str, value: Any, environ: dict[str, str]) -> Any:
+    if key == "kind":
+        reject_unknown([_text(value)], list(ENGINES), "kind")
     if key == "stop_command":
         return _words(value, environ)
     if key == "env":

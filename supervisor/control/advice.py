@@ -10,6 +10,7 @@ from supervisor.core.quantities import Duration
 from supervisor.recorder.advice.gather import examine
 from supervisor.recorder.advice.rules import Finding
 from supervisor.recorder.recorder import Recorder
+from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
 from supervisor.runtime.supervisor import Supervisor
 
 
@@ -34,5 +35,5 @@ class AdviceRoutes:
         supervisor = self._supervisor
         units = [unit_named(supervisor, given.unit)] if given.unit else list(supervisor.world.units.values())
         await self._recorder.opened.wait()
-        await supervisor.gpu_sampler.look()
+        await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
         return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, self._recorder.path, given.since))

@@ -12,8 +12,8 @@ from supervisor.control.inputs import unit_named
 from supervisor.control.watching import stream
 from supervisor.core.events import Event
 from supervisor.core.lifecycle import ALIVE, SERVING, State
-from supervisor.core.world import Unit
-from supervisor.gateway.auth import Level, needs, no_links
+from supervisor.core.unit import Unit
+from supervisor.gateway.auth import Level, no_links, requires
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.routes import Gateway
 from supervisor.runtime import operations
@@ -54,7 +54,7 @@ class CompatRoutes:
         name = request.match_info.get("name")
         units = [unit_named(self._supervisor, name)] if name else self._local_units()
         options = operations.Options(force=request.query.get("force") in ("1", "true"))
-        await operations.for_all(operations.sleep, self._supervisor, units, options)
+        await operations.perform(operations.sleep, self._supervisor, units, options)
         return web.Response(text="OK") if name or request.method == "GET" else json_response({"msg": "ok"})
 
     async def logs(self, request: web.Request) -> web.Response:
@@ -73,20 +73,20 @@ class CompatRoutes:
 
         return await stream(request, _TEXT, lines())
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def props(self, request: web.Request) -> web.StreamResponse:
         """Unlike llama-swap's, it loads nothing: a unit that sleeps is described as it last was."""
         llamas = [unit for unit in self._local_units() if unit.spec.kind == "llama"]
         if (model := request.query.get("model")) or not llamas:
             unit = self._gateway.find_unit(model)
         else:
-            unit = max(llamas, key=lambda unit: (unit.state in SERVING, unit.last_used))
+            unit = max(llamas, key=lambda unit: (unit.state in SERVING, unit.requests.last_used))
         if unit.state in SERVING:
             return await self._gateway.pass_through(request, unit, "/props")
         known = {"default_generation_settings": {"n_ctx": profile_status(unit).context}, "model_alias": unit.name}
         return json_response((unit.observed.props or known) | {"is_sleeping": True})
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def comfyui(self, request: web.Request) -> web.StreamResponse:
         if not (unit := next((unit for unit in self._local_units() if unit.spec.kind == "comfyui"), None)):
             raise ApiError(404, "model_not_found", 'there is no unit with kind = "comfyui"')

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from supervisor.control.endpoint import endpoint
 from supervisor.control.history import HistoryReader
 from supervisor.core.quantities import parse_duration
-from supervisor.gateway.auth import Level, needs
+from supervisor.gateway.auth import Level, requires
 from supervisor.recorder.recorder import Recorder
 from supervisor.recorder.timeline import Timeline, read_timeline
 from supervisor.runtime.supervisor import Supervisor
@@ -45,12 +45,12 @@ class DashboardRoutes:
         redirected = ["/ui"] if self._supervisor.config.stands_in_for else ["/ui", "/"]
         return [*(web.get(path, self.redirect) for path in redirected), web.get("/ui/{file:[^/]*}", self.file)]
 
-    @needs(Level.PUBLIC)
+    @requires(Level.PUBLIC)
     async def redirect(self, request: web.Request) -> web.Response:
         # Relative, so that it works under a proxy's sub-path.
         return web.Response(status=302, headers={"Location": "ui/"})
 
-    @needs(Level.PUBLIC)
+    @requires(Level.PUBLIC)
     async def file(self, request: web.Request) -> web.FileResponse:
         if path := FILES.get(request.match_info["file"] or "index.html"):
             return web.FileResponse(path, headers=HEADERS)

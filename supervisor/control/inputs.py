@@ -8,9 +8,9 @@ import msgspec
 from aiohttp import web
 
 from supervisor.config.tables import reject_unknown
-from supervisor.core.world import Unit
-from supervisor.gateway.call import read_body
+from supervisor.core.unit import Unit
 from supervisor.gateway.errors import ApiError
+from supervisor.gateway.request import read_body
 from supervisor.runtime.supervisor import Supervisor
 
 LARGEST_BODY = 1 << 20

@@ -6,11 +6,14 @@ from msgspec import Meta, Struct
 
 from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import bad_request
+from supervisor.core import commands
+from supervisor.core.claim import Refusal
 from supervisor.core.quantities import parse_duration, parse_size
 from supervisor.core.spec import GpuIndex, Positive
 from supervisor.core.world import Lease
 from supervisor.gateway.errors import ApiError
-from supervisor.runtime.leases import end_lease, renew_lease, take_lease
+from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
+from supervisor.runtime.operations import take_lease
 from supervisor.runtime.status import LeaseStatus, lease_status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -49,7 +52,7 @@ class LeaseRoutes:
         409 `conflict` names the pinned unit, hold or lease that rules it out: ask for less, or try again later.
         """
         supervisor = self._supervisor
-        await supervisor.gpu_sampler.look()
+        await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
         gpus = supervisor.world.gpus
         if gpus and given.gpu not in gpus:
             raise bad_request(ValueError(f"there is no GPU {given.gpu}; the GPUs are: {', '.join(map(str, gpus))}"))
@@ -60,14 +63,14 @@ class LeaseRoutes:
     async def renew_lease(self, lease_id: LeaseId, given: RenewalArguments) -> LeaseStatus:
         """Keep a lease for another `ttl`. After 404 `lease_not_found` the room is no longer yours: take a new one."""
         lease = self._named(lease_id)
-        renew_lease(self._supervisor, lease, given.ttl)
+        self._supervisor.tell(commands.renew_lease, lease, given.ttl or lease.ttl)
         return lease_status(self._supervisor, lease)
 
     @endpoint("DELETE", "/control/leases/{lease_id}")
     async def release_lease(self, lease_id: LeaseId) -> LeaseStatus:
         """Give the room back. Requests that waited for it go ahead, and other units wake when they are asked for."""
         lease = self._named(lease_id)
-        end_lease(self._supervisor, lease)
+        self._supervisor.tell(commands.end_lease, lease, Refusal("released", f"{lease} was released"))
         return lease_status(self._supervisor, lease)
 
     def _named(self, lease_id: str) -> Lease:

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from supervisor.core.events import CrashEvent, Event, ReloadEvent, RequestEvent, StateEvent, WarningEvent
 from supervisor.core.lifecycle import State
-from supervisor.gateway.auth import Level, needs
+from supervisor.gateway.auth import Level, requires
 from supervisor.runtime.status import GpuStatus, UnitStatus, status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -32,7 +32,7 @@ class MetricsRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/metrics", self.show)]
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def show(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE})
 

@@ -12,8 +12,8 @@ from msgspec import Struct
 from supervisor.control.endpoint import Endpoint
 from supervisor.control.inputs import parsers
 from supervisor.core.quantities import parse_size
-from supervisor.gateway.auth import Level, needs
-from supervisor.gateway.dialects import ROUTES, Form
+from supervisor.gateway.apis import ROUTES
+from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import json_response
 
 Json = dict[str, Any]
@@ -59,7 +59,7 @@ class OpenApiRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/openapi.json", self.show)]
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def show(self, request: web.Request) -> web.Response:
         return json_response(document(self._endpoints))
 
@@ -145,11 +145,11 @@ def _inference_paths() -> dict[str, Json]:
         path: {
             "post": operation(path, passes)
             | {
-                "requestBody": {"content": {"multipart/form-data" if isinstance(dialect, Form) else JSON: body}},
+                "requestBody": {"content": {"multipart/form-data" if api.is_form else JSON: body}},
                 "responses": _responses("The server's own reply or stream.", {"*/*": {}}),
             }
         }
-        for path, dialect in ROUTES.items()
+        for path, api in ROUTES.items()
     }
     models = operation("/v1/models", "The names that `model` takes, each with its `context_length`. Wakes nothing.")
     paths["/v1/models"] = {"get": models | {"responses": _responses("A list in OpenAI's shape.", {JSON: {}})}}

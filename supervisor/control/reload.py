@@ -15,7 +15,7 @@ class ReloadRoutes:
         """Read the config file again and apply it.
 
         `needs_restart` lists the keys that wait for a restart of the daemon. 422 `invalid_config` names the mistake,
-        and nothing has changed: mend the file and call again.
+        and nothing has changed: correct the file and call again.
         """
         try:
             return await self._reloader.reload()

@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import UnitName, unit_named
 from supervisor.core.quantities import parse_duration
-from supervisor.gateway.auth import Level, needs
+from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import json_response
 from supervisor.runtime import operations
-from supervisor.runtime.operations import Operation, Options
+from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
+from supervisor.runtime.operations import Action, Options
 from supervisor.runtime.status import Status, UnitStatus, status, unit_status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -35,7 +36,7 @@ class UnitRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/health", self.health), web.get("/v1/health", self.health)]
 
-    @needs(Level.PUBLIC)
+    @requires(Level.PUBLIC)
     async def health(self, request: web.Request) -> web.Response:
         if self._supervisor.world.closing:
             return json_response({"status": "shutting down"}, 503)
@@ -44,7 +45,7 @@ class UnitRoutes:
     @endpoint("GET", "/control/status")
     async def get_status(self) -> Status:
         """Every unit's state and why, who holds each GPU's memory, and the leases. Wakes nothing: start here."""
-        await self._supervisor.gpu_sampler.look()
+        await self._supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
         return status(self._supervisor)
 
     @endpoint("POST", "/control/units/all/sleep")
@@ -92,14 +93,12 @@ class UnitRoutes:
         """Forget a unit's reduced profile, footprint and failures. One that was up is restarted."""
         return await self._act(operations.reset, name, given)
 
-    async def _act(self, operation: Operation, name: str, given: ActionArguments) -> UnitStatus:
+    async def _act(self, action: Action, name: str, given: ActionArguments) -> UnitStatus:
         supervisor, unit = self._supervisor, unit_named(self._supervisor, name)
-        await operation(supervisor, unit, given.options())
-        await supervisor.store.save()
+        await operations.perform(action, supervisor, [unit], given.options())
         return unit_status(supervisor, unit)
 
-    async def _act_on_all(self, operation: Operation, given: ActionArguments) -> Status:
+    async def _act_on_all(self, action: Action, given: ActionArguments) -> Status:
         supervisor = self._supervisor
-        await operations.for_all(operation, supervisor, supervisor.world.units.values(), given.options())
-        await supervisor.store.save()
+        await operations.perform(action, supervisor, supervisor.world.units.values(), given.options())
         return status(supervisor)

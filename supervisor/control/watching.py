@@ -13,7 +13,7 @@ from supervisor.config.tables import reject_unknown
 from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import UnitName, bad_request, unit_named
 from supervisor.core.events import Event
-from supervisor.gateway.outlet import ClientLeftError, Outlet
+from supervisor.gateway.client_stream import ClientLeftError, ClientStream
 from supervisor.runtime.feed import Feed
 from supervisor.runtime.supervisor import Supervisor
 
@@ -100,23 +100,23 @@ def _event_id(text: str) -> int:
 async def stream(
     request: web.Request, content_type: str, chunks: AsyncIterator[bytes], heartbeat: bytes = b""
 ) -> web.StreamResponse:
-    outlet = Outlet(request)
+    client = ClientStream(request)
 
     async def beat() -> None:
         with suppress(ClientLeftError):
             while heartbeat:
                 await anyio.sleep(HEARTBEAT)
-                await outlet.write(heartbeat)
+                await client.write(heartbeat)
 
     async with anyio.create_task_group() as tasks:
         with suppress(ClientLeftError):
-            await outlet.open(200, {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"})
+            await client.open(200, {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"})
             tasks.start_soon(beat)
             async for chunk in chunks:
-                await outlet.write(chunk)
+                await client.write(chunk)
         tasks.cancel_scope.cancel()
-    assert outlet.response is not None
-    return outlet.response
+    assert client.response is not None
+    return client.response
 
 
 async def _text_lines(output: Feed[str], after: int) -> AsyncIterator[bytes]:

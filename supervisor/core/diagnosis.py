@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from supervisor.core import room
 from supervisor.core.crash import Cause, Crash, Detail
-from supervisor.core.fallback import ASSUMED_UBATCH
 from supervisor.core.lifecycle import State
-from supervisor.core.profile import Observed
+from supervisor.core.profile import Observed, ubatch_in_use
 from supervisor.core.quantities import MIB, format_size
-from supervisor.core.world import Unit, World
+from supervisor.core.unit import Unit
+from supervisor.core.world import World
 
 UNKNOWN_RETRIES = 3
 AMPLE_FREE = 768 * MIB
@@ -23,13 +23,13 @@ def is_nearly_full(free: int, total: int, scratch: int = 0) -> bool:
 
 
 def is_unexplained(crash: Crash) -> bool:
-    """A script that complains and exits has given its reason, although we cannot classify it."""
+    """Whether no reason was given. A script that complains and exits has given one, although we cannot classify it."""
     is_silent = crash.exit in _FATAL_SIGNALS or crash.device is not None or not crash.evidence
     return crash.cause is Cause.UNKNOWN and is_silent
 
 
 def by_projection(crash: Crash, observed: Observed) -> Crash:
-    """A load that the server's own dry run had found too large died of that."""
+    """An unexplained death is out of memory if the server's own dry run had found the load too large."""
     if not (is_unexplained(crash) and (shortage := observed.projected_shortage)):
         return crash
     return replace(shortage, exit=crash.exit, evidence=(*shortage.evidence, *crash.evidence))
@@ -38,30 +38,30 @@ def by_projection(crash: Crash, observed: Observed) -> Crash:
 def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
     """The crash, as out of memory if the log or the GPU says so. The GPUs must have been read since the exit."""
     crash, is_loading = by_projection(crash, unit.observed), unit.state is State.STARTING
-    if not is_unexplained(crash) or not (is_loading or unit.working):
+    if not is_unexplained(crash) or not (is_loading or unit.is_working):
         return crash
-    if unit.spec.kind != "llama" and not (crash.exit in _FATAL_SIGNALS or crash.device):
+    if not (unit.traits.loses_last_lines or crash.exit in _FATAL_SIGNALS or crash.device):
         return crash
     if is_loading and crash.device:
         return replace(crash, cause=_stage_reached(unit.observed))
     if judged := _by_the_gpu(world, unit, crash):
         return judged
-    if is_loading and unit.observed.gpu_weights and unit.futile_starts >= UNKNOWN_RETRIES:
+    if is_loading and unit.observed.gpu_weights and unit.crashes.failed_starts >= UNKNOWN_RETRIES:
         why = "no reason was logged, but every start ended while the context was being allocated"
         return replace(crash, cause=_stage_reached(unit.observed), evidence=(*crash.evidence, why))
     return crash
 
 
 def _by_the_gpu(world: World, unit: Unit, crash: Crash) -> Crash | None:
-    if not world.has_readings or unit.profile.on_cpu:
+    if not (world.has_readings and unit.process) or unit.profile.on_cpu:
         return None
-    observed = unit.observed
-    scratch = SCRATCH_PER_TOKEN * (observed.ubatch or unit.profile.ubatch or unit.traits.ubatch or ASSUMED_UBATCH)
-    used = unit.peak_held.keys() or room.allowed_gpus(world, unit)
+    observed, peak = unit.observed, unit.process.peak_held
+    scratch = SCRATCH_PER_TOKEN * ubatch_in_use(unit.profile, observed, unit.traits)
+    used = peak.keys() or room.allowed_gpus(world, unit)
     for index in sorted(used & world.gpus.keys()):
         gpu = world.gpus[index]
         # The driver may or may not have handed the dead process's memory back yet.
-        free_at_death = min(gpu.free, abs(gpu.free - unit.peak_held.get(index, 0)))
+        free_at_death = min(gpu.free, abs(gpu.free - peak.get(index, 0)))
         if not is_nearly_full(free_at_death, gpu.total, scratch):
             continue
         why = f"no reason was logged, but GPU {index} had only {format_size(free_at_death)} free"

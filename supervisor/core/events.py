@@ -5,9 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from supervisor.core.crash import Cause
-
-MAKING_ROOM = "making room for "
-"""How the `why` of an eviction begins. Stored events are searched for it, so it cannot change."""
+from supervisor.core.lifecycle import Reason
 
 
 class Event(Struct, kw_only=True, tag_field="type"):
@@ -22,13 +20,15 @@ class Event(Struct, kw_only=True, tag_field="type"):
         return str(self.__struct_config__.tag)
 
 
-class StateEvent(Event, tag="state", kw_only=True):
+class StateEvent(Event, tag="state"):
     state: str
     previous: str
     why: str
+    reason: Reason | None = None
+    """None only in a history that an earlier release wrote."""
 
 
-class CrashEvent(Event, tag="crash", kw_only=True):
+class CrashEvent(Event, tag="crash"):
     cause: Cause
     exit: str | None
     evidence: tuple[str, ...]
@@ -36,7 +36,7 @@ class CrashEvent(Event, tag="crash", kw_only=True):
     backoff_seconds: float
 
 
-class ProfileEvent(Event, tag="profile", kw_only=True):
+class ProfileEvent(Event, tag="profile"):
     name: str
     context: int | None
     ubatch: int | None
@@ -83,7 +83,7 @@ class RequestEvent(Event, tag="request", kw_only=True):
     peak_vram_bytes: int | None = None
 
 
-class WarningEvent(Event, tag="warning", kw_only=True):
+class WarningEvent(Event, tag="warning"):
     code: str
     message: str
 
@@ -116,7 +116,7 @@ class BufferEvent(Event, tag="buffer", kw_only=True):
 
 
 class JobEvent(Event, tag="job", kw_only=True):
-    """A render has ended, well or not."""
+    """A render has ended, whether or not it succeeded."""
 
     seconds: float
 
@@ -136,7 +136,7 @@ class ReloadEvent(Event, tag="reload", kw_only=True):
     needs_restart: list[str]
 
 
-class LeaseEvent(Event, tag="lease", kw_only=True):
+class LeaseEvent(Event, tag="lease"):
     lease: str
     change: str
     gpu: int

@@ -8,13 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.core.crash import Cause, Crash, Detail
-from supervisor.core.profile import FULL, LARGEST_IMAGE, Observed, Profile, Traits
+from supervisor.core.profile import ASSUMED_UBATCH, FULL, LARGEST_IMAGE, Observed, Profile, Traits, ubatch_in_use
 from supervisor.core.quantities import GIB, MIB, format_size
 from supervisor.core.spec import UnitSpec
 
 CONTEXT_STEP = 256
 ASSUMED_CONTEXT = 32768
-ASSUMED_UBATCH = 512
 ASSUMED_GPU = 32 * GIB
 SMALLEST_FIT_TARGET = 64 * MIB
 
@@ -33,32 +32,35 @@ class Remedy(Struct, frozen=True):
 
     @property
     def is_new(self) -> bool:
+        """Whether the next start will differ from the one that crashed."""
         return self.action in (Action.CLEAR_GPU, Action.REDUCE)
 
 
-class Needs(Struct, frozen=True):
-    """What a request takes, in tokens: all of its prompt, and the most that must fit one micro-batch."""
+class PromptSize(Struct, frozen=True):
+    """A prompt's length, as a range: with the server gone there is no tokenizer."""
 
-    context: int = 0
-    ubatch: int = 0
+    fewest_tokens: int = 0
+    most_tokens: int = 0
+    needs_one_ubatch: bool = False
+    """The whole prompt must fit one micro-batch, as an embedding's does."""
 
 
 @dataclass(frozen=True)
-class Scene:
-    """Everything about a crash that bears on its remedy."""
+class CrashContext:
+    """Everything that the choice of a remedy depends on."""
 
     crash: Crash
     spec: UnitSpec
     traits: Traits
     profile: Profile
     observed: Observed
-    needs: tuple[Needs, ...] = ()
+    prompts: tuple[PromptSize, ...] = ()
     headroom: int = 0
     free: int | None = None
     """What its GPUs had free when the unit started, if they can be read."""
     gpu_size: int | None = None
-    neighbour: str | None = None
-    """A unit on the same GPU that can be put to sleep."""
+    evictable: str = ""
+    """The names of the units on the same GPUs that can be put to sleep."""
     holders: tuple[tuple[str, int], ...] = ()
     """Who else holds the most memory on its GPUs, and how many bytes."""
 
@@ -81,30 +83,30 @@ class Scene:
         return Remedy(Action.REDUCE, text, replace(self.profile, **changes))
 
 
-Step = Callable[[Scene], Remedy | None]
+RemedyStep = Callable[[CrashContext], Remedy | None]
 
 
-def choose_remedy(scene: Scene) -> Remedy:
-    crash = scene.crash
+def choose_remedy(case: CrashContext) -> Remedy:
+    crash = case.crash
     if crash.cause is Cause.CONFIG_ERROR:
         return Remedy(Action.GIVE_UP, _without_steps(crash))
     if crash.cause is Cause.UNREACHABLE:
         # A worker that comes back is a new process, of whose memory nothing is known.
-        return Remedy(Action.GIVE_UP, _without_steps(crash), FULL if scene.profile != FULL else None)
-    if crash.lacked_local_gpu_memory and scene.neighbour:
-        return Remedy(Action.CLEAR_GPU, f"put {scene.neighbour} to sleep and retry unchanged")
-    if not scene.traits.adjustable or (scene.profile.on_cpu and crash.lacked_local_gpu_memory):
-        steps: tuple[Step, ...] = ()
-    elif scene.spec.fallbacks is not None:
+        return Remedy(Action.GIVE_UP, _without_steps(crash), FULL if case.profile != FULL else None)
+    if crash.lacked_local_gpu_memory and case.evictable:
+        return Remedy(Action.CLEAR_GPU, f"put {case.evictable} to sleep and retry unchanged")
+    if not case.traits.adjustable or (case.profile.on_cpu and crash.lacked_local_gpu_memory):
+        steps: tuple[RemedyStep, ...] = ()
+    elif case.spec.fallbacks is not None:
         steps = (_next_listed,) if crash.cause.is_oom or crash.detail is Detail.GPU_TIMEOUT else ()
     else:
         steps = _steps(crash)
-    if remedy := next(filter(None, (step(scene) for step in steps)), None):
+    if remedy := next(filter(None, (step(case) for step in steps)), None):
         return remedy
-    return _give_up(scene) if crash.cause.is_oom else Remedy(Action.RESTART, _without_steps(crash))
+    return _give_up(case) if crash.cause.is_oom else Remedy(Action.RESTART, _without_steps(crash))
 
 
-def _steps(crash: Crash) -> tuple[Step, ...]:
+def _steps(crash: Crash) -> tuple[RemedyStep, ...]:
     steps = _STEPS.get(crash.detail or crash.cause, ())
     gpu_only = (_raise_fit_target, _move_mmproj, _move_draft, _lower_expert_cache, _offload, _run_on_cpu)
     return tuple(step for step in steps if crash.on_gpu or step not in gpu_only)
@@ -115,130 +117,131 @@ def _without_steps(crash: Crash) -> str:
     return _WITHOUT_STEPS.get(crash.detail or crash.cause, "restart unchanged")
 
 
-def _next_listed(scene: Scene) -> Remedy | None:
-    names = [None, *(fallback.name for fallback in scene.spec.fallbacks or ())]
-    later = names[names.index(scene.profile.fallback) + 1 :]
-    return scene.reduce(f"use the fallback {later[0]}", fallback=later[0]) if later else None
+def _next_listed(case: CrashContext) -> Remedy | None:
+    names = [None, *(fallback.name for fallback in case.spec.fallbacks or ())]
+    later = names[names.index(case.profile.fallback) + 1 :]
+    return case.reduce(f"use the fallback {later[0]}", fallback=later[0]) if later else None
 
 
-def _raise_fit_target(scene: Scene) -> Remedy | None:
-    """Comes first for a squeezed run, because fit would spend whatever another step frees."""
-    if not scene.observed.fit_reduced or scene.observed.gpu_layers == 0:
+def _raise_fit_target(case: CrashContext) -> Remedy | None:
+    """Comes first for a run that --fit has reduced, because --fit would spend whatever another step frees."""
+    if not case.observed.fit_reduced or case.observed.gpu_layers == 0:
         return None
-    if scene.fit_target >= (scene.gpu_size or ASSUMED_GPU):
+    if case.fit_target >= (case.gpu_size or ASSUMED_GPU):
         return None
-    target = max(2 * scene.fit_target, SMALLEST_FIT_TARGET)
-    return scene.reduce(f"raise --fit-target to {target // MIB}", fit_target=target)
+    target = max(2 * case.fit_target, SMALLEST_FIT_TARGET)
+    return case.reduce(f"raise --fit-target to {target // MIB}", fit_target=target)
 
 
-def _halve_ubatch(scene: Scene) -> Remedy | None:
-    current = scene.profile.ubatch or scene.observed.ubatch or scene.traits.ubatch or ASSUMED_UBATCH
-    floor = max(scene.spec.min_ubatch, scene.image_tokens, *(needs.ubatch for needs in scene.needs))
+def _halve_ubatch(case: CrashContext) -> Remedy | None:
+    current = ubatch_in_use(case.profile, case.observed, case.traits)
+    embeddings = (prompt.most_tokens for prompt in case.prompts if prompt.needs_one_ubatch)
+    floor = max(case.spec.min_ubatch, case.image_tokens, *embeddings)
     ubatch = max(current // 2, floor)
-    return scene.reduce(f"lower -ub from {current} to {ubatch}", ubatch=ubatch) if ubatch < current else None
+    return case.reduce(f"lower -ub from {current} to {ubatch}", ubatch=ubatch) if ubatch < current else None
 
 
-def _lower_context(scene: Scene) -> Remedy | None:
-    full = scene.traits.context or scene.observed.trained_context or max(scene.context, ASSUMED_CONTEXT)
-    servable = (needs.context for needs in scene.needs if needs.context <= full)
-    prompt = -(-max(servable, default=0) // CONTEXT_STEP) * CONTEXT_STEP
-    floor = max(scene.spec.min_context or max(full // 4, 4096), prompt)
-    context = scene.context // 2
-    while context > floor and _is_hopeless(scene, context):
+def _lower_context(case: CrashContext) -> Remedy | None:
+    full = case.traits.context or case.observed.trained_context or max(case.context, ASSUMED_CONTEXT)
+    servable = (prompt.most_tokens for prompt in case.prompts if prompt.fewest_tokens <= full)
+    prompt = (max(servable, default=0) // CONTEXT_STEP + 1) * CONTEXT_STEP  # a reply needs at least one token
+    floor = max(case.spec.min_context or max(full // 4, 4096), prompt)
+    context = case.context // 2
+    while context > floor and _cannot_fit(case, context):
         context //= 2
     context = max(context // CONTEXT_STEP * CONTEXT_STEP, floor)
-    if context >= scene.context:
+    if context >= case.context:
         return None
-    return scene.reduce(f"lower -c from {scene.context} to {context}", context=context)
+    return case.reduce(f"lower -c from {case.context} to {context}", context=context)
 
 
-def _is_hopeless(scene: Scene, context: int) -> bool:
-    crash = scene.crash
+def _cannot_fit(case: CrashContext, context: int) -> bool:
+    crash = case.crash
     if crash.cause is not Cause.OOM_KV or not crash.lacked_local_gpu_memory:
         return False
-    if crash.failed_bytes is None or scene.free is None:
+    if crash.failed_bytes is None or case.free is None:
         return False
-    return crash.failed_bytes * context // scene.context > scene.free - scene.observed.gpu_weights
+    return crash.failed_bytes * context // case.context > case.free - case.observed.gpu_weights
 
 
-def _offload(scene: Scene) -> Remedy | None:
-    if scene.profile.offload or not (scene.spec.offload and scene.observed.can_fit):
+def _offload(case: CrashContext) -> Remedy | None:
+    if case.profile.offload or not (case.spec.offload and case.observed.can_fit):
         return None
-    target = max(scene.headroom, 2 * scene.fit_target, MIB)
+    target = max(case.headroom, 2 * case.fit_target, MIB)
     text = "restore the context and let --fit move layers to the CPU"
-    return scene.reduce(text, offload=True, context=None, fit_target=target)
+    return case.reduce(text, offload=True, context=None, fit_target=target)
 
 
-def _run_on_cpu(scene: Scene) -> Remedy | None:
+def _run_on_cpu(case: CrashContext) -> Remedy | None:
     """For a GPU that cannot be used at all: an offloaded server still takes a context and a compute buffer there."""
-    is_last_resort = scene.profile.offload or scene.crash.detail is Detail.NO_GPU_CONTEXT
-    if scene.profile.on_cpu or not (is_last_resort and scene.spec.offload and scene.crash.lacked_local_gpu_memory):
+    is_last_resort = case.profile.offload or case.crash.detail is Detail.NO_GPU_CONTEXT
+    if case.profile.on_cpu or not (is_last_resort and case.spec.offload and case.crash.lacked_local_gpu_memory):
         return None
-    profile = Profile(on_cpu=True, cache_ram=scene.profile.cache_ram)
-    return Remedy(Action.REDUCE, f"run on the CPU until the GPU has room{_who_holds_it(scene)}", profile)
+    profile = Profile(on_cpu=True, cache_ram=case.profile.cache_ram)
+    return Remedy(Action.REDUCE, f"run on the CPU until the GPU has room{_who_holds_it(case)}", profile)
 
 
-def _move_draft(scene: Scene) -> Remedy | None:
-    return None if scene.profile.draft_on_cpu else scene.reduce("keep the draft model on the CPU", draft_on_cpu=True)
+def _move_draft(case: CrashContext) -> Remedy | None:
+    return None if case.profile.draft_on_cpu else case.reduce("keep the draft model on the CPU", draft_on_cpu=True)
 
 
-def _lower_expert_cache(scene: Scene) -> Remedy | None:
-    full = scene.traits.expert_cache
-    current = full if scene.profile.expert_cache is None else scene.profile.expert_cache
+def _lower_expert_cache(case: CrashContext) -> Remedy | None:
+    full = case.traits.expert_cache
+    current = full if case.profile.expert_cache is None else case.profile.expert_cache
     lower = current // 2 if current > full // 4 else 0
-    return scene.reduce(f"lower --moe-cache-mib to {lower // MIB}", expert_cache=lower) if current else None
+    return case.reduce(f"lower --moe-cache-mib to {lower // MIB}", expert_cache=lower) if current else None
 
 
-def _make_room_for_an_image(scene: Scene) -> Remedy | None:
+def _make_room_for_an_image(case: CrashContext) -> Remedy | None:
     """For a profile that was chosen before the server was known to take images."""
-    full = scene.traits.ubatch or ASSUMED_UBATCH
-    if not scene.profile.ubatch or scene.profile.ubatch >= (needed := min(scene.image_tokens, full)):
+    full = case.traits.ubatch or ASSUMED_UBATCH
+    if not case.profile.ubatch or case.profile.ubatch >= (needed := min(case.image_tokens, full)):
         return None
-    return scene.reduce(f"raise -ub to {needed}, for images", ubatch=needed if needed < full else None)
+    return case.reduce(f"raise -ub to {needed}, for images", ubatch=needed if needed < full else None)
 
 
-def _move_mmproj(scene: Scene) -> Remedy | None:
-    if scene.profile.mmproj_on_cpu:
+def _move_mmproj(case: CrashContext) -> Remedy | None:
+    if case.profile.mmproj_on_cpu:
         return None
-    return scene.reduce("keep the projector on the CPU (--no-mmproj-offload)", mmproj_on_cpu=True)
+    return case.reduce("keep the projector on the CPU (--no-mmproj-offload)", mmproj_on_cpu=True)
 
 
-def _lower_cache_ram(scene: Scene) -> Remedy | None:
-    current = scene.traits.cache_ram if scene.profile.cache_ram is None else scene.profile.cache_ram
-    if not current or not scene.observed.has_cache_ram:
+def _lower_cache_ram(case: CrashContext) -> Remedy | None:
+    current = case.traits.cache_ram if case.profile.cache_ram is None else case.profile.cache_ram
+    if not current or not case.observed.has_cache_ram:
         return None
     lower = current // 4 if current > 2 * GIB else 0
-    return scene.reduce(f"lower --cache-ram to {lower // MIB}", cache_ram=lower)
+    return case.reduce(f"lower --cache-ram to {lower // MIB}", cache_ram=lower)
 
 
-def _give_up(scene: Scene) -> Remedy:
-    crash = scene.crash
-    text = "no smaller profile is allowed" if scene.traits.adjustable else "this command takes no smaller profile"
+def _give_up(case: CrashContext) -> Remedy:
+    crash = case.crash
+    text = "no smaller profile is allowed" if case.traits.adjustable else "this command takes no smaller profile"
     if crash.detail is Detail.NO_GPU_CONTEXT:
         text = f"the GPU has no room even for the driver's context, and {text}"
     elif failed := crash.failed_bytes:
-        is_measured = scene.free is not None and crash.lacked_local_gpu_memory
-        left = (scene.free or 0) - scene.observed.gpu_weights
+        is_measured = case.free is not None and crash.lacked_local_gpu_memory
+        left = (case.free or 0) - case.observed.gpu_weights
         if is_measured and 0 <= left < failed:
             text += f"; at least {format_size(max(failed - left, MIB))} is missing"
         else:
             text += f"; up to {format_size(max(failed, MIB))} is missing"
-    return Remedy(Action.GIVE_UP, text + _who_holds_it(scene))
+    return Remedy(Action.GIVE_UP, text + _who_holds_it(case))
 
 
-def _who_holds_it(scene: Scene) -> str:
-    holders = scene.holders if scene.crash.lacked_local_gpu_memory else ()
+def _who_holds_it(case: CrashContext) -> str:
+    holders = case.holders if case.crash.lacked_local_gpu_memory else ()
     return "".join(f"; {name} holds {format_size(size)}" for name, size in holders)
 
 
-_LEAVE_THE_GPU: tuple[Step, ...] = (_offload, _run_on_cpu)
-_SHRINK_CONTEXT: tuple[Step, ...] = (_lower_expert_cache, _lower_context, *_LEAVE_THE_GPU)
-_STEPS: dict[Cause | Detail, tuple[Step, ...]] = {
+_MOVE_OFF_THE_GPU: tuple[RemedyStep, ...] = (_offload, _run_on_cpu)
+_SHRINK_CONTEXT: tuple[RemedyStep, ...] = (_lower_expert_cache, _lower_context, *_MOVE_OFF_THE_GPU)
+_STEPS: dict[Cause | Detail, tuple[RemedyStep, ...]] = {
     Cause.OOM_COMPUTE: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
     Cause.OOM_RUNTIME: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
     Cause.OOM_MMPROJ: (_raise_fit_target, _move_mmproj, _halve_ubatch, *_SHRINK_CONTEXT),
-    Cause.OOM_KV: (_raise_fit_target, _lower_context, *_LEAVE_THE_GPU),
-    Cause.OOM_WEIGHTS: (_raise_fit_target, *_LEAVE_THE_GPU),
+    Cause.OOM_KV: (_raise_fit_target, _lower_context, *_MOVE_OFF_THE_GPU),
+    Cause.OOM_WEIGHTS: (_raise_fit_target, *_MOVE_OFF_THE_GPU),
     Cause.OOM_HOST: (_lower_cache_ram, _lower_context),
     Detail.NO_GPU_CONTEXT: (_run_on_cpu,),
     Detail.EXPERT_CACHE: _SHRINK_CONTEXT,
@@ -254,7 +257,7 @@ _WITHOUT_STEPS: dict[Cause | Detail, str] = {
     Detail.IMAGE_TOO_LARGE: "an image must fit one micro-batch; raise -ub and -b, or lower --image-max-tokens",
 }
 
-_ADVICE: dict[Step, str] = {
+_ADVICE: dict[RemedyStep, str] = {
     _raise_fit_target: "if --fit left layers on the CPU or cut the context, raise --fit-target",
     _move_mmproj: "add --no-mmproj-offload",
     _move_draft: "keep the draft model on the CPU with -devd none, or use a smaller one",

@@ -1,6 +1,7 @@
-"""The states of a unit, the moves between them, and how long a crashed one waits."""
+"""The states of a unit, the moves between them and their reasons, and how long a crashed one waits."""
 
 from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 
 class State(StrEnum):
@@ -16,13 +17,13 @@ class State(StrEnum):
 
 class Move(Enum):
     LAUNCH = auto()
-    COME_UP = auto()
+    BECOME_READY = auto()
     DRAIN = auto()
-    RESUME = auto()
-    HALT = auto()
+    STOP_DRAINING = auto()
+    TERMINATE = auto()
     CRASH = auto()
     GIVE_UP = auto()
-    REST = auto()
+    SLEEP = auto()
     DISABLE = auto()
 
 
@@ -33,13 +34,13 @@ DOWN = frozenset(State) - ALIVE
 
 MOVES: dict[Move, tuple[frozenset[State], State]] = {
     Move.LAUNCH: (DOWN - {State.STOPPED}, State.STARTING),
-    Move.COME_UP: (frozenset({State.STARTING}), State.READY),
+    Move.BECOME_READY: (frozenset({State.STARTING}), State.READY),
     Move.DRAIN: (frozenset({State.READY}), State.DRAINING),
-    Move.RESUME: (frozenset({State.DRAINING}), State.READY),
-    Move.HALT: (RUNNING, State.STOPPING),
+    Move.STOP_DRAINING: (frozenset({State.DRAINING}), State.READY),
+    Move.TERMINATE: (RUNNING, State.STOPPING),
     Move.CRASH: (RUNNING, State.BACKOFF),
     Move.GIVE_UP: (RUNNING, State.FAILED),
-    Move.REST: (DOWN | {State.STOPPING}, State.ASLEEP),
+    Move.SLEEP: (DOWN | {State.STOPPING}, State.ASLEEP),
     Move.DISABLE: (DOWN | {State.STOPPING}, State.STOPPED),
 }
 
@@ -51,9 +52,40 @@ def after(state: State, move: Move) -> State:
     return target
 
 
+class Reason(StrEnum):
+    """What moved a unit, for programs: the `reason` of a state event."""
+
+    REQUESTED = auto()
+    PRELOAD = auto()
+    LOADED = auto()
+    IDLE = auto()
+    EVICTED = auto()
+    NOT_EVICTED = auto()
+    NO_ROOM = auto()
+    CRASH = auto()
+    RESTART = auto()
+    OPERATOR = auto()
+    CONFIG = auto()
+    SHUTDOWN = auto()
+
+
+class Why(NamedTuple):
+    reason: Reason
+    text: str
+
+
+RESTARTING = Why(Reason.RESTART, "restarting")
+DAEMON_STOPPING = Why(Reason.SHUTDOWN, "the daemon is stopping")
+
+
+def making_room_for(name: str) -> Why:
+    return Why(Reason.EVICTED, f"making room for {name}")
+
+
 HEALTHY_AFTER = 60.0
+"""Seconds of serving after which a crash no longer counts as one in a row. A clean stop ends the row too."""
 
 
-def backoff(failures: int, chance: float) -> float:
-    """Seconds to wait after so many failures in a row. `chance`, from 0 to 1, spreads that by 20% either way."""
-    return min(0.25 * 2.0 ** min(max(failures - 1, 0), 8), 60.0) * (0.8 + 0.4 * chance)
+def backoff(crashes: int, chance: float) -> float:
+    """Seconds to wait after so many crashes in a row. `chance`, from 0 to 1, spreads that by 20% either way."""
+    return min(0.25 * 2.0 ** min(max(crashes - 1, 0), 8), 60.0) * (0.8 + 0.4 * chance)

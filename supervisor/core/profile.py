@@ -41,12 +41,13 @@ class Profile(Struct, frozen=True, omit_defaults=True):
 
 
 FULL = Profile()
+ASSUMED_UBATCH = 512
 LARGEST_IMAGE = 1120
 """Tokens. No model is known to need more than Gemma 4, which needs so many of an image in one micro-batch."""
 
 
 class Traits(Struct, frozen=True):
-    """What a unit's command asks for, as its engine reads it."""
+    """What the scheduler needs to know of a unit's command and kind, as its engine reads them."""
 
     adjustable: bool = False
     """Whether a profile can reach the server at all."""
@@ -65,15 +66,17 @@ class Traits(Struct, frozen=True):
     gpus: tuple[int | str, ...] | None = None
     """The GPUs that the command confines itself to, by index or by the start of a UUID."""
     elastic: bool = False
-    """It takes whatever is free while it works, and can give most of it back without stopping."""
+    """The server queues jobs, takes all free GPU memory for them, and can release most of it without stopping."""
     leaks_options: bool = False
     """A request that fails or is abandoned leaves its options to the next one, until the process is replaced."""
+    loses_last_lines: bool = False
+    """The server may exit before its log has said why."""
     opaque: bool = False
     """A script or a container: the server may not be among our descendants."""
 
 
 class Observed(Struct):
-    """What one run turned out to be, from its log and its own answers. Whatever it has not told is None."""
+    """What a process has told of itself, or None. Its log reader fills one in, and the fleet is given copies."""
 
     context: int | None = None
     """Tokens per request that were asked of the allocator, which may be more than the model was trained on."""
@@ -87,21 +90,25 @@ class Observed(Struct):
     has_kv_cache: bool = False
     """The load got as far as allocating its KV cache."""
     projected_shortage: Crash | None = None
-    """While it loads: the allocation that will fail, by the figures of its own dry run."""
+    """During a load: the allocation that will fail, according to the server's dry run."""
     takes_images: bool | None = None
     speculation_off: bool = False
-    """It serves without the draft model or MTP that its command asks for."""
+    """The server runs without the draft model or MTP that its command asks for."""
     missing_worker: Crash | None = None
-    """It could not use one of its RPC workers, and went on without it."""
+    """The server could not use one of its RPC workers, and went on without it."""
     fit_reduced: bool = False
     """The server's own fitting left layers, or parts of them, on the CPU, or cut the context."""
     can_fit: bool = True
     has_cache_ram: bool = True
     prompt_tokens: int = 0
-    """The length of the prompt that it took up last."""
+    """The length of the latest prompt."""
     prefill_speed: float | None = None
     """Tokens a second, in its latest prefill of some length."""
     props: dict[str, object] | None = None
-    """How it describes itself."""
+    """The server's reply to GET /props."""
     self_sleeping: bool = False
-    """In a sleep of its own, with its memory given back."""
+    """The server has unloaded its model by itself, as with --sleep-idle-seconds."""
+
+
+def ubatch_in_use(profile: Profile, observed: Observed, traits: Traits) -> int:
+    return profile.ubatch or observed.ubatch or traits.ubatch or ASSUMED_UBATCH

@@ -1,61 +1,120 @@
-"""What a crash means for the unit and for the requests that it took down."""
+"""What the end of a process means for its unit, and whether the requests that it was running are tried again."""
 
-from dataclasses import dataclass
-
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from supervisor.core import room
+from supervisor.core.claim import Claim, Interruption, Refusal
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
-from supervisor.core.fallback import Action, Needs, Remedy, Scene, choose_remedy
-from supervisor.core.lifecycle import State
-from supervisor.core.workers import local_workers
-from supervisor.core.world import Claim, Pressure, Unit, World
+from supervisor.core.events import CrashEvent
+from supervisor.core.fallback import Action, CrashContext, PromptSize, Remedy, choose_remedy
+from supervisor.core.lifecycle import HEALTHY_AFTER, Move, Reason, State, Why, backoff
+from supervisor.core.step import Step
+from supervisor.core.unit import CrashHistory, Pressure, Process, RestartPolicy, Unit
+from supervisor.core.world import World
 
 REPLY_ROOM = 64
 """Tokens left for an answer after a prompt whose exact length is known."""
 
 
-@dataclass(frozen=True)
-class Verdict:
-    crash: Crash
-    remedy: Remedy
-    fails: bool
-    """A unit fails only when it cannot start. If it did start, the fault may be one request's."""
-    culprits: tuple[Claim, ...]
-    """Running requests that are not replayed."""
+def process_exited(step: Step, unit: Unit, crash: Crash) -> None:
+    """`crash` is how the process's log reads. It counts as a crash unless the unit was `stopping`."""
+    process, was_stopping = unit.process, unit.state is State.STOPPING
+    assert process
+    if step.now - process.ready_at >= (0 if was_stopping else HEALTHY_AFTER):
+        unit.crashes = replace(unit.crashes, in_a_row=0)
+    if not was_stopping:
+        _recover(step, unit, process, diagnose(step.world, unit, crash))
+    unit.process, unit.previous_process = None, process
+    if was_stopping:
+        step.apply_target(unit, unit.status.why)
+    step.ledger.expect_release(process.held, gone_at=step.now)
 
 
-def retries(crash: Crash) -> int:
-    """How often the same thing is tried again when a crash has taught us nothing."""
+class BrokenReply(Struct, frozen=True):
+    """An attempt at a request that ended without a whole reply."""
+
+    detail: str
+    server_died: bool
+    is_repeat: bool = False
+    """The same process broke off the previous attempt too."""
+    cannot_continue: str | None = None
+    """Why another attempt could not go on from what the client has been sent."""
+
+
+def refuse_retry(claim: Claim, reply: BrokenReply) -> Refusal | None:
+    """The one place that decides whether a request is tried again. None means that it is."""
+    if claim.refusal:
+        return claim.refusal
+    note = f" (the answer cannot be continued: {reply.cannot_continue})" if reply.cannot_continue else ""
+    if not (reply.server_died and claim.interruptions):
+        message = f"{claim.unit} is running, but broke off its reply: {reply.detail}{note}"
+        return Refusal("upstream_error", message) if reply.cannot_continue or reply.is_repeat else None
+    last = claim.interruptions[-1]
+    if reply.cannot_continue:
+        return Refusal(last.crash.cause, f"{claim.unit} died while answering: {last.crash}{note}")
+    unchanged_restarts = sum(not each.remedy_is_new for each in claim.interruptions)
+    if last.ran_alone and not last.remedy_is_new and unchanged_restarts > _retries(last.crash):
+        message = f"{claim.unit} crashed each time it ran this request: {last.crash}; {last.remedy}"
+        return Refusal(last.crash.cause, message, last.backoff)
+    return None
+
+
+def _retries(crash: Crash) -> int:
+    """How often a start or a request is tried again when its crash leads to no new remedy."""
     return UNKNOWN_RETRIES if crash.cause is Cause.UNKNOWN else 1
 
 
-def judge(world: World, unit: Unit, crash: Crash, now: float) -> Verdict:
-    crash = diagnose(world, unit, crash)
-    remedy = choose_remedy(_scene(world, unit, crash, now))
-    if remedy.is_new:
-        return Verdict(crash, remedy, fails=False, culprits=())
-    if unit.state is State.STARTING:
-        fails = remedy.action is Action.GIVE_UP or unit.futile_starts >= retries(crash)
-        if fails and remedy.action is Action.RESTART:
-            remedy = Remedy(Action.GIVE_UP, f"it died in {unit.futile_starts + 1} starts in a row")
-        return Verdict(crash, remedy, fails, culprits=())
-    culprits = tuple(claim for claim in unit.running if len(unit.running) == 1 and claim.strikes >= retries(crash))
-    return Verdict(crash, remedy, fails=crash.cause is Cause.CONFIG_ERROR, culprits=culprits)
+def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
+    before, now, was_starting = unit.crashes, step.now, unit.state is State.STARTING
+    remedy = choose_remedy(_context(step.world, unit, process, crash, now))
+    if was_starting and remedy.action is Action.RESTART and before.failed_starts >= _retries(crash):
+        remedy = Remedy(Action.GIVE_UP, f"it died in {before.failed_starts + 1} starts in a row")
+    # A unit fails only when it cannot start. If it did start, the fault may be one request's.
+    fails = remedy.action is Action.GIVE_UP and (was_starting or crash.cause is Cause.CONFIG_ERROR)
+    in_a_row = before.in_a_row + (not remedy.is_new)
+    wait = round(backoff(in_a_row, step.random()), 3)
+    unit.crashes = CrashHistory(
+        count=before.count + 1,
+        in_a_row=in_a_row,
+        failed_starts=0 if remedy.is_new else before.failed_starts + was_starting,
+        recovering_since=None if fails else before.recovering_since or (process.launched_at if was_starting else now),
+        last=crash,
+        last_error=f"{crash}; {remedy.text}",
+        retry_at=now + wait,
+    )
+    step.effects.append(CrashEvent(crash.cause, crash.exit, crash.evidence, remedy.text, wait, unit=unit.name))
+    why = Why(Reason.CRASH, f"{crash.cause}: {remedy.text}")
+    if remedy.action is Action.CLEAR_GPU:
+        unit.sizing = replace(unit.sizing, needs_empty_gpu=True)
+    if remedy.profile:
+        pressure = _pressure(step.world, unit, process, crash)
+        step.resize(unit, replace(unit.sizing, profile=remedy.profile, pressure=pressure), why.text)
+    restart = unit.target.restart if unit.target.state else RestartPolicy.NOW
+    unit.target = replace(unit.target, restart=None if fails else restart)
+    ran_alone = sum(not claim.page_load for claim in unit.requests.running) <= 1  # page loads run beside anything
+    _requeue(unit, Interruption(crash, remedy.text, remedy.is_new, ran_alone, wait), now)
+    step.move(unit, Move.GIVE_UP if fails else Move.CRASH, why)
 
 
-def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
-    needs = [claim.needs() for claim in (*unit.running, *unit.waiting)]
-    if unit.running and unit.observed.prompt_tokens:
-        needs.append(Needs(context=unit.observed.prompt_tokens + REPLY_ROOM))
-    tenants = room.tenants(world, room.allowed_gpus(world, unit), but=unit)
-    workers = local_workers(world, unit)
-    neighbours = [other for other in tenants if other not in workers]
-    evictable = [] if unit.wants_empty_gpu else [other.name for other in neighbours if not room.protection(other, now)]
-    observed, learned = unit.observed, unit.learned
-    return Scene(
+def _requeue(unit: Unit, interruption: Interruption, now: float) -> None:
+    """The running requests get their places back. One that is not to be tried again then ends, and so leaves."""
+    for claim in unit.requests.running:
+        claim.interruptions += (interruption,)
+    waiting = sorted(unit.requests.claims, key=lambda claim: claim.since)
+    for claim in waiting:
+        claim.waiting_since = now
+    unit.requests = replace(unit.requests, waiting=tuple(waiting), running=frozenset())
+
+
+def _context(world: World, unit: Unit, process: Process, crash: Crash, now: float) -> CrashContext:
+    observed, learned, requests = process.observed, unit.learned, unit.requests
+    prompts = [claim.prompt_size() for claim in requests.claims]
+    if requests.running and (tokens := observed.prompt_tokens):
+        prompts.append(PromptSize(fewest_tokens=tokens, most_tokens=tokens + REPLY_ROOM))
+    neighbours = [] if unit.sizing.needs_empty_gpu else room.neighbours(world, unit, room.allowed_gpus(world, unit))
+    return CrashContext(
         crash,
         unit.spec,
         unit.traits,
@@ -65,17 +124,17 @@ def _scene(world: World, unit: Unit, crash: Crash, now: float) -> Scene:
             trained_context=observed.trained_context or learned.trained_context,
             takes_images=observed.takes_images or (None if learned.takes_images is UNSET else learned.takes_images),
         ),
-        tuple(needs),
-        headroom=world.gpu.headroom,
-        free=unit.free_at_launch,
+        tuple(prompts),
+        headroom=world.gpu_spec.headroom,
+        free=process.free_at_launch,
         gpu_size=room.capacity(world, unit) or None,
-        neighbour=", ".join(evictable) or None,
+        evictable=", ".join(other.name for other in neighbours if not room.protection(other, now)),
         holders=tuple(room.largest_holders(world, unit)),
     )
 
 
-def pressure_at(world: World, unit: Unit, crash: Crash) -> Pressure | None:
-    if unit.free_at_launch is None or not crash.lacked_local_gpu_memory:
+def _pressure(world: World, unit: Unit, process: Process, crash: Crash) -> Pressure | None:
+    if process.free_at_launch is None or not crash.lacked_local_gpu_memory:
         return None
     twentieth = room.capacity(world, unit) // 20
-    return Pressure(unit.free_at_launch, min(crash.failed_bytes or twentieth, twentieth))
+    return Pressure(process.free_at_launch, min(crash.failed_bytes or twentieth, twentieth))

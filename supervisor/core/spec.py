@@ -1,7 +1,7 @@
 """The configuration: frozen, and checked once when it is loaded. Each field is a key of the TOML file."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
@@ -11,12 +11,16 @@ from supervisor.core.quantities import MIB, Duration, Size
 Positive = Annotated[int, Meta(gt=0)]
 GpuIndex = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
-Kind = Literal["llama", "comfyui", "whisper", "generic", "remote", "rpc"]
 
 PORT = "${PORT}"
 ANY_ANSWER = "none"
 """As `health`: the server is ready once it answers at all."""
 PROFILE_ARGS = "${PROFILE_ARGS}"
+PROCESS_KEYS = (
+    "kind", "command", "env", "cwd", "stop_command", "health", "url", "api_key", "gpus", "group",
+    "keep_cache", "stall", "min_context", "min_ubatch", "offload", "fallbacks",
+)  # fmt: skip
+"""A change to one of these keys of a unit needs a new process. Any other takes effect at once."""
 
 
 class ServerSpec(Struct, frozen=True):
@@ -62,7 +66,7 @@ class Params(Struct, frozen=True):
 
 class UnitSpec(Struct, frozen=True):
     name: str
-    kind: Kind = "llama"
+    kind: str = "llama"
     command: tuple[str, ...] = ()
     env: dict[str, str] = {}
     cwd: Text | None = None
@@ -103,14 +107,14 @@ class UnitSpec(Struct, frozen=True):
 
     @property
     def exclusions(self) -> set[str]:
-        """Units that share one never run together: a group, or a fixed address that only one can listen at."""
+        """The unit's group and fixed address. Units that share either never run together."""
         exclusions = {self.group} if self.group else set()
         if self.command and self.url and PORT not in self.url:
             exclusions.add(urlsplit(self.url).netloc.replace("localhost", "127.0.0.1"))
         return exclusions
 
     @property
-    def is_watched(self) -> bool:
+    def has_stream_guard(self) -> bool:
         return self.loop_guard or self.deadline not in (None, math.inf)
 
 

@@ -2,7 +2,8 @@
 
 from supervisor.core.crash import Cause
 from supervisor.core.lifecycle import ALIVE, RUNNING
-from supervisor.core.world import Comeback, Unit, World
+from supervisor.core.unit import RestartPolicy, Unit
+from supervisor.core.world import World
 
 
 def local_workers(world: World, unit: Unit | None) -> list[Unit]:
@@ -20,9 +21,11 @@ def units_on_worker(world: World, worker: Unit) -> list[Unit]:
 
 def awaits_worker(world: World, unit: Unit) -> bool:
     """Whether a failed unit lacked one of its workers, and there is no sign yet that it is back."""
-    if not (unit.traits.workers and unit.last_crash and unit.last_crash.cause is Cause.UNREACHABLE) or unit.comeback:
+    crash, failed = unit.crashes.last, unit.previous_process
+    if not (unit.traits.workers and failed and crash and crash.cause is Cause.UNREACHABLE) or unit.target.restart:
         return False
     return not any(
-        worker.comeback is Comeback.NOW or (worker.state in RUNNING and worker.since > unit.launched_at)
+        worker.target.restart is RestartPolicy.NOW
+        or (worker.state in RUNNING and worker.status.since > failed.launched_at)
         for worker in local_workers(world, unit)
     )

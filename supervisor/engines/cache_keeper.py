@@ -14,32 +14,32 @@ class CachedRequest:
     path: str
     body: bytes
     tokens: int
-    """Of prompt and answer; 0 if the reply did not end."""
+    """The tokens of prompt and answer; 0 if the reply did not end."""
     cached_tokens: int | None = None
     sets_adapters: bool = False
 
 
 class CacheKeeper:
-    """For a server that has nothing to carry. The calls come in this order, and any may be the last before `close`."""
+    """This one keeps nothing. The calls come in this order, and any may be the last before `close`."""
 
     async def open(self) -> list[Event]:
-        """While the server loads."""
+        """Called while the server loads."""
         return []
 
     async def restore(self, upstream: Upstream) -> list[Event]:
-        """Before it counts as ready."""
+        """Called before the server counts as ready."""
         return []
 
-    def note(self, turn: CachedRequest) -> list[Event]:
+    def note(self, request: CachedRequest) -> list[Event]:
         return []
 
     async def save(self, upstream: Upstream) -> list[Event]:
-        """When it has drained, before it is stopped."""
+        """Called when the server has drained, before it is stopped."""
         return []
 
     def discard_save(self) -> None:
         """The server turned out to have been broken, so what `save` got from it may be wrong."""
 
     async def close(self) -> list[Event]:
-        """Once it is gone, and holds nobody up."""
+        """Called once the server is gone."""
         return []

@@ -1,5 +1,6 @@
 """ComfyUI. A submission returns at once and the work goes on in its queue, so the queue says when it is busy."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 from supervisor.core.events import Event, JobEvent, WarningEvent
 from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
-from supervisor.engines.base import Access, Engine, Plan
+from supervisor.engines.base import Access, Engine
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.launcher import ENCLOSURES
 from supervisor.engines.log import PlainLog
+from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.upstream import Upstream, dig
 
@@ -35,12 +37,14 @@ class ComfyLog(PlainLog):
 
 class ComfyEngine(Engine):
     health = "/prompt"
+    serves_any_api = False
+    no_inference = "{0} takes jobs at /upstream/{0}/prompt"
 
     def __init__(self, spec: UnitSpec) -> None:
         names = {Path(word).name for word in spec.command}
         self._runs_main = "main.py" in names and names.isdisjoint(ENCLOSURES)
         super().__init__(spec)
-        self.env.setdefault("PYTHONUNBUFFERED", "1")
+        self.command.env.setdefault("PYTHONUNBUFFERED", "1")
         flags = Flags(spec.command)
         gpu = flags.number(CUDA_DEVICE)
         gpus = () if flags.has(CPU) else self.traits.gpus if gpu is None else (gpu,)
@@ -50,22 +54,25 @@ class ComfyEngine(Engine):
     def takes_our_address(self) -> bool:
         return self._runs_main
 
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         argv = [*self.spec.command, *(("--listen", "127.0.0.1", "--port", PORT) if self._runs_main else ())]
-        return self.on_a_port(argv, ComfyLog(), self.fallback_args(profile))
+        plan = self.plan_on_a_port(argv, ComfyLog(), self.command.fallback_args(profile))
+        return dataclasses.replace(plan, jobs=ComfyQueue())
 
     def access(self, method: str, path: str) -> Access:
-        """By method too: an open tab polls GET /prompt, and must not wake anything."""
+        """The method matters: an open tab polls GET /prompt, and must not wake anything."""
         path = path.removeprefix("/api")
         if method == "POST" and path == "/prompt":
             return Access.WORK
         opens = path in ("/", "/index.html") if method == "GET" else method == "POST" and path.startswith("/upload/")
-        return Access.VISIT if opens else Access.LOOK
+        return Access.PAGE_LOAD if opens else Access.PASSIVE
 
-    async def jobs_left(self, upstream: Upstream) -> int | None:
+
+class ComfyQueue:
+    async def count_jobs(self, upstream: Upstream) -> int | None:
         _, answer = await upstream.ask("/prompt")
         left = dig(answer, "exec_info", "queue_remaining")
         return left if isinstance(left, int) else None
 
-    async def give_memory_back(self, upstream: Upstream) -> None:
+    async def release_memory(self, upstream: Upstream) -> None:
         await upstream.ask("/free", {"unload_models": True, "free_memory": True})

@@ -1,6 +1,6 @@
 """Which engine runs which kind of unit."""
 
-from supervisor.core.spec import Kind, UnitSpec
+from supervisor.core.spec import UnitSpec
 from supervisor.engines.base import Engine
 from supervisor.engines.comfyui import ComfyEngine
 from supervisor.engines.llama.engine import LlamaEngine
@@ -8,7 +8,7 @@ from supervisor.engines.remote import RemoteEngine
 from supervisor.engines.rpc import RpcEngine
 from supervisor.engines.whisper import WhisperEngine
 
-ENGINES: dict[Kind, type[Engine]] = {
+ENGINES: dict[str, type[Engine]] = {
     "llama": LlamaEngine,
     "comfyui": ComfyEngine,
     "whisper": WhisperEngine,

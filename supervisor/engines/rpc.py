@@ -1,16 +1,19 @@
 """llama.cpp's RPC worker, which lends its GPUs to a llama-server that has --rpc. It speaks no HTTP."""
 
+import math
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
-from supervisor.engines.base import Access, Engine, Plan
+from supervisor.engines.base import Access, Engine
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.launcher import find_program
 from supervisor.engines.log import PlainLog
+from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.rpc import is_listening
 from supervisor.host.upstream import Upstream
@@ -21,6 +24,13 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "50052"
 
 class RpcEngine(Engine):
     program: str = "rpc-server"
+    serves_any_api = False
+    no_inference = "{0} is an RPC worker; ask the llama unit that has it in --rpc"
+
+    @staticmethod
+    def config_keys(own: dict[str, Any], inherited: dict[str, Any]) -> dict[str, Any]:
+        """A worker's work comes from a llama-server and not through us, so it would always look idle."""
+        return inherited | {"preload": True, "pinned": True, "idle": math.inf, "unlisted": True} | own
 
     def __init__(self, spec: UnitSpec) -> None:
         if PORT in " ".join((*spec.command, spec.url or "")):
@@ -28,22 +38,22 @@ class RpcEngine(Engine):
         if not spec.url and find_program(spec.command, self.program) is None:
             raise ValueError('it does not run ggml-rpc-server itself, so give its address as url = "http://host:port"')
         super().__init__(spec)
-        flags = Flags(spec.command[len(self.launcher) :] if self.launcher else ())
+        flags = Flags(self.command.args if self.command.launcher else ())
         own = f"{flags.value(HOST) or DEFAULT_HOST}:{flags.value(WORKER_PORT) or DEFAULT_PORT}"
-        self._address = own if self.launcher else urlsplit(spec.url or "").netloc
+        self._address = own if self.command.launcher else urlsplit(spec.url or "").netloc
         port = self._address.rpartition(":")[2]
         if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
             raise ValueError(f"{self._address!r} does not end in a port from 1 to 65535")
         gpus = () if flags.value(DEVICE) == "CPU" else self.traits.gpus
         self.traits = replace(self.traits, worker_address=self._address, gpus=gpus)
 
-    def notes(self) -> list[str]:
+    def notes(self, *, has_config_file: bool = True) -> list[str]:
         exposure = f"an RPC worker has no authentication: whoever can reach {self._address} can run code as this user"
         return super().notes() + ([] if self._address.startswith("127.") else [exposure])
 
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> Plan:
-        args = self.fallback_args(profile)
-        return self.on_a_port([*self.spec.command, *args] if self.launcher else self.spec.command, PlainLog(), args)
+    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
+        args = self.command.fallback_args(profile)
+        return self.plan_on_a_port([*self.spec.command, *(args if self.command.launcher else ())], PlainLog(), args)
 
     async def is_ready(self, upstream: Upstream) -> bool:
         return await is_listening(self._address)

@@ -26,7 +26,7 @@ class Level(IntEnum):
     CONTROL = 2
 
 
-def needs(level: Level) -> Callable[[H], H]:
+def requires(level: Level) -> Callable[[H], H]:
     """Marks a handler. One without a mark is a control route."""
 
     def mark(handler: H) -> H:

@@ -2,15 +2,18 @@
 
 import html
 import math
+from contextlib import suppress
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from supervisor.core.world import Refusal
-from supervisor.runtime.ticket import RefusedError
+from supervisor.core.claim import Refusal, RefusedError
+from supervisor.gateway.apis import ROUTES
+from supervisor.gateway.apis.base import Api
+from supervisor.host.upstream import dig
 
-_STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409}
+_STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409, "upstream_error": 502}
 _TYPE_OF_STATUS = {
     401: "authentication_error",
     403: "permission_error",
@@ -36,13 +39,24 @@ class ApiError(Exception):
         retry = {"Retry-After": str(max(math.ceil(refusal.retry_after), 1))}
         return cls(_STATUS_OF_REFUSAL.get(refusal.code, 503), str(refusal.code), refusal.message, retry)
 
-    def body(self, path: str) -> dict[str, object]:
-        anthropic = "/v1/messages" in path
-        general = "invalid_request_error" if self.status < 500 else "api_error" if anthropic else "server_error"
+    @classmethod
+    def from_server(cls, status: int, body: bytes) -> "ApiError":
+        """The server's own error, for when its reply cannot be passed on as it is."""
+        error = None
+        with suppress(ValueError):
+            error = dig(msgspec.json.decode(body), "error")
+        message = dig(error, "message") or body[:1000].decode(errors="replace")
+        return cls(status if status >= 400 else 502, str(dig(error, "type") or "upstream_error"), str(message))
+
+    @classmethod
+    def forbidden_route(cls, path: str, unit: str) -> "ApiError":
+        return cls(403, "forbidden", f"{path} would change {unit} behind the supervisor's back")
+
+    def body(self, api: Api) -> dict[str, object]:
+        kind = _TYPE_OF_STATUS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         # A message may quote a header or a path, which need not be UTF-8.
         message = self.message.encode(errors="replace").decode()
-        error = {"message": message, "type": _TYPE_OF_STATUS.get(self.status, general), "code": self.code}
-        return {"type": "error", "error": error} if anthropic else {"error": error}
+        return api.error_body(self.status, {"message": message, "type": kind, "code": self.code})
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -66,4 +80,5 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     if error.status == 503 and request.headers.get("Accept", "").startswith("text/html"):
         page = _WAITING_PAGE.format(html.escape(error.message)).encode(errors="replace")
         return web.Response(body=page, status=503, headers=error.headers, content_type="text/html", charset="utf-8")
-    return json_response(error.body(request.path), error.status, error.headers)
+    api = next((api for route, api in ROUTES.items() if route in request.path), Api())
+    return json_response(error.body(api), error.status, error.headers)

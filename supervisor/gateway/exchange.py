@@ -1,31 +1,35 @@
-"""One request's way through the proxy: claim the unit, relay, try again after a crash, report."""
+"""Answers one request: claims its unit, relays the reply, and tries again if the reply breaks off."""
 
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal
 
 import anyio
-from aiohttp import web
+from aiohttp import ClientResponse, web
 from msgspec import Struct
+from msgspec.structs import replace
 
-from supervisor.core.spec import ServerSpec
-from supervisor.core.world import Claim, Refusal, Unit
-from supervisor.engines.cache_keeper import CachedRequest
-from supervisor.gateway import headers
-from supervisor.gateway.account import CLIENT_LEFT, Account
-from supervisor.gateway.call import Call
+from supervisor.core.claim import Claim, RefusedError
+from supervisor.core.loops import LoopWatch
+from supervisor.core.recovery import BrokenReply, refuse_retry
+from supervisor.core.unit import Unit
+from supervisor.gateway import headers, source
+from supervisor.gateway.apis.base import EVENT_STREAM, Api, Rewrite, StreamEvent
+from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, ClientStream
+from supervisor.gateway.continuation import CannotContinueError, Continuation, why_not_continuable
 from supervisor.gateway.errors import ApiError
-from supervisor.gateway.outlet import ClientLeftError
+from supervisor.gateway.passthrough import refuse_if_private, relay_bytes, relay_websocket
+from supervisor.gateway.record import RequestRecord
 from supervisor.gateway.recording import Recording
-from supervisor.gateway.relay import Relay
+from supervisor.gateway.request import ClientRequest
+from supervisor.gateway.sinks import Sink, StreamSink, WholeReplySink
+from supervisor.gateway.transcript import Transcript
 from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run
-from supervisor.runtime.status import profile_name
 from supervisor.runtime.supervisor import Supervisor
-from supervisor.runtime.ticket import RefusedError, Ticket
 
+LARGEST_WHOLE_REPLY = 16 << 20
 GONE = 410
 """For a cancelled request: the SDKs would send it again after a 409 or a 5xx."""
 
@@ -42,57 +46,48 @@ class RequestStatus(Struct):
 
 class Exchange:
     def __init__(
-        self, number: str, supervisor: Supervisor, unit: Unit, call: Call, recording: Recording | None = None
+        self, number: str, supervisor: Supervisor, unit: Unit, request: ClientRequest, recording: Recording | None
     ) -> None:
-        self.id = number
-        self.recording = recording
-        self._supervisor, self._unit, self._call = supervisor, unit, call
-        self._relay = Relay(call, supervisor.config.server, unit.spec, recording)
-        self._account = Account(unit, call)
-        self._ticket: Ticket | None = None
-        self._interruption = anyio.CancelScope()
+        self.id, self.recording = number, recording
+        self._supervisor, self._unit, self._request = supervisor, unit, request
+        self._api = request.api or Api()
+        self._claim = Claim(unit.name, anyio.current_time(), request.prompt_size)
+        self._client = ClientStream(request.http, supervisor.config.server.queue_timeout, recording)
+        self._record = RequestRecord(unit, request)
+        self._transcript = self._new_transcript()
+        self._cancel_or_deadline = anyio.CancelScope()
 
     def status(self) -> RequestStatus:
-        event, transcript = self._account.event, self._relay.transcript
-        state: Literal["waiting", "running"] = (
-            "running" if self._ticket and self._ticket.claim in self._unit.running else "waiting"
-        )
-        tokens = transcript.said.pieces if transcript and transcript.said else None
-        return RequestStatus(
-            self.id, self._unit.name, event.route, state, round(time.time() - event.start_time, 1), tokens
-        )
+        state: Literal["waiting", "running"] = "running" if self._claim in self._unit.requests.running else "waiting"
+        seconds, tokens = round(anyio.current_time() - self._claim.since, 1), self._transcript.deltas or None
+        return RequestStatus(self.id, self._unit.name, self._record.event.route, state, seconds, tokens)
 
     def cancel(self) -> None:
-        self._account.event.stop_reason = "cancelled"
-        self._interruption.cancel()
+        self._record.event.stop_reason = "cancelled"
+        self._cancel_or_deadline.cancel()
 
-    async def work(self) -> web.StreamResponse:
-        event = self._account.event
+    async def answer(self) -> web.StreamResponse:
         try:
-            outcome = await (self._claim_and_keep_alive() if self._call.is_streaming else self._claim())
-            event.status = outcome.status
-            if isinstance(outcome, ApiError):
-                event.error = outcome.code
-                outcome.headers |= self._naming()
-                return await self._relay.fail(outcome)
-            return outcome
+            outcome = await (self._outcome_with_keep_alive() if self._request.wants_events else self._outcome())
+            self._record.event.status = outcome.status
+            return await self._fail(outcome) if isinstance(outcome, ApiError) else outcome
         finally:
-            self._supervisor.bus.publish(self._account.close(self._ticket, self._relay))
+            self._supervisor.bus.publish(self._record.close(self._transcript))
 
-    async def _claim_and_keep_alive(self) -> web.StreamResponse | ApiError:
+    async def _outcome_with_keep_alive(self) -> web.StreamResponse | ApiError:
+        silence = self._supervisor.config.server.keep_alive
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._relay.outlet.keep_alive, self._supervisor.config.server.keep_alive, self._naming)
-            outcome = await self._claim()
+            tasks.start_soon(self._client.keep_alive, silence, self._api, lambda: headers.unit_and_profile(self._unit))
+            outcome = await self._outcome()
             tasks.cancel_scope.cancel()
         return outcome
 
-    async def _claim(self) -> web.StreamResponse | ApiError:
+    async def _outcome(self) -> web.StreamResponse | ApiError:
         try:
-            with self._supervisor.claim(self._unit.name, self._call.needs) as ticket, self._contained(ticket.claim):
-                self._ticket = ticket
-                with self._interruption:
-                    return await self._persist(ticket)
-                return await self._after_interruption()
+            with self._supervisor.holding(self._claim):
+                with self._cancel_or_deadline:
+                    return await self._retry_loop()
+                return await self._after_cancel_or_deadline()
         except RefusedError as refused:
             return ApiError.refused(refused.refusal)
         except ApiError as error:
@@ -100,78 +95,114 @@ class Exchange:
         except ClientLeftError:
             return web.Response(status=CLIENT_LEFT)
 
-    async def _persist(self, ticket: Ticket) -> web.StreamResponse:
-        name, stumbled_on = self._unit.name, None
+    async def _retry_loop(self) -> web.StreamResponse:
+        previous_run, broken = None, BrokenReply("", server_died=False)
         while True:
-            run = await ticket.granted()
-            self._account.begin_attempt(run, ticket.claim.replays)
-            if self._interruption.deadline == math.inf and (deadline := self._unit.spec.deadline):
-                self._interruption.deadline = anyio.current_time() + deadline
-            if self.recording and not self.recording.is_resumable:
-                self.recording.is_resumable = await run.engine.resumes_streams(run.upstream)
+            run = await self._supervisor.run_for(self._claim)
+            self._record.begin_attempt(run, replays=len(self._claim.interruptions))
+            if not previous_run:
+                self._cancel_or_deadline.deadline = anyio.current_time() + (self._unit.spec.deadline or math.inf)
             try:
-                return await self._relay.attempt(run)
-            except Unreachable as error:
-                failure = error
+                return await self._attempt(run)
+            except CannotContinueError as obstacle:
+                broken = replace(broken, cannot_continue=str(obstacle))
+            except (source.BrokenReplyError, *Unreachable) as failure:
+                obstacle_now = self._why_not_continuable(run)
+                broken = BrokenReply(str(failure), await run.has_died(), run is previous_run, obstacle_now)
             finally:
-                self._note_turn(run)
-            if not self._relay.has_output:
-                self._account.lose_attempt()
-            if await run.has_died():
-                ticket.raise_if_refused()
-                if not self._relay.can_retry(run):
-                    cause = run.crash.cause if run.crash else "interrupted"
-                    raise RefusedError(Refusal(cause, f"{name} died while answering: {run.crash or cause}"))
-            elif stumbled_on is run or not self._relay.can_retry(run):
-                raise ApiError(502, "upstream_error", f"{name} is running, but broke off its reply: {failure!r}")
-            stumbled_on = run
+                self._record.note_cached(run, self._transcript)
+            self._record.end_attempt(is_lost=not self._client_has_output)
+            if refusal := refuse_retry(self._claim, broken):
+                raise RefusedError(refusal)
+            if not self._client_has_output:
+                self._transcript = self._new_transcript()
+            previous_run = run
 
-    async def _after_interruption(self) -> web.StreamResponse:
-        event, relay, name = self._account.event, self._relay, self._unit.name
-        if event.stop_reason == "cancelled":
+    async def _attempt(self, run: Run) -> web.StreamResponse:
+        request, body, rewrite = self._request, self._request.body, self._request.rewrite
+        refuse_if_private(run, request.path)
+        outgoing = headers.for_server(request, self._supervisor.config.server, run)
+        if request.is_websocket:
+            return await relay_websocket(request, run.upstream, outgoing)
+        if self.recording:
+            await self.recording.check_resumable(run.upstream)
+        if self._client_has_output:
+            continuation = Continuation(self._api, request.fields(), self._transcript, run)
+            body, rewrite = await continuation.request_for_the_rest(), continuation.rewrite
+        async with await run.upstream.send(request.http.method, request.target, outgoing, body) as reply:
+            if request.api and reply.content_type == EVENT_STREAM and reply.status == 200:
+                return await self._relay_events(run, reply, rewrite)
+            if self._client.is_open or (request.api and (reply.content_length or math.inf) <= LARGEST_WHOLE_REPLY):
+                return await self._relay_whole(run, reply)
+            return await relay_bytes(run, reply, self._client)
+
+    async def _relay_events(self, run: Run, reply: ClientResponse, rewrite: Rewrite | None) -> web.StreamResponse:
+        sink, transcript = self._sink(headers.for_client(reply, run)), self._transcript
+        async for events in source.read_events(run, reply, self._api, self._record.usage, rewrite):
+            await self._pass_on(events, sink)
+            if transcript.is_looping and not transcript.is_complete:
+                self._record.event.stop_reason = "loop"
+                return await self._end_early(sink)
+        return await sink.finish()
+
+    async def _relay_whole(self, run: Run, reply: ClientResponse) -> web.Response:
+        body = await source.read_whole(run, reply, self._request.rewrite)
+        if self._client.is_open:
+            raise ApiError.from_server(reply.status, body)
+        outgoing = headers.for_client(reply, run)
+        response = web.Response(body=self._api.reply_for_client(body), status=reply.status, headers=outgoing)
+        await self._client.send_if_small(response)
+        source.read_usage(body, self._api, self._record.usage)
+        return response
+
+    async def _pass_on(self, events: list[StreamEvent], sink: Sink) -> None:
+        for event in events:
+            self._transcript.add(event)
+        await sink.send(events)
+
+    async def _end_early(self, sink: Sink) -> web.StreamResponse:
+        """Gives the client what there is, as a reply that reached its limit on tokens."""
+        if (builder := self._transcript.builder) and not self._transcript.is_complete:
+            await self._pass_on(builder.ending(*self._record.count_so_far(self._transcript)), sink)
+            self._transcript.is_complete = True
+        return await sink.finish()
+
+    async def _after_cancel_or_deadline(self) -> web.StreamResponse:
+        if self._record.event.stop_reason == "cancelled":
             raise ApiError(GONE, "cancelled", "an operator cancelled this request")
-        event.stop_reason = "deadline"
-        if not (relay.transcript and relay.transcript.draft):
-            raise ApiError(504, "deadline", f"{name} did not answer within its deadline")
-        if relay.transcript.is_complete and relay.outlet.response:
-            return relay.outlet.response
-        if run := self._supervisor.runs.get(name):
-            relay.usage.prompt_tokens = relay.usage.prompt_tokens or run.only_prompt_tokens
-        return await relay.cut_short(self._naming())
+        self._record.event.stop_reason = "deadline"
+        if not self._transcript.builder:
+            raise ApiError(504, "deadline", f"{self._unit.name} did not answer within its deadline")
+        return await self._end_early(self._sink(headers.unit_and_profile(self._unit)))
 
-    @contextmanager
-    def _contained(self, claim: Claim) -> Iterator[None]:
-        """Where options leak, the process is replaced after a request that does not end well."""
-        try:
-            yield
-        except BaseException:
-            if self._unit.traits.leaks_options and claim in self._unit.running:
-                self._supervisor.fleet.recycle(self._unit)
-                self._supervisor.step()  # before the release, which would let the next request in
-            raise
+    async def _fail(self, error: ApiError) -> web.StreamResponse:
+        """Raises the error, unless it is too late for a status."""
+        self._record.event.error = error.code
+        if self._client.response is None:
+            error.headers |= headers.unit_and_profile(self._unit)
+            raise error
+        if self._client.is_raw:
+            return self._client.cut()
+        with suppress(ClientLeftError):
+            await self._client.write(self._api.event_for_client(self._api.error_event(error.body(self._api))))
+        return self._client.response
 
-    def _note_turn(self, run: Run) -> None:
-        call, usage, transcript = self._call, self._relay.usage, self._relay.transcript
-        is_text = call.dialect and call.dialect.streams_events
-        answered = is_text and (usage.completion_tokens or (transcript and transcript.said))
-        if answered or (call.dialect is None and call.request.method == "POST"):
-            tokens = (usage.prompt_tokens or 0) + (usage.completion_tokens or 0) if usage.completion_tokens else 0
-            body = call.body if answered else b""
-            sets_adapters = bool(call.head.lora) or call.path == "/lora-adapters"
-            run.note_turn(
-                CachedRequest(call.head.conversation(), call.path, body, tokens, usage.cached_tokens, sets_adapters)
-            )
+    @property
+    def _client_has_output(self) -> bool:
+        return bool(self._transcript.deltas) and not self._request.after_assembly
 
-    def _naming(self) -> dict[str, str]:
-        return headers.naming(self._unit.name, profile_name(self._unit))
+    def _why_not_continuable(self, run: Run) -> str | None:
+        if self._client.is_raw:
+            return "part of the reply has been sent"
+        return why_not_continuable(self._request, self._transcript, run) if self._client_has_output else None
 
+    def _new_transcript(self) -> Transcript:
+        spec = self._unit.spec
+        if not (self._api.builder and spec.has_stream_guard):
+            return Transcript()
+        return Transcript(self._api.builder(spec.name), LoopWatch() if spec.loop_guard else None)
 
-async def look(run: Run, call: Call, server: ServerSpec) -> web.StreamResponse:
-    """With no claim: the unit may go at any moment, and that is no event."""
-    relay = Relay(call, server, run.unit.spec)
-    try:
-        return await relay.attempt(run)
-    except ClientLeftError:
-        return web.Response(status=CLIENT_LEFT)
-    except Unreachable:
-        return await relay.fail(ApiError(503, "unavailable", f"{run.unit.name} went away"))
+    def _sink(self, outgoing: Mapping[str, str]) -> Sink:
+        if self._request.after_assembly and self._transcript.builder:
+            return WholeReplySink(self._api, outgoing, self._transcript.builder, self._request.after_assembly)
+        return StreamSink(self._api, outgoing, self._client)

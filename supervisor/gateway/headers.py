@@ -6,9 +6,9 @@ from aiohttp import ClientResponse
 from multidict import CIMultiDict
 
 from supervisor.core.spec import ServerSpec
-from supervisor.gateway.call import Call
+from supervisor.core.unit import Unit
+from supervisor.gateway.request import ClientRequest
 from supervisor.runtime.run import Run
-from supervisor.runtime.status import profile_name
 
 CONVERSATION_ID = "x-conversation-id"
 _OF_ONE_HOP = frozenset(
@@ -20,22 +20,22 @@ _OF_THIS_SITE = frozenset({"host", "cookie", "origin", "referer", "sec-fetch-sit
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
-def for_server(call: Call, server: ServerSpec, run: Run) -> CIMultiDict[str]:
-    unit, dropped = run.unit.spec, _OF_ONE_HOP
-    server_checks_key = not server.has_keys and run.upstream.has_key and (run.engine.has_hidden_key or call.uses_tools)
-    if unit.kind == "remote":
+def for_server(request: ClientRequest, server: ServerSpec, run: Run) -> CIMultiDict[str]:
+    engine, dropped = run.engine, _OF_ONE_HOP
+    server_checks_key = not server.has_keys and run.upstream.has_key and (engine.has_hidden_key or request.uses_tools)
+    if engine.is_remote:
         dropped |= _CREDENTIALS | _OF_THIS_SITE
-    if unit.kind == "llama":
+    if engine.has_resumable_streams:
         dropped |= {CONVERSATION_ID}  # or the server would work on after we hang up
     if server.has_keys:
         dropped |= _CREDENTIALS
     if run.upstream.has_key and not server_checks_key:
         dropped |= {"authorization"}
-    if call.dialect:
+    if request.api:
         dropped |= {"accept-encoding"}  # so that the reply can be read
     headers = CIMultiDict(
         (name, value)
-        for name, value in call.request.headers.items()
+        for name, value in request.http.headers.items()
         if name.lower() not in dropped and not name.lower().startswith("sec-websocket-")
     )
     if server_checks_key:
@@ -50,9 +50,10 @@ def for_client(reply: ClientResponse, run: Run) -> CIMultiDict[str]:
         if name.lower() not in _OF_ONE_HOP and not name.lower().startswith("access-control-")
     )
     # Only the supervisor on the other machine knows whether its unit is reduced.
-    headers.update(naming(run.unit.name, headers.get("X-Supervisor-Profile") or profile_name(run.unit)))
+    headers.update(unit_and_profile(run.unit, headers.get("X-Supervisor-Profile")))
     return headers
 
 
-def naming(unit: str, profile: str) -> dict[str, str]:
-    return {"X-Supervisor-Unit": quote(unit, _PRINTABLE), "X-Supervisor-Profile": quote(profile, _PRINTABLE)}
+def unit_and_profile(unit: Unit, profile: str | None = None) -> dict[str, str]:
+    names = {"X-Supervisor-Unit": unit.name, "X-Supervisor-Profile": profile or unit.profile_name}
+    return {header: quote(name, _PRINTABLE) for header, name in names.items()}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 
+from supervisor.host.upstream import Upstream
 from supervisor.runtime.feed import Signal
 
 LARGEST_RECORDING = 4 << 20
@@ -28,6 +29,11 @@ class Recording:
     @property
     def size(self) -> int:
         return self.oldest + len(self._data)
+
+    async def check_resumable(self, upstream: Upstream) -> None:
+        if not self.is_resumable:
+            status, _ = await upstream.ask("/v1/streams/lookup", {"conversation_ids": []})
+            self.is_resumable = status == 200
 
     def append(self, data: bytes) -> None:
         self._data += data

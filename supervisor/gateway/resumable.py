@@ -4,9 +4,7 @@ The supervisor plays the server's part, and the server never sees the header. So
 long as it works, guards and `cancel` really stop it, and offsets stay right across a crash or a sleep.
 """
 
-import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,13 +13,14 @@ import anyio
 import msgspec
 from aiohttp import web
 
-from supervisor.core.world import Unit
-from supervisor.gateway.call import Call, as_bad_json
+from supervisor.core.unit import Unit
+from supervisor.gateway.apis.base import EVENT_STREAM
+from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, ClientStream
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.headers import CONVERSATION_ID
-from supervisor.gateway.outlet import ClientLeftError, Outlet
 from supervisor.gateway.recording import OffsetLostError, Recording
+from supervisor.gateway.request import ClientRequest, as_bad_json
 from supervisor.runtime.supervisor import Supervisor
 
 KEPT_FOR = 300.0
@@ -47,17 +46,12 @@ class _Lookup(msgspec.Struct):
     conversation_ids: list[str] = []
 
 
-def asks_to_be_resumable(unit: Unit, call: Call) -> bool:
-    is_stream = call.is_streaming and bool(call.dialect and call.dialect.streams_events)
-    return unit.spec.kind == "llama" and is_stream and bool(call.request.headers.get(CONVERSATION_ID))
-
-
 class ResumableStreams:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._streams: dict[_Key, _Stream] = {}
 
-    def handler(self, method: str, path: str) -> Callable[[Unit, Call], Awaitable[web.StreamResponse]] | None:
+    def handler(self, method: str, path: str) -> Callable[[Unit, ClientRequest], Awaitable[web.StreamResponse]] | None:
         """For those of a llama unit's routes that are answered here. None of them wakes the unit."""
         routes = {
             ("GET", "/v1/stream"): self._resume,
@@ -66,35 +60,29 @@ class ResumableStreams:
         }
         return routes.get((method, path))
 
-    async def run(
-        self, unit: Unit, call: Call, exchange: Exchange, work: Callable[[], Awaitable[web.StreamResponse]]
+    async def answer(
+        self, unit: Unit, request: ClientRequest, exchange: Exchange, work: Callable[[], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        """Does the work in a task of the daemon's, since aiohttp cancels the handler of a client that leaves."""
-        key, recording = _key(unit, call, call.request.headers[CONVERSATION_ID]), exchange.recording
+        key, recording = _key(unit, request, request.http.headers[CONVERSATION_ID]), exchange.recording
         assert recording
         self._discard(key)
         stream = self._streams[key] = _Stream(recording, exchange.cancel, anyio.CancelScope())
-        outcome, ended, working = Future[web.StreamResponse](), anyio.Event(), anyio.CancelScope()
+        working = anyio.CancelScope()
 
-        async def work_then_keep() -> None:
-            with working:
-                try:
-                    outcome.set_result(await work())
-                except Exception as error:
-                    outcome.set_exception(error)
-                    if not isinstance(error, ApiError):
-                        logging.getLogger(__name__).exception("relaying a resumable stream of %s", unit.name)
-            recording.end()
-            ended.set()
-            await self._keep(key, stream)
+        async def work_then_keep() -> web.StreamResponse:
+            try:
+                with working:
+                    return await work()
+                return web.Response(status=CLIENT_LEFT)
+            finally:
+                recording.end()
+                self._supervisor.tasks.start_soon(self._keep, key, stream)
 
-        self._supervisor.start_task(work_then_keep)
         try:
-            await ended.wait()
+            return await self._supervisor.run_to_end(work_then_keep, ApiError)
         finally:
             if not recording.is_resumable:
                 working.cancel()
-        return outcome.result()
 
     async def _keep(self, key: _Key, stream: _Stream) -> None:
         if stream.recording.is_resumable and stream.recording.size:
@@ -112,52 +100,52 @@ class ResumableStreams:
             if stream.recording.is_resumable and stream.recording.ended_at is None:
                 stream.cancel()
 
-    async def _resume(self, unit: Unit, call: Call) -> web.StreamResponse:
-        stream, start = self._streams.get(_asked_for(unit, call)), call.request.query.get("from") or "0"
+    async def _resume(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
+        stream, start = self._streams.get(_asked_for(unit, request)), request.http.query.get("from") or "0"
         if not (stream and stream.recording.is_resumable):
             raise ApiError(404, "stream_not_found", "there is no such stream; it may have expired")
         recording = stream.recording
         if not (start.isascii() and start.isdigit() and len(start) < 20 and int(start) >= recording.oldest):
             raise ApiError(400, "invalid_request", f"`from` must be a byte offset of {recording.oldest} or more")
-        outlet = Outlet(call.request, self._supervisor.config.server.queue_timeout)
+        client = ClientStream(request.http, self._supervisor.config.server.queue_timeout)
         with suppress(ClientLeftError):
-            await outlet.open(200, {"Content-Type": "text/event-stream"})
+            await client.open(200, {}, EVENT_STREAM)
             try:
                 async for data in recording.follow(int(start)):
-                    await outlet.write(data)
+                    await client.write(data)
             except OffsetLostError:
-                outlet.cut()
-        assert outlet.response
-        return outlet.response
+                client.cut()
+        assert client.response is not None
+        return client.response
 
-    async def _stop(self, unit: Unit, call: Call) -> web.StreamResponse:
-        self._discard(_asked_for(unit, call))
+    async def _stop(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
+        self._discard(_asked_for(unit, request))
         return web.Response(status=204)
 
-    async def _look_up(self, unit: Unit, call: Call) -> web.StreamResponse:
+    async def _look_up(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
         with as_bad_json():
-            wanted = set(msgspec.json.decode(call.body, type=_Lookup).conversation_ids)
+            wanted = set(msgspec.json.decode(request.body, type=_Lookup).conversation_ids)
         return json_response(
             [
                 _describe(key.conversation, stream.recording)
                 for key, stream in self._streams.items()
-                if stream.recording.is_resumable and key == _key(unit, call, key.conversation)
+                if stream.recording.is_resumable and key == _key(unit, request, key.conversation)
                 # The web UI adds "::MODEL" to a conversation's id.
                 if key.conversation in wanted or key.conversation.partition("::")[0] in wanted
             ]
         )
 
 
-def _key(unit: Unit, call: Call, conversation: str) -> _Key:
-    headers = call.request.headers
+def _key(unit: Unit, request: ClientRequest, conversation: str) -> _Key:
+    headers = request.http.headers
     credentials = headers.get("Authorization", "").removeprefix("Bearer ") or headers.get("x-api-key", "")
     return _Key(unit.name, credentials, conversation)
 
 
-def _asked_for(unit: Unit, call: Call) -> _Key:
-    if not (conversation := call.request.query.get("conv_id")):
+def _asked_for(unit: Unit, request: ClientRequest) -> _Key:
+    if not (conversation := request.http.query.get("conv_id")):
         raise ApiError(400, "invalid_request", "name the stream with ?conv_id=, which is its X-Conversation-Id")
-    return _key(unit, call, conversation)
+    return _key(unit, request, conversation)
 
 
 def _describe(conversation: str, recording: Recording) -> dict[str, object]:

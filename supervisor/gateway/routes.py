@@ -1,25 +1,29 @@
 """The inference routes: from a request to the unit that it is meant for."""
 
 import itertools
-import posixpath
 import time
-from dataclasses import replace
 from functools import partial
 from urllib.parse import unquote
 
+import anyio
 from aiohttp import web
 
+from supervisor.core.claim import Claim
 from supervisor.core.lifecycle import SERVING
-from supervisor.core.world import Unit
+from supervisor.core.unit import Unit
 from supervisor.engines.base import Access
 from supervisor.engines.registry import engine_for
-from supervisor.gateway.auth import Level, guard_tools, needs
-from supervisor.gateway.call import Call, read_body, read_head
-from supervisor.gateway.dialects import ROUTES, Dialect, Form
+from supervisor.gateway.apis import ROUTES
+from supervisor.gateway.apis.base import Api
+from supervisor.gateway.apis.without_text import Upload
+from supervisor.gateway.auth import Level, guard_tools, requires
 from supervisor.gateway.errors import ApiError, json_response
-from supervisor.gateway.exchange import Exchange, look
+from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.headers import CONVERSATION_ID
+from supervisor.gateway.passthrough import relay_once
 from supervisor.gateway.recording import Recording
-from supervisor.gateway.resumable import ResumableStreams, asks_to_be_resumable
+from supervisor.gateway.request import ClientRequest, normal_path, read_body
+from supervisor.gateway.resumable import ResumableStreams
 from supervisor.gateway.shaping import shaped
 from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
@@ -49,7 +53,7 @@ class Gateway:
     def routes_of_own_port(self, name: str) -> list[web.RouteDef]:
         """For clients that cannot use a sub-path."""
 
-        @needs(Level.INFERENCE)
+        @requires(Level.INFERENCE)
         async def direct(request: web.Request) -> web.StreamResponse:
             return await self.pass_through(request, self.find_unit(name), request.rel_url.raw_path)
 
@@ -68,37 +72,29 @@ class Gateway:
             raise ApiError(400, "model_missing", f'the request needs a "model"; the valid names are: {names}')
         raise ApiError(404, "model_not_found", f"there is no model {model[:200]!r}; the valid names are: {names}")
 
-    @needs(Level.INFERENCE)
-    async def infer(self, request: web.Request) -> web.StreamResponse:
-        body = await read_body(request, self._supervisor.config.server.max_body)
-        dialect = ROUTES[request.path]
-        call = Call(request, request.rel_url.raw_path_qs, body, dialect, read_head(request, body, dialect))
-        unit = self.find_unit(call.head.model or request.query.get("model"))
-        if unit.traits.elastic:
-            raise ApiError(400, "wrong_kind", f"{unit.name} takes jobs at /upstream/{unit.name}/prompt")
-        if unit.traits.worker_address:
-            raise ApiError(400, "wrong_kind", f"{unit.name} is an RPC worker; ask the llama unit that has it in --rpc")
-        return await self.work(unit, call)
+    @requires(Level.INFERENCE)
+    async def infer(self, http: web.Request) -> web.StreamResponse:
+        request = (await self._read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
+        unit = self.find_unit(request.head.model or http.query.get("model"))
+        if reason := self._supervisor.engines[unit.name].no_inference:
+            raise ApiError(400, "wrong_kind", reason.format(unit.name))
+        return await self._answer(unit, request)
 
-    @needs(Level.INFERENCE)
-    async def by_model(self, request: web.Request) -> web.StreamResponse:
+    @requires(Level.INFERENCE)
+    async def by_model(self, http: web.Request) -> web.StreamResponse:
         """For an API that only a generic server has, and whose clients may name no model."""
-        body = await read_body(request, self._supervisor.config.server.max_body)
-        call = Call(request, request.rel_url.raw_path_qs, body)
-        if body:
-            call.dialect = Form() if request.content_type.startswith("multipart/") else Dialect()
-            call.head = read_head(request, body, call.dialect)
-        generic = [name for name, spec in self._supervisor.config.units.items() if spec.kind == "generic"]
-        unit = self.find_unit(
-            call.head.model or request.query.get("model") or (generic[0] if len(generic) == 1 else None)
-        )
-        if unit.spec.kind not in ("generic", "remote"):
-            raise ApiError(
-                400, "wrong_kind", f"{unit.name} is a {unit.spec.kind} unit; this route is for a generic one"
-            )
-        return await self.work(unit, call)
+        request, engines = await self._read(http, http.rel_url.raw_path), self._supervisor.engines
+        if request.body:
+            request = request.in_api(Upload() if http.content_type.startswith("multipart/") else Api())
+        generic = [name for name, engine in engines.items() if engine.serves_any_api and not engine.is_remote]
+        only_one = generic[0] if len(generic) == 1 else None
+        unit = self.find_unit(request.head.model or http.query.get("model") or only_one)
+        if not engines[unit.name].serves_any_api:
+            message = f"{unit.name} is a {unit.spec.kind} unit; this route is for a generic one"
+            raise ApiError(400, "wrong_kind", message)
+        return await self._answer(unit, request)
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def upstream(self, request: web.Request) -> web.StreamResponse:
         """A name may hold slashes, so it is the longest run of segments that names a unit."""
         segments = request.rel_url.raw_path.split("/", 32)[2:]
@@ -112,60 +108,61 @@ class Gateway:
             raise web.HTTPPermanentRedirect(f"./{segments[-1]}/{query and '?'}{query}")
         return await self.pass_through(request, unit, "/" + "/".join(segments[count:]))
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def stand_in(self, request: web.Request) -> web.StreamResponse:
         return await self.pass_through(request, self.find_unit(None), request.rel_url.raw_path)
 
-    async def pass_through(self, request: web.Request, unit: Unit, raw_path: str) -> web.StreamResponse:
-        supervisor, query = self._supervisor, request.rel_url.raw_query_string
-        path = "/" + posixpath.normpath(unquote(raw_path)).lstrip("/")
+    async def pass_through(self, http: web.Request, unit: Unit, raw_path: str) -> web.StreamResponse:
+        supervisor, server, path = self._supervisor, self._supervisor.config.server, normal_path(raw_path)
         run = supervisor.runs.get(unit.name)
-        engine = run.engine if run else engine_for(unit.spec)
-        access = engine.access(request.method, path)
-        if access is Access.FORBIDDEN:
-            raise ApiError(403, "forbidden", f"{path} would change {unit.name} behind the supervisor's back")
-        body = await read_body(request, supervisor.config.server.max_body)
-        call = Call(
-            request, f"{raw_path}?{query}" if query else raw_path, body, uses_tools=path.startswith(engine.tool_paths)
-        )
-        if call.uses_tools:
-            guard_tools(request, supervisor.config.server, may_be_open=engine.allows_open_tools)
-        if unit.spec.kind == "llama" and (handler := self._resumable.handler(request.method, path)):
-            return await handler(unit, call)
-        if request.method == "POST" and path in ROUTES:
-            call = replace(call, dialect=ROUTES[path], head=read_head(request, body, ROUTES[path]))
+        engine = run.engine if run else supervisor.engines[unit.name]
+        if (access := engine.access(http.method, path)) is Access.FORBIDDEN:
+            raise ApiError.forbidden_route(path, unit.name)
+        request = await self._read(http, raw_path)
+        if path.startswith(engine.tool_paths):
+            guard_tools(http, server, may_be_open=engine.allows_open_tools)
+            request.uses_tools = True
+        if engine.has_resumable_streams and (handler := self._resumable.handler(http.method, path)):
+            return await handler(unit, request)
         if access is Access.WORK:
-            return await self.work(unit, call)
-        if access is Access.VISIT:
-            with supervisor.claim(unit.name, visit=True) as ticket:
-                await ticket.granted()
-        if unit.observed.self_sleeping and path in engine.woken_by:
+            api = ROUTES.get(path) if http.method == "POST" else None
+            return await self._answer(unit, request.in_api(api) if api else request)
+        if access is Access.PAGE_LOAD:
+            with supervisor.holding(Claim(unit.name, anyio.current_time(), page_load=True)) as claim:
+                return await relay_once(await supervisor.run_for(claim), request, server)
+        if unit.state not in SERVING or not (run := supervisor.runs.get(unit.name)):
+            raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and this request does not wake it")
+        if unit.observed.self_sleeping and path in run.capabilities.woken_by:
             raise ApiError(503, "not_running", f"{unit.name} is in its own sleep, from which {path} would wake it")
-        if unit.state not in SERVING:
-            raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and looking at it does not wake it")
-        return await look(supervisor.runs[unit.name], call, supervisor.config.server)
+        return await relay_once(run, request, server)
 
-    async def work(self, unit: Unit, call: Call) -> web.StreamResponse:
-        recording = Recording() if asks_to_be_resumable(unit, call) else None
-        exchange = Exchange(next(self._ids), self._supervisor, unit, shaped(call, unit.spec), recording)
+    async def _read(self, http: web.Request, raw_path: str) -> ClientRequest:
+        body, query = await read_body(http, self._supervisor.config.server.max_body), http.rel_url.raw_query_string
+        return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, body)
+
+    async def _answer(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
+        engine = self._supervisor.engines.get(unit.name) or engine_for(unit.spec)
+        may_resume = engine.has_resumable_streams and request.wants_events and request.http.headers.get(CONVERSATION_ID)
+        request = shaped(request, unit.spec, is_remote=engine.is_remote)
+        exchange = Exchange(next(self._ids), self._supervisor, unit, request, Recording() if may_resume else None)
         work = partial(self._while_listed, exchange)
-        return await (self._resumable.run(unit, call, exchange, work) if recording else work())
+        return await (self._resumable.answer(unit, request, exchange, work) if may_resume else work())
 
     async def _while_listed(self, exchange: Exchange) -> web.StreamResponse:
         self.exchanges[exchange.id] = exchange
         try:
-            return await exchange.work()
+            return await exchange.answer()
         finally:
             del self.exchanges[exchange.id]
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def list_models(self, request: web.Request) -> web.Response:
         listed = [unit for unit in self._supervisor.world.units.values() if not unit.spec.unlisted]
         named = {name: unit for unit in listed for name in (unit.name, *unit.spec.alias_params)}
         models = [self._describe(named[name], name) for name in sorted(named)]
         return json_response({"object": "list", "data": models})
 
-    @needs(Level.INFERENCE)
+    @requires(Level.INFERENCE)
     async def show_model(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         return json_response(self._describe(self.find_unit(name), name))

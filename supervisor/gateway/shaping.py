@@ -1,4 +1,4 @@
-"""Changes a request as its unit's config says: its model, `params`, and what the guard needs."""
+"""Changes a request as its unit's config says: its model, its `params`, and what the guards need."""
 
 from dataclasses import replace
 
@@ -6,41 +6,32 @@ import msgspec
 from yarl import URL
 
 from supervisor.core.spec import Params, UnitSpec
-from supervisor.gateway.call import Call, form_field
-from supervisor.gateway.dialects import Form, limit_in
-from supervisor.gateway.usage import Json
+from supervisor.gateway.apis.base import limit_in
+from supervisor.gateway.apis.usage import Json
+from supervisor.gateway.request import ClientRequest, form_field
 
 
-def shaped(call: Call, spec: UnitSpec) -> Call:
-    dialect, model = call.dialect, spec.model or (spec.name if spec.kind == "remote" else None)
-    if model and "model" in call.request.query:
-        call = replace(call, target=URL(call.target, encoded=True).update_query(model=model).raw_path_qs)
-    if isinstance(dialect, Form) and call.request.content_type != "application/json":
-        if model and (place := form_field(call.request, call.body, "model")):
-            return replace(call, body=call.body[: place.start] + model.encode() + call.body[place.stop :])
-        return call
-    if dialect is None:
-        return call
-    layers = [params for params in (spec.params, spec.alias_params.get(call.head.model or "")) if params]
-    layers += [Params(set={"model": model})] if model and model != call.head.model else []
-    guarded = bool(dialect.limit_keys and (spec.max_tokens or spec.is_watched))
-    if not (layers or guarded):
-        return call
-    request = _with_params(call.fields(), layers)
-    is_capped = bool(guarded and spec.max_tokens and _cap(request, dialect.limit_keys, spec.max_tokens))
+def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> ClientRequest:
+    api, body, model = request.api, request.body, spec.model or (spec.name if is_remote else None)
+    if model and "model" in request.http.query:
+        request = replace(request, target=URL(request.target, encoded=True).update_query(model=model).raw_path_qs)
+    if api is None:
+        return request
+    if api.is_form and request.http.content_type != "application/json":
+        if model and (place := form_field(request.http, body, "model")):
+            return replace(request, body=body[: place.start] + model.encode() + body[place.stop :])
+        return request
+    layers = [params for params in (spec.params, spec.alias_params.get(request.head.model or "")) if params]
+    layers += [Params(set={"model": model})] if model and model != request.head.model else []
+    if not (layers or (api.builder and (spec.max_tokens or spec.has_stream_guard))):
+        return request
+    fields = _with_params(request.fields(), layers)
+    if api.builder and spec.max_tokens and _cap(fields, api.limit_keys, spec.max_tokens):
+        request = replace(request, is_capped=True, rewrite=api.rewrite_at_limit(spec.max_tokens))
     # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
-    must_assemble = guarded and not call.is_streaming and spec.is_watched
-    wanted_fields = request.pop("response_fields", None) if must_assemble else None
-    if must_assemble:
-        request |= {"stream": True} | dialect.asks_for_usage
-    return replace(
-        call,
-        body=msgspec.json.encode(request),
-        is_capped=is_capped,
-        mend=dialect.mend_for_cap(spec.max_tokens) if spec.max_tokens and is_capped else None,
-        must_assemble=must_assemble,
-        wanted_fields=wanted_fields,
-    )
+    if api.builder and spec.has_stream_guard and not request.is_streaming:
+        request = replace(request, after_assembly=api.ask_for_stream(fields))
+    return replace(request, body=msgspec.json.encode(fields))
 
 
 def _with_params(request: Json, layers: list[Params]) -> Json:

@@ -9,7 +9,6 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from supervisor.core.events import MAKING_ROOM
 from supervisor.recorder.schema import reading
 
 STEPS = 360
@@ -89,13 +88,15 @@ _MEMORY = """
     WHERE time BETWEEN :start AND :end GROUP BY gpu, CAST(time / :step AS INTEGER)
     ORDER BY gpu, time
 """
+# Rows that the first release wrote have no `reason`, and only their sentence tells an eviction.
 _MARKS = f"""
     SELECT time, 'crash', unit, json_extract(data, '$.cause') FROM events
     WHERE type = 'crash' AND time BETWEEN :start AND :end
     UNION ALL
     SELECT time, 'swap', unit, json_extract(data, '$.why') AS why FROM events
     WHERE type = 'state' AND time BETWEEN :start AND :end
-        AND json_extract(data, '$.state') = 'stopping' AND why LIKE '{MAKING_ROOM}%'
+        AND json_extract(data, '$.state') = 'stopping'
+        AND coalesce(json_extract(data, '$.reason') = 'evicted', why LIKE 'making room for %')
     ORDER BY time DESC LIMIT {MOST_MARKS}
 """
 _SPEEDS = """

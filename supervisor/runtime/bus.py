@@ -1,5 +1,6 @@
 """The one way that anything is reported. The log, the event stream and the rest only listen."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -22,7 +23,10 @@ class Bus:
         event.id, event.time, event.unit = self.history.count + 1, time.time(), unit or event.unit
         self.history.append(event)
         for listener in self._listeners:
-            listener(event)
+            try:
+                listener(event)
+            except Exception:  # a listener's bug must not reach the publisher, who has more to do
+                logging.getLogger(__name__).exception("a listener failed on a %s event", event.type)
 
     def warn(self, code: str, message: str, unit: str | None = None) -> None:
-        self.publish(WarningEvent(code=code, message=message), unit)
+        self.publish(WarningEvent(code, message), unit)

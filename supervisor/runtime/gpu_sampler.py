@@ -1,4 +1,4 @@
-"""Keeps the fleet's picture of the GPUs fresh while it matters, and leaves them alone when it does not."""
+"""Reads the GPUs, as often as their memory may be changing. Only `keep_reading` ever calls the driver."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,8 @@ from collections.abc import Callable
 import anyio
 from anyio import current_time
 
-from supervisor.core.fleet import Fleet
-from supervisor.core.ledger import Tenant
-from supervisor.core.lifecycle import ALIVE
-from supervisor.core.world import Unit
+from supervisor.core.unit import JobState, Unit
+from supervisor.core.world import Holder, World
 from supervisor.host.gpu.sensor import Sample, Sensor
 from supervisor.host.gpu.visible import VISIBLE_DEVICES
 from supervisor.runtime.bus import Bus
@@ -20,36 +18,35 @@ WHILE_IN_USE = 1.0
 WHILE_WAITING_FOR_ROOM = 3.0
 WHILE_UNREADABLE = 10.0
 KEPT_OPEN = 3.0
+FRESH_ENOUGH_TO_SHOW = 0.05
 
 
 class GpuSampler:
     def __init__(
-        self, fleet: Fleet, bus: Bus, roots: Callable[[], dict[Tenant, int]], step: Callable[[], None]
+        self,
+        world: World,
+        bus: Bus,
+        root_pids: Callable[[], dict[Holder, int]],
+        on_reading: Callable[[dict[Holder, frozenset[int]], float], None],
     ) -> None:
-        """`roots` gives the pid that each tenant's processes descend from."""
+        """`root_pids` gives the process from which each holder's descend. `on_reading` gets all of their pids."""
         self.latest = Sample()
         self.sampled = Signal()
-        self.owners: dict[int, Tenant] = {}
-        self._fleet, self._world, self._bus, self._roots, self._step = fleet, fleet.world, bus, roots, step
+        self.holder_of_pid: dict[int, Holder] = {}
+        self._world, self._bus, self._root_pids, self._on_reading = world, bus, root_pids, on_reading
         self._sensor = Sensor()
-        self._reading = anyio.Lock()
+        self._wanted_since = -math.inf
         self._is_open = False
         self._warned: set[str] = set()
         self._alarm = anyio.CancelScope()
 
-    async def refresh(self, tolerance: float = 0.0) -> None:
-        """Returns with a reading that began no more than `tolerance` before this call."""
-        asked_at = current_time()
-        async with self._reading:
-            if self._world.reading_began >= asked_at - tolerance:
-                return
-            began = current_time()
-            sample = await self._sensor.sample()
-            self._is_open = True
-            self._take_in(sample, began)
-
-    async def look(self) -> None:
-        await self.refresh(WHILE_MEMORY_MOVES)
+    async def read(self, max_age: float = 0.0) -> None:
+        """Waits for a reading that began no more than `max_age` before this call."""
+        since = current_time() - max_age
+        self._wanted_since = max(self._wanted_since, since)
+        self.reschedule()
+        while self._world.reading_began < since:
+            await self.sampled.wait()
 
     def reschedule(self) -> None:
         if (due := self._next_turn()) != self._alarm.deadline:
@@ -59,12 +56,12 @@ class GpuSampler:
         while True:
             with anyio.CancelScope(deadline=self._next_turn()) as self._alarm:
                 await anyio.sleep_forever()
-            if self._interval() < math.inf:
-                await self.refresh()
+            if self._is_open and self._interval() == math.inf:
+                await self._sensor.release()
+                self._is_open = False
             else:
-                async with self._reading:
-                    await self._sensor.release()
-                    self._is_open = False
+                began, self._is_open = current_time(), True
+                self._report(await self._sensor.sample(), began)
 
     def _next_turn(self) -> float:
         began = self._world.reading_began
@@ -74,36 +71,39 @@ class GpuSampler:
 
     def _interval(self) -> float:
         world = self._world
-        if world.measuring:
+        if world.awaits_reading or world.reading_began < self._wanted_since:
             return 0.0
-        units = [unit for unit in world.units.values() if unit.state in ALIVE or unit.waiting or unit.comeback]
+        units = [unit for unit in world.units.values() if unit.process or unit.requests.waiting or unit.target.restart]
         units = [unit for unit in units if unit.named_gpus != ()]
         if not (units or world.leases):
             return math.inf
         if not world.has_readings:
             return WHILE_UNREADABLE
-        if world.returning or any(unit.parking for unit in units):
+        if world.pending_releases or any(unit.jobs is JobState.RELEASING_MEMORY for unit in units):
             return WHILE_MEMORY_MOVES
-        in_use = world.leases or any(unit.state in ALIVE or unit.waiting for unit in units)
+        in_use = world.leases or any(unit.process or unit.requests.waiting for unit in units)
         return WHILE_IN_USE if in_use else WHILE_WAITING_FOR_ROOM
 
-    def _take_in(self, sample: Sample, began: float) -> None:
+    def _report(self, sample: Sample, began: float) -> None:
         self.latest = sample
         for code in sample.problems.keys() - self._warned:
             self._warned.add(code)
             self._bus.warn(code, sample.problems[code])
-        roots = self._roots()
         pids = {
-            tenant: frozenset(pid for pid, holder in sample.holders.items() if root in holder.lineage)
-            for tenant, root in roots.items()
+            holder: frozenset(pid for pid, process in sample.processes.items() if root in process.lineage)
+            for holder, root in self._root_pids().items()
         }
-        self.owners = {pid: tenant for tenant, own in pids.items() for pid in own}
-        self._fleet.ledger.record(sample.readings, pids, began, current_time())
-        self._step()
+        self.holder_of_pid = {pid: holder for holder, own in pids.items() for pid in own}
+        self._on_reading(pids, began)
         self.sampled.fire()
 
-    def pinning(self, unit: Unit) -> dict[str, str]:
-        """The variables that confine a unit to its `gpus`. By UUID, since CUDA numbers GPUs differently from NVML."""
+    def confining_env(self, unit: Unit) -> dict[str, str]:
+        """The variables that keep a unit to its GPUs. Those that its own `env` sets are left alone."""
+        own = {name: value for name, value in self._env_for_gpus_key(unit).items() if name not in unit.spec.env}
+        return own | ({VISIBLE_DEVICES: ""} if unit.profile.on_cpu else {})
+
+    def _env_for_gpus_key(self, unit: Unit) -> dict[str, str]:
+        """By UUID, since CUDA numbers GPUs differently from NVML."""
         if not unit.spec.gpus:
             return {}
         known = {reading.index: reading for reading in self.latest.readings}

@@ -1,49 +1,48 @@
-"""For an elastic server, which works with no request open: follows its queue, and has it give its memory back."""
+"""For an elastic server, which works with no request open: follows its queue, and has it release its memory."""
 
 import math
-from typing import Protocol
 
 import anyio
 from anyio import current_time
 
-from supervisor.core.world import Unit
-from supervisor.engines.base import Engine
+from supervisor.core import facts
+from supervisor.core.fleet import Tell
+from supervisor.core.unit import JobState, Unit
+from supervisor.engines.plan import JobQueue
 from supervisor.host.upstream import Upstream
+from supervisor.runtime.feed import Signal
 
 POLL_WHILE_BUSY = 0.1
 POLL_WHILE_IDLE = 1.0
 ANSWERS_WITHIN = 2.0
 ASK_AGAIN_AFTER = 0.5
 GIVE_UP_AFTER = 2.0
-"""Without any memory coming back. Moving weights to the host may take much longer than this, step by step."""
+"""Seconds in which no memory comes back. Moving weights to the host may take much longer, step by step."""
 
 
-class Keeper(Protocol):
-    def jobs_seen(self, unit: Unit, *, any_left: bool) -> None: ...
-    def parked(self, unit: Unit) -> None: ...
-
-
-async def tend_jobs(unit: Unit, engine: Engine, upstream: Upstream, keeper: Keeper) -> None:
-    least_held, gave_at, asked_at, polled_at = math.inf, 0.0, 0.0, 0.0
+async def keep_counting_jobs(unit: Unit, queue: JobQueue, upstream: Upstream, tell: Tell) -> None:
+    polled_at = 0.0
     while True:
         await anyio.sleep(POLL_WHILE_BUSY)
-        now = current_time()
-        if unit.has_jobs or unit.parking or now - polled_at >= POLL_WHILE_IDLE:
-            polled_at, last_used = now, unit.last_used
-            left = None
+        if unit.jobs in (JobState.HAS_JOBS, JobState.RELEASING_MEMORY) or current_time() - polled_at >= POLL_WHILE_IDLE:
+            polled_at, last_used, count = current_time(), unit.requests.last_used, None
             with anyio.move_on_after(ANSWERS_WITHIN):
-                left = await engine.jobs_left(upstream)
+                count = await queue.count_jobs(upstream)
             # A count from before the latest submission would miss that job.
-            if left is not None and not unit.running and unit.last_used == last_used:
-                keeper.jobs_seen(unit, any_left=left > 0)
-        if not unit.parking:
-            least_held = math.inf
-            continue
-        if (held := sum(unit.held.values())) < least_held:
-            least_held, gave_at = held, now
-        if now - gave_at >= GIVE_UP_AFTER:
-            keeper.parked(unit)
-        elif now - asked_at >= ASK_AGAIN_AFTER:
-            asked_at = now
-            with anyio.move_on_after(ANSWERS_WITHIN):
-                await engine.give_memory_back(upstream)
+            if count is not None and not unit.requests.running and unit.requests.last_used == last_used:
+                tell(facts.jobs_counted, unit, count)
+
+
+async def release_memory_when_asked(unit: Unit, queue: JobQueue, upstream: Upstream, tell: Tell, asked: Signal) -> None:
+    while True:
+        least_held, shrank_at = math.inf, 0.0
+        while unit.jobs is JobState.RELEASING_MEMORY:
+            if (held := sum(unit.held.values())) < least_held:
+                least_held, shrank_at = held, current_time()
+            if current_time() - shrank_at >= GIVE_UP_AFTER:
+                tell(facts.memory_released, unit)
+            else:
+                with anyio.move_on_after(ANSWERS_WITHIN):
+                    await queue.release_memory(upstream)
+                await anyio.sleep(ASK_AGAIN_AFTER)
+        await asked.wait()

@@ -1,17 +1,23 @@
-"""What an operator can ask of a unit. Each returns once it is done, and is safe to repeat."""
+"""What an operator can ask for. Each action on a unit returns once it is done, and is safe to repeat."""
 
+import secrets
 from collections.abc import Callable, Coroutine, Iterable
 
 import anyio
 from anyio import current_time
 from msgspec import Struct
+from msgspec.structs import replace
 
-from supervisor.core import notices, room
+from supervisor.core import commands, room
+from supervisor.core.claim import SHUTTING_DOWN, Claim, Refusal, RefusedError, unit_removed
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.spec import UnitSpec
-from supervisor.core.world import Refusal, Unit, Wish
+from supervisor.core.unit import Learned, Unit
+from supervisor.core.world import Lease
 from supervisor.runtime.supervisor import Supervisor
-from supervisor.runtime.ticket import RefusedError
+
+MOST_LEASES = 64
+MOST_ACTIONS = 256
 
 
 class Options(Struct, frozen=True):
@@ -19,26 +25,44 @@ class Options(Struct, frozen=True):
     hold: float = 0.0
 
 
-Operation = Callable[[Supervisor, Unit, Options], Coroutine[None, None, None]]
+Action = Callable[[Supervisor, Unit, Options], Coroutine[None, None, None]]
+
+
+async def perform(action: Action, supervisor: Supervisor, units: Iterable[Unit], options: Options) -> None:
+    """The action goes on to its end although the caller hangs up. Raises RefusedError."""
+
+    async def act_on_all() -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                for unit in list(units):
+                    tasks.start_soon(action, supervisor, unit, options)
+        except* RefusedError as refused:
+            raise refused.exceptions[0] from None
+        finally:
+            supervisor.unfinished_actions -= 1
+        await supervisor.store.save()
+
+    if supervisor.unfinished_actions >= MOST_ACTIONS and not options.force:
+        raise RefusedError(Refusal("queue_full", f"{MOST_ACTIONS} actions are under way; wait for them, or use force"))
+    supervisor.unfinished_actions += 1
+    await supervisor.run_to_end(act_on_all, RefusedError)
 
 
 async def sleep(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    await supervisor.gpu_sampler.refresh()  # for the peak of its last request
-    supervisor.fleet.wish(unit, Wish.SLEEP, force=options.force)
-    await _settled(supervisor, unit)
+    await supervisor.gpu_sampler.read()  # for the peak of its last request
+    supervisor.tell(commands.sleep, unit, force=options.force)
+    await _until_on_target(supervisor, unit)
 
 
 async def stop(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    supervisor.fleet.wish(unit, Wish.STOP, force=options.force)
-    supervisor.store.mark_stopped(unit.name, stopped=True)
-    await _settled(supervisor, unit)
+    supervisor.tell(commands.stop, unit, force=options.force)
+    await _until_on_target(supervisor, unit)
 
 
 async def start(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    supervisor.fleet.enable(unit, current_time())
-    supervisor.store.mark_stopped(unit.name, stopped=False)
-    with supervisor.claim(unit.name, urgent=True) as ticket:
-        await ticket.granted()
+    supervisor.tell(commands.enable, unit)
+    with supervisor.holding(Claim(unit.name, current_time(), urgent=True)) as claim:
+        await supervisor.run_for(claim)
 
 
 async def restart(supervisor: Supervisor, unit: Unit, options: Options) -> None:
@@ -47,25 +71,23 @@ async def restart(supervisor: Supervisor, unit: Unit, options: Options) -> None:
 
 
 async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    await supervisor.gpu_sampler.refresh()
+    await supervisor.gpu_sampler.read()
     _configured(supervisor, unit)
     world = supervisor.world
-    want = room.unit_wants(world, unit, parked=False)
-    leases = room.granted_leases(world, want.gpus)
-    evictable = [other for other in room.tenants(world, want.gpus, but=unit) if not other.spec.pinned]
-    if leases and (unit.parked or unit.state not in SERVING) and not room.fits(world, want, evictable):
-        raise RefusedError(
-            Refusal("conflict", f"there is no room for {unit.name} beside {leases[0]}; wait for it, or end it")
-        )
-    leaving = supervisor.fleet.swap(unit, current_time(), options.hold, force=options.force)
+    demand, evicted = room.unit_demand(world, unit), room.evicted_by_swap(world, unit)
+    leases = room.granted_leases(world, demand.gpus)
+    if leases and (unit.has_released_memory or unit.state not in SERVING) and not room.fits(world, demand, evicted):
+        message = f"there is no room for {unit.name} beside {leases[0]}; wait for it, or end it"
+        raise RefusedError(Refusal("conflict", message))
+    supervisor.tell(commands.swap, unit, options.hold, force=options.force)
     await start(supervisor, unit, options)
-    await _settled(supervisor, *leaving)
+    await _until_on_target(supervisor, *evicted)
 
 
 async def reset(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    was_up = unit.name in supervisor.runs
-    supervisor.define(_configured(supervisor, unit), afresh=True, force=options.force)
-    await _settled(supervisor, unit)
+    was_up, blueprint = bool(unit.process), supervisor.blueprint(_configured(supervisor, unit))
+    supervisor.tell(commands.redefine, unit, replace(blueprint, learned=Learned()), force=options.force)
+    await _until_on_target(supervisor, unit)
     if was_up and unit.state is not State.STOPPED:
         await start(supervisor, unit, options)
 
@@ -74,15 +96,29 @@ def _configured(supervisor: Supervisor, unit: Unit) -> UnitSpec:
     """Refuses a unit that a reload has removed, though it may still be draining."""
     if spec := supervisor.config.units.get(unit.name):
         return spec
-    raise RefusedError(notices.removed(unit.name))
+    raise RefusedError(unit_removed(unit.name))
 
 
-async def _settled(supervisor: Supervisor, *units: Unit) -> None:
-    supervisor.step()
-    await supervisor.until(lambda: not any(unit.wish for unit in supervisor.world.units.values() if unit in units))
+async def _until_on_target(supervisor: Supervisor, *units: Unit) -> None:
+    present = supervisor.world.units.values()
+    await supervisor.until(lambda: not any(unit.target.state for unit in units if unit in present))
 
 
-async def for_all(operation: Operation, supervisor: Supervisor, units: Iterable[Unit], options: Options) -> None:
-    async with anyio.create_task_group() as tasks:
-        for unit in units:
-            tasks.start_soon(operation, supervisor, unit, options)
+async def take_lease(
+    supervisor: Supervisor, gpu: int, memory: int | None, ttl: float, note: str, pid: int | None
+) -> Lease:
+    """Returns once the room is free. A caller that hangs up withdraws its request. Raises RefusedError."""
+    if supervisor.world.closing:
+        raise RefusedError(SHUTTING_DOWN)
+    if len(supervisor.world.leases) >= MOST_LEASES:
+        raise RefusedError(Refusal("queue_full", f"there are {MOST_LEASES} leases already; release one"))
+    lease = Lease(secrets.token_hex(4), gpu, memory, ttl, current_time(), note, pid)
+    try:
+        supervisor.tell(commands.request_lease, lease)
+        await supervisor.until(lambda: lease.expires is not None or lease.ended is not None)
+    finally:
+        if lease.expires is None:
+            supervisor.tell(commands.end_lease, lease, Refusal("withdrawn", f"{lease} was withdrawn"))
+    if lease.ended:
+        raise RefusedError(lease.ended)
+    return lease

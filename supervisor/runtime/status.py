@@ -7,10 +7,11 @@ from anyio import current_time
 from msgspec import Struct
 
 from supervisor.core import room
-from supervisor.core.ledger import Reading, Tenant
+from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.profile import FULL
-from supervisor.core.world import Lease, Unit
+from supervisor.core.unit import Unit
+from supervisor.core.world import Holder, Lease
 from supervisor.runtime.supervisor import Supervisor
 
 
@@ -46,7 +47,6 @@ class UnitStatus(Struct):
     restarts: int
     memory_bytes: int | None
     footprint_bytes: int | None
-    """The most that it is expected to hold."""
     tokens_per_second: float | None
     hold_seconds: float | None
     last_error: str | None
@@ -103,10 +103,6 @@ class Status(Struct):
     leases: list[LeaseStatus]
 
 
-def profile_name(unit: Unit) -> str:
-    return "squeezed" if unit.cramped and unit.profile == FULL else unit.profile.name
-
-
 def profile_status(unit: Unit) -> ProfileStatus:
     profile, learned = unit.profile, unit.learned
 
@@ -116,11 +112,11 @@ def profile_status(unit: Unit) -> ProfileStatus:
 
     running = unit.observed if unit.state in SERVING else None
     return ProfileStatus(
-        name=profile_name(unit),
+        name=unit.profile_name,
         context=(running and running.served_context)
         or expected_context(profile.name, profile.context or unit.traits.context),
         ubatch=(running and running.ubatch) or profile.ubatch or unit.traits.ubatch,
-        reduced=unit.reduced,
+        reduced=unit.is_reduced,
         full_context=expected_context(FULL.name, unit.traits.context),
     )
 
@@ -128,25 +124,25 @@ def profile_status(unit: Unit) -> ProfileStatus:
 def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
     now, run = current_time(), supervisor.runs.get(unit.name)
     perf, output = supervisor.last_perf.get(unit.name), supervisor.output[unit.name]
-    footprint = room.footprint(supervisor.world, unit, parked=unit.parked)
+    footprint = room.footprint(supervisor.world, unit)
     return UnitStatus(
         name=unit.name,
         aliases=unit.spec.aliases,
         kind=unit.spec.kind,
         state=unit.state,
-        why=unit.why,
-        seconds_in_state=round(now - unit.since, 1),
+        why=unit.status.why.text,
+        seconds_in_state=round(now - unit.status.since, 1),
         pid=run.pid if run else None,
         profile=profile_status(unit),
-        in_flight=len(unit.running),
-        queued=len(unit.waiting),
-        waiting_for=unit.waiting_for or None,
-        restarts=unit.crashes,
+        in_flight=len(unit.requests.running),
+        queued=len(unit.requests.waiting),
+        waiting_for=unit.requests.waiting_for or None,
+        restarts=unit.crashes.count,
         memory_bytes=sum(unit.held.values()) if supervisor.world.has_readings else None,
         footprint_bytes=None if footprint is None else sum(footprint.values()),
         tokens_per_second=perf.completion_tps if perf else None,
-        hold_seconds=round(min(unit.held_until - now, 1e9), 1) if unit.held_until > now else None,
-        last_error=unit.last_error,
+        hold_seconds=round(min(hold, 1e9), 1) if (hold := unit.target.held_until - now) > 0 else None,
+        last_error=unit.crashes.last_error,
         last_line="".join(output.after(output.count - 1)) if unit.state is State.STARTING else None,
     )
 
@@ -167,18 +163,18 @@ def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
 
 
 def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
-    world, gpus, gpu = supervisor.world, supervisor.gpu_sampler, reading.index
-    tenants: list[Tenant] = [*world.units.values(), *world.leases.values()]
-    held = Counter({tenant: tenant.held[gpu] for tenant in tenants if gpu in tenant.held})
+    world, sampler, gpu = supervisor.world, supervisor.gpu_sampler, reading.index
+    holders: list[Holder] = [*world.units.values(), *world.leases.values()]
+    held = Counter({holder: holder.held[gpu] for holder in holders if gpu in holder.held})
     outsiders = []
     for pid, size in reading.processes.items():
-        if (owner := gpus.owners.get(pid)) is None:
-            outsiders.append(Holding(gpus.latest.holders[pid].name, "outside", size, pid))
-        elif gpu not in owner.held:  # on its way out, and so no longer on the ledger
-            held[owner] += size
-    holders = [
-        Holding(tenant.name, "unit", size) if isinstance(tenant, Unit) else Holding(str(tenant), "lease", size)
-        for tenant, size in held.items()
+        if (holder := sampler.holder_of_pid.get(pid)) is None:
+            outsiders.append(Holding(sampler.latest.processes[pid].name, "outside", size, pid))
+        elif gpu not in holder.held:  # on its way out, and so no longer on the ledger
+            held[holder] += size
+    ours = [
+        Holding(holder.name, "unit", size) if isinstance(holder, Unit) else Holding(str(holder), "lease", size)
+        for holder, size in held.items()
     ]
     return GpuStatus(
         gpu,
@@ -190,7 +186,7 @@ def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
         reading.temperature,
         reading.power_watts,
         reading.throttled,
-        holders + outsiders,
+        ours + outsiders,
     )
 
 

@@ -1,6 +1,7 @@
 """What the daemon remembers across its own restarts: `state.json` in the state folder."""
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +9,7 @@ import anyio
 import msgspec
 from msgspec import Struct
 
-from supervisor.core.world import Learned
+from supervisor.core.unit import Blueprint, Definition, Learned, Unit
 from supervisor.host.paths import write_atomically
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Signal
@@ -28,8 +29,6 @@ class StateFile(Struct):
 
 
 class Store:
-    """The records are live objects, which the fleet goes on changing; `touch` says that it may have."""
-
     def __init__(self, state_dir: Path, bus: Bus) -> None:
         self.folder = state_dir
         self._path = state_dir / "state.json"
@@ -40,22 +39,22 @@ class Store:
         self._touched = Signal()
         self._writing = anyio.Lock()
 
-    def record(self, name: str, identity: str, *, afresh: bool = False) -> UnitRecord:
-        units = self._state.units
-        record = units[name] = units.pop(name, UnitRecord(identity, Learned()))
-        if afresh or record.identity != identity:
-            record.identity, record.learned = identity, Learned()
-        while len(units) > MOST_UNITS:
-            del units[next(iter(units))]
-        return record
+    def blueprint(self, definition: Definition) -> Blueprint:
+        """What was learned under another identity is left out."""
+        record = self._state.units.get(definition.spec.name, UnitRecord("", Learned()))
+        learned = record.learned if record.identity == definition.identity else Learned()
+        return Blueprint(definition, learned, record.stopped)
 
-    def mark_stopped(self, name: str, *, stopped: bool) -> None:
-        if record := self._state.units.get(name):
-            record.stopped = stopped
-        self.touch()
-
-    def touch(self) -> None:
-        self._touched.fire()
+    def update(self, units: Iterable[Unit]) -> None:
+        records = self._state.units
+        for unit in units:
+            record = UnitRecord(unit.latest.definition.identity, unit.latest.learned, unit.is_stopped)
+            if record != records.get(unit.name):
+                records.pop(unit.name, None)  # so that the oldest record comes first
+                records[unit.name] = record
+                self._touched.fire()
+        while len(records) > MOST_UNITS:
+            del records[next(iter(records))]
 
     async def keep_saved(self) -> None:
         while True:

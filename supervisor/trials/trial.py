@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.core import room
+from supervisor.core.claim import Claim, RefusedError
 from supervisor.core.crash import Crash
 from supervisor.core.spec import PROFILE_ARGS, Config, ServerSpec, UnitSpec
 from supervisor.engines.registry import engine_for
@@ -22,7 +23,6 @@ from supervisor.runtime.bus import Bus
 from supervisor.runtime.run import Run
 from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
-from supervisor.runtime.ticket import RefusedError
 
 SEED = 42
 SAMPLE_EVERY = 0.2
@@ -40,7 +40,7 @@ class TrialError(Exception):
 
 class Answer(Struct, frozen=True):
     prompt_tokens: int
-    """Without cached ones."""
+    """Not counting cached tokens."""
     tokens: int
     first_token_seconds: float
     seconds_per_token: float
@@ -50,7 +50,7 @@ class Answer(Struct, frozen=True):
 
 
 class Gpus(Struct, frozen=True):
-    """Those that a unit may use."""
+    """The GPUs that a unit may use."""
 
     pinning: dict[str, str] = {}
     smallest_bytes: int | None = None
@@ -64,8 +64,8 @@ class Server:
         self.least_free_bytes: int | None = None
 
     async def memory(self) -> int | None:
-        """What it holds on the GPUs now; None without readings."""
-        await self._supervisor.gpu_sampler.refresh()
+        """What the server holds on the GPUs now; None without readings."""
+        await self._supervisor.gpu_sampler.read()
         world, unit = self._supervisor.world, self.run.unit
         if not world.has_readings:
             return None
@@ -104,8 +104,8 @@ class Server:
         status, reply = await self.run.upstream.ask(path, body)
         if status == 200:
             return reply
-        if await self.run.has_died() and self.run.crash:
-            raise TrialError(self.run.crash)
+        if await self.run.has_died() and (crash := self.run.unit.crashes.last):
+            raise TrialError(crash)
         raise TrialError(dig(reply, "error", "message") or f"the server answered {path} with HTTP {status}")
 
 
@@ -114,7 +114,7 @@ def with_args(spec: UnitSpec, args: Sequence[str]) -> UnitSpec:
     engine = engine_for(spec)
     if spec.kind != "llama":
         raise ValueError(f"{spec.name} is a {spec.kind} unit; trials are for llama-server")
-    if engine.launcher or not args:
+    if engine.command.launcher or not args:
         return replace(spec, command=(*spec.command, *args))
     if not any(PROFILE_ARGS in word for word in spec.command):
         raise ValueError(f"{spec.name} runs a script or a container, which needs {PROFILE_ARGS} to take other flags")
@@ -136,10 +136,10 @@ async def trial(config: Config, spec: UnitSpec, args: Sequence[str], work: Calla
 
 async def survey(config: Config, spec: UnitSpec) -> Gpus:
     async with _supervising(config, spec) as supervisor:
-        await supervisor.gpu_sampler.refresh()
+        await supervisor.gpu_sampler.read()
         world, unit = supervisor.world, supervisor.world.units[spec.name]
         sizes = [world.gpus[index].total for index in room.gpus_of(world, unit) & world.gpus.keys()]
-        return Gpus(supervisor.gpu_sampler.pinning(unit), min(sizes, default=None))
+        return Gpus(supervisor.gpu_sampler.confining_env(unit), min(sizes, default=None))
 
 
 @asynccontextmanager
@@ -155,9 +155,9 @@ async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[Supervis
             yield supervisor
             await supervisor.shut_down(force=True)
             # The next trial's readings must not include this one's memory.
-            while supervisor.world.returning:
+            while supervisor.world.pending_releases:
                 await anyio.sleep(SAMPLE_EVERY / 4)
-                await supervisor.gpu_sampler.refresh()
+                await supervisor.gpu_sampler.read()
             tasks.cancel_scope.cancel()
 
 
@@ -168,11 +168,11 @@ async def _measure(supervisor: Supervisor, name: str, work: Callable[[Server], A
 
     async with anyio.create_task_group() as tasks:
         try:
-            with supervisor.claim(name) as ticket:
-                tasks.start_soon(sample, server := Server(supervisor, await ticket.granted()))
+            with supervisor.holding(Claim(name, current_time())) as claim:
+                tasks.start_soon(sample, server := Server(supervisor, await supervisor.run_for(claim)))
                 return await work(server)
         except RefusedError as refused:
-            return TrialError(supervisor.world.units[name].last_crash or refused.refusal.message)
+            return TrialError(supervisor.world.units[name].crashes.last or refused.refusal.message)
         except TrialError as error:
             return error
         finally:

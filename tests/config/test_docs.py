@@ -4,6 +4,7 @@ import pytest
 
 from supervisor.config.reader import load_config
 from supervisor.config.tables import keys_of
+from supervisor.core.lifecycle import MOVES, RUNNING
 from supervisor.core.spec import GpuSpec, ServerSpec, UnitSpec
 from tests.support.daemon import ROOT
 
@@ -53,7 +54,7 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.parametrize(
     "mention",
-    [r'ApiError\(\s*\w+,\s*"(\w+)"', r'\bRefusal\("(?!lapsed)(\w+)"', r'(?:bus\.warn\(|_warning\(|code=)"(\w+)"'],
+    [r'ApiError\(\s*\w+,\s*"(\w+)"', r'\bRefusal\("(?!lapsed)(\w+)"', r'(?:bus\.warn\(|_warning\(|WarningEvent\(|code=)"(\w+)"'],
     ids=["errors", "refusals", "warnings"],
 )
 def test_every_code_is_in_the_manual(mention):
@@ -61,3 +62,20 @@ def test_every_code_is_in_the_manual(mention):
     codes = {code for file in ROOT.glob("supervisor/**/*.py") for code in re.findall(mention, file.read_text())}
     assert codes
     assert codes - set(re.findall(r"`(\w+)`", prose(ROOT / "docs/http.md"))) == set()
+
+
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+
+
+def test_the_state_diagram_has_every_move_and_no_other():
+    arrows = re.findall(r"(\w+) --> (\w+)", ARCHITECTURE)
+    drawn = {(each, target) for source, target in arrows for each in (RUNNING if source == "running" else [source])}
+    assert drawn == {(source, target) for sources, target in MOVES.values() for source in sources - {target}}
+
+
+def test_the_tour_of_the_code_names_what_is_there():
+    stops = re.findall(r"^\| \d+ \| `(.+?)` \| (.+?) \|", ARCHITECTURE, re.MULTILINE)
+    assert stops
+    for file, names in stops:
+        defined = re.findall(r"(?:def|class) (\w+)", (ROOT / "supervisor" / file).read_text())
+        assert set(re.findall(r"\w+", names)) <= set(defined), file

@@ -1,33 +1,29 @@
-"""A fleet with pretend processes and GPUs, driven by hand. Sizes are in MiB."""
+"""A fleet with pretend processes and GPUs, driven by hand as the runtime and the gateway drive it. Sizes are in MiB."""
 
+from collections import Counter
 from unittest.mock import patch
 
+from supervisor.core import commands, facts, recovery
 from supervisor.core import decisions as do
+from supervisor.core.claim import Claim
 from supervisor.core.crash import Cause, Crash
-from supervisor.core.events import Event
+from supervisor.core.diagnosis import is_unexplained
+from supervisor.core.events import Event, WarningEvent
 from supervisor.core.fleet import Fleet
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import Traits
 from supervisor.core.quantities import MIB
-from supervisor.core.scheduler import decide
 from supervisor.core.spec import GpuSpec, ServerSpec, UnitSpec
-from supervisor.core.world import Claim, Lease, Unit, World
+from supervisor.core.step import Refuse
+from supervisor.core.unit import Blueprint, Definition, Learned
+from supervisor.core.world import Lease, World
 
 OUTSIDER = 1
 MOST_DECISIONS = 200
-
-
-def bounded_decide():
-    """Turns an `advance` that would never return into a failure."""
-    taken = []
-
-    def watched(world, now):
-        assert len(taken) < MOST_DECISIONS, f"it goes round in circles: {[type(d).__name__ for d in taken[-8:]]}"
-        taken.append(decide(world, now))
-        return taken[-1]
-
-    return watched
+MOST_READINGS = 50
+LLAMA = Traits(adjustable=True, context=16384, ubatch=512, loses_last_lines=True)
+SERVER_DIED = recovery.BrokenReply("the connection was reset", server_died=True)
 
 
 class Rig:
@@ -40,18 +36,78 @@ class Rig:
         self.true_size = {}
         self.holdings = {OUTSIDER: {}}
         """By unit, lease or outsider, and then by GPU."""
+        self.identities = {}
+        """By unit name: the fingerprint of its files as they are now."""
+        self.stored = {}
+        """By unit name: what state.json holds."""
         self.readable = self.shows_processes = True
         self.refusals = {}
+        self.grants = Counter()
         self.launches = []
         self.events = []
+        self._refused = []
 
-    def add(self, name, size=100, *, known=False, traits=None, **spec):
-        unit = Unit(UnitSpec(name, **spec), traits or Traits(adjustable=True, context=16384, ubatch=512))
-        self.true_size[unit] = size if isinstance(size, dict) else {0: size}
+    def tell(self, change, *args, **kwargs):
+        """One call of `Supervisor.tell`. A reading that it asks for is not taken until the next `step`."""
+        with patch("supervisor.core.fleet.MOST_DECISIONS", MOST_DECISIONS):
+            effects = self.fleet.tell(self.now, lambda step: change(step, *args, **kwargs))
+        for effect in effects:
+            self.perform(effect)
+        for name, unit in self.world.units.items():
+            self.stored[name] = Blueprint(unit.latest.definition, unit.latest.learned, unit.is_stopped)
+
+    def perform(self, effect):
+        match effect:
+            case WarningEvent(code="scheduler_loop"):
+                raise AssertionError(effect.message)
+            case do.Launch(unit):
+                self.launches.append(unit.name)
+            case do.Grant(_, claims):
+                self.grants.update(claims)
+            case Refuse(_, claims, refusal):
+                for claim in claims:
+                    self._refuse(claim, refusal)
+            case Event():
+                self.events.append(effect)
+
+    def _refuse(self, claim, refusal):
+        self.refusals[claim] = refusal
+        self._refused.append(claim)
+
+    def step(self, seconds=0.0):
+        """Let time pass, end the requests that were refused, and read the GPUs for as long as the fleet asks."""
+        self.now += seconds
+        while self._refused:
+            self.tell(facts.request_ended, self._refused.pop(0), failed=True)
+        self.tell(facts.time_passed)
+        for _ in range(MOST_READINGS):
+            if not self.world.awaits_reading:
+                return
+            self.measure()
+        raise AssertionError("the fleet asks for one reading after another")
+
+    def act(self, change, *args, **kwargs):
+        self.tell(change, *args, **kwargs)
+        self.step()
+
+    def add(self, name, size=100, *, known=False, traits=LLAMA, **spec):
+        """Define a unit, or define it anew. With `known`, state.json has its footprint."""
+        size = size if isinstance(size, dict) else {0: size}
+        blueprint = self.blueprint(UnitSpec(name, **spec), traits)
         if known:
-            unit.learned.footprints["full"] = {gpu: mib * MIB for gpu, mib in self.true_size[unit].items() if mib}
-        self.fleet.define(unit, self.now)
+            footprint = {gpu: mib * MIB for gpu, mib in size.items() if mib}
+            blueprint = Blueprint(blueprint.definition, Learned(footprints={"full": footprint}), blueprint.stopped)
+        self.tell(commands.define, blueprint)
+        unit = self.world.units[name]
+        self.true_size[unit] = size
         return unit
+
+    def blueprint(self, spec, traits):
+        """As the store makes one: what was learned under another identity is left out."""
+        definition = Definition(spec, traits, self.identities.get(spec.name, ""))
+        stored = self.stored.get(spec.name, Blueprint(definition, Learned()))
+        learned = stored.learned if stored.definition.identity == definition.identity else Learned()
+        return Blueprint(definition, learned, stored.stopped)
 
     def used(self, gpu):
         return sum(holding.get(gpu, 0) for holding in self.holdings.values())
@@ -63,54 +119,46 @@ class Rig:
             processes = {id(holder): holding[gpu] * MIB for holder, holding in shown if holding.get(gpu)}
             readings.append(Reading(gpu, "", "", size * MIB, max(size - self.used(gpu), 0) * MIB, processes))
         pids = {holder: frozenset({id(holder)}) for holder in self.holdings}
-        self.fleet.ledger.record(readings, pids, self.now if began is None else began, self.now)
-
-    def step(self, seconds=0.0):
-        self.now += seconds
-        while True:
-            with patch("supervisor.core.fleet.decide", bounded_decide()):
-                effects = self.fleet.advance(self.now)
-            for effect in effects:
-                self.perform(effect)
-            if not self.world.measuring:
-                return
-            self.measure()
-
-    def perform(self, effect):
-        match effect:
-            case do.Launch(unit):
-                self.launches.append(unit.name)
-            case do.Refuse(_, claims, refusal):
-                self.refusals |= dict.fromkeys(claims, refusal)
-            case Event():
-                self.events.append(effect)
+        for unit in list(self.world.units.values()):
+            if not unit.process and (unit.requests.waiting or unit.target.restart):
+                self.tell(commands.define, self.blueprint(unit.spec, unit.traits))
+        self.tell(facts.gpus_read, readings, pids, self.now if began is None else began)
 
     def ask(self, unit, **options):
-        claim = Claim(unit.name, self.now, **options)
-        if refusal := self.fleet.admit(claim):
-            self.refusals[claim] = refusal
+        return self.send(Claim(unit.name, self.now, **options))
+
+    def send(self, claim):
+        self.tell(facts.request_arrived, claim)
+        if claim.refusal and claim not in self.refusals:
+            self._refuse(claim, claim.refusal)
         self.step(0.001)
         return claim
 
-    def release(self, claim):
-        self.fleet.release(claim, self.now)
+    def release(self, claim, *, failed=False):
+        self.tell(facts.request_ended, claim, failed=failed)
         self.step(0.001)
 
     def lease(self, size, gpu=0, ttl=60):
         lease = Lease(f"L{self.now:.4f}", gpu, size and size * MIB, ttl, self.now)
-        self.fleet.lease(lease)
+        self.tell(commands.request_lease, lease)
         self.step(0.001)
         return lease
 
     def come_up(self, unit):
-        self.holdings[unit] = {} if unit.parked else dict(self.true_size[unit])
+        self.holdings[unit] = {} if unit.has_released_memory else dict(self.true_size[unit])
         self.measure()
-        self.fleet.came_up(unit, self.now)
-        self.step()
+        self.act(facts.process_ready, unit)
 
     def end(self, unit, cause=Cause.KILLED, **details):
+        """The process exits, and each request that it was running asks whether it is tried again."""
+        crash, broken = Crash(cause, **details), sorted(unit.requests.running, key=lambda claim: claim.since)
         self.holdings.pop(unit, None)
-        self.fleet.ended(unit, Crash(cause, **details), self.now)
+        if is_unexplained(crash) and unit.state is not State.STOPPING:
+            self.measure()
+        self.tell(recovery.process_exited, unit, crash)
+        for claim in broken:
+            if (refusal := recovery.refuse_retry(claim, SERVER_DIED)) and claim not in self.refusals:
+                self._refuse(claim, refusal)
         self.step()
 
     def settle(self):
@@ -121,7 +169,7 @@ class Rig:
     def use(self, unit):
         claim = self.ask(unit)
         self.settle()
-        assert claim in unit.running
+        assert claim in unit.requests.running
         self.release(claim)
 
     @property

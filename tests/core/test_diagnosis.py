@@ -2,9 +2,10 @@
 
 import pytest
 
+from supervisor.core import facts
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.lifecycle import State
-from supervisor.core.profile import Observed
+from supervisor.core.profile import Observed, Traits
 from tests.core.rig import OUTSIDER, Rig
 
 
@@ -15,7 +16,6 @@ def judged(rig):
 def die(rig, unit, *, memory_is_back=True, ending="SIGABRT", evidence=()):
     held = rig.holdings.pop(unit, {})
     rig.holdings["driver"] = {} if memory_is_back else held
-    rig.measure()
     rig.end(unit, Cause.UNKNOWN, exit=ending, evidence=evidence)
 
 
@@ -58,7 +58,7 @@ def test_a_death_in_the_load_on_a_full_gpu(ending, evidence, cause, profile):
 def test_an_allocator_line_with_no_stage_belongs_to_the_stage_that_came_next(has_kv_cache, cause):
     rig = Rig()
     rig.ask(unit := rig.add("m"))
-    rig.fleet.observe(unit, Observed(has_kv_cache=has_kv_cache))
+    rig.tell(facts.process_observed, unit, Observed(has_kv_cache=has_kv_cache))
     rig.end(unit, Cause.UNKNOWN, device="CUDA0")
     assert judged(rig) == [cause]
 
@@ -66,7 +66,7 @@ def test_an_allocator_line_with_no_stage_belongs_to_the_stage_that_came_next(has
 def test_the_dry_run_names_the_stage_on_a_gpu_that_looks_empty():
     rig = Rig(24_000)
     rig.ask(unit := rig.add("m"))
-    rig.fleet.observe(unit, Observed(projected_shortage=Crash(Cause.OOM_COMPUTE, device="CUDA0")))
+    rig.tell(facts.process_observed, unit, Observed(projected_shortage=Crash(Cause.OOM_COMPUTE, device="CUDA0")))
     die(rig, unit, ending="SIGSEGV")
     assert (judged(rig), unit.profile.name) == (["oom_compute"], "ub256")
 
@@ -76,7 +76,7 @@ def test_a_fourth_silent_death_after_the_weights_is_taken_for_the_kv_cache():
     rig.ask(unit := rig.add("m"))
     for _ in range(4):
         assert unit.state is State.STARTING
-        rig.fleet.observe(unit, Observed(gpu_weights=1))
+        rig.tell(facts.process_observed, unit, Observed(gpu_weights=1))
         die(rig, unit, ending="SIGSEGV")
         rig.step(10)
     assert judged(rig) == ["unknown"] * 3 + ["oom_kv"]
@@ -91,9 +91,10 @@ def test_a_full_gpu_that_it_never_used_is_not_blamed():
     assert judged(rig) == ["unknown"]
 
 
-def test_nor_is_a_full_gpu_blamed_when_another_kind_of_program_merely_exits():
+@pytest.mark.parametrize(("loses_last_lines", "cause"), [(False, "unknown"), (True, "oom_kv")])
+def test_a_full_gpu_is_blamed_for_a_plain_exit_only_if_the_server_loses_its_last_lines(loses_last_lines, cause):
     rig = Rig(24_000)
     rig.holdings[OUTSIDER] = {0: 23_990}
-    rig.ask(unit := rig.add("m", kind="generic"))
+    rig.ask(unit := rig.add("m", traits=Traits(loses_last_lines=loses_last_lines)))
     die(rig, unit, ending="3")
-    assert judged(rig) == ["unknown"]
+    assert judged(rig) == [cause]

@@ -4,11 +4,14 @@ import math
 
 import pytest
 
+from supervisor.core import commands, facts
+from supervisor.core.claim import Claim, Refusal
 from supervisor.core.crash import Cause
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import FULL, Observed, Traits
 from supervisor.core.quantities import MIB
-from supervisor.core.world import Claim, Lease, Refusal
+from supervisor.core.unit import JobState
+from supervisor.core.world import Lease
 from tests.core.rig import OUTSIDER, Rig
 
 
@@ -25,8 +28,12 @@ def press(rig, size):
 
 
 def wake(rig):
+    """Go from one of the fleet's own deadlines to the next, until something happens."""
     rig.step()
-    rig.step(rig.fleet.next_deadline - rig.now + 1e-9)
+    before = len(rig.events), len(rig.refusals)
+    while (len(rig.events), len(rig.refusals)) == before:
+        assert rig.fleet.next_deadline < math.inf
+        rig.step(rig.fleet.next_deadline - rig.now + 1e-9)
 
 
 @pytest.mark.parametrize(("size", "together"), [(490, True), (491, False)])
@@ -97,16 +104,15 @@ def test_units_at_one_fixed_address_never_run_together():
 def test_a_hold_keeps_others_waiting_until_it_ends(restarted):
     rig = Rig(1000)
     held, other = loaded(rig, "held", 600), rig.add("other", 600)
-    rig.fleet.swap(held, rig.now, 100)
+    rig.act(commands.swap, held, hold=100)
     if restarted:
-        rig.fleet.recycle(held)
-        rig.step()
+        rig.act(commands.restart, held)
         rig.settle()
     claim = rig.ask(other)
-    assert other.waiting_for == "the hold on held"
+    assert other.requests.waiting_for == "the hold on held"
     wake(rig)
     rig.settle()
-    assert (other.running, round(rig.now)) == ({claim}, 100)
+    assert (other.requests.running, round(rig.now)) == ({claim}, 100)
 
 
 def test_an_unknown_footprint_evicts_all_that_can_go_and_is_measured():
@@ -172,7 +178,7 @@ def test_preloads_at_fixed_addresses_all_load_unless_they_share_one(ports, expec
 def test_a_hold_outlasts_a_restart_of_its_unit(crashes, is_asked_for):
     rig = Rig(1000)
     held, other = loaded(rig, "held", 600), rig.add("other", 600, known=True)
-    rig.fleet.swap(held, rig.now, hold=100)
+    rig.act(commands.swap, held, hold=100)
     waiting = rig.ask(other)
     if crashes:
         rig.end(held)
@@ -183,12 +189,12 @@ def test_a_hold_outlasts_a_restart_of_its_unit(crashes, is_asked_for):
     rig.settle()
     rig.step(1)
     rig.settle()
-    assert (rig.launches, other.waiting_for) == (["held", "held"], "the hold on held")
+    assert (rig.launches, other.requests.waiting_for) == (["held", "held"], "the hold on held")
     if own:
         rig.release(own)
     rig.step(100)
     rig.settle()
-    assert other.running == {waiting}
+    assert other.requests.running == {waiting}
 
 
 def test_a_pinned_unit_keeps_its_place_through_a_crash():
@@ -197,7 +203,11 @@ def test_a_pinned_unit_keeps_its_place_through_a_crash():
     rig.end(pinned)
     rig.ask(other)
     rig.step(1)
-    assert (pinned.state, other.state, other.waiting_for) == (State.STARTING, State.ASLEEP, "the work on pinned")
+    assert (pinned.state, other.state, other.requests.waiting_for) == (
+        State.STARTING,
+        State.ASLEEP,
+        "the work on pinned",
+    )
     rig.come_up(pinned)
     assert other.state is State.STARTING
 
@@ -208,11 +218,11 @@ def test_the_loaded_unit_goes_first_until_another_has_waited_max_wait():
     first, patient, second = rig.ask(a), rig.ask(b), rig.ask(a)
     wake(rig)
     late = rig.ask(a)
-    assert (a.running, a.waiting, round(rig.now)) == ({first, second}, [late], 30)
+    assert (a.requests.running, a.requests.waiting, round(rig.now)) == ({first, second}, (late,), 30)
     rig.release(first)
     rig.release(second)
     rig.settle()
-    assert b.running == {patient}
+    assert b.requests.running == {patient}
 
 
 @pytest.mark.parametrize("declared", [None, 400 * MIB])
@@ -226,7 +236,7 @@ def test_an_oom_first_frees_a_neighbour_which_stays_away_from_the_replay(declare
         rig.end(unit, Cause.OOM_RUNTIME)
         wake(rig)
         rig.settle()
-        assert (rig.loaded, unit.running) == ({"m"}, {claim})
+        assert (rig.loaded, unit.requests.running) == ({"m"}, {claim})
         profiles.append(unit.profile.name)
     assert profiles == ["full", "ub256"]
     rig.release(claim)
@@ -260,9 +270,9 @@ def test_a_reading_that_was_under_way_does_not_decide_for_who_asks_meanwhile(ask
     press(rig, 500)
     began, rig.now = rig.now, rig.now + 0.01
     if asker == "request":
-        rig.fleet.admit(Claim("b", rig.now))
+        rig.tell(facts.request_arrived, Claim("b", rig.now))
     else:
-        rig.fleet.lease(Lease("L", 0, 300 * MIB, 60, rig.now))
+        rig.tell(commands.request_lease, Lease("L", 0, 300 * MIB, 60, rig.now))
     rig.now += 0.01
     rig.measure(began)
     rig.holdings[OUTSIDER] = {}
@@ -274,12 +284,11 @@ def test_a_reading_that_was_under_way_does_not_decide_for_who_asks_meanwhile(ask
 def test_later_requests_do_not_put_off_a_start_by_overtaking_each_reading():
     rig = Rig(1000)
     first, second = rig.add("a", 300, known=True), rig.add("b", 300, known=True)
-    rig.fleet.admit(Claim("a", 1.0))
-    rig.fleet.admit(Claim("a", 3.0))
-    rig.fleet.admit(Claim("b", 3.0))
+    rig.tell(facts.request_arrived, Claim("a", 1.0))
+    rig.tell(facts.request_arrived, Claim("a", 3.0))
+    rig.tell(facts.request_arrived, Claim("b", 3.0))
     rig.now = 4.0
     rig.measure(began=2.0)
-    rig.fleet.advance(rig.now)
     assert (first.state, second.state) == (State.STARTING, State.ASLEEP)
 
 
@@ -313,32 +322,32 @@ def test_the_full_profile_returns_only_with_room_of_its_own(beside, size, known,
     assert (unit.profile == FULL, rig.loaded) == (full, together)
 
 
-def squeezed(rig, *, known):
+def fit_reduced(rig, *, known):
     unit = rig.add("m", 600, known=known)
     press(rig, 600)
     rig.true_size[unit] = {0: 200}
     claim = rig.ask(unit)
-    rig.fleet.observe(unit, Observed(fit_reduced=True))
+    rig.tell(facts.process_observed, unit, Observed(fit_reduced=True))
     rig.settle()
     rig.true_size[unit] = {0: 600}
     return unit, claim
 
 
-def test_a_squeezed_run_is_reduced_teaches_nothing_and_regrows_when_idle():
+def test_a_fit_reduced_run_is_reduced_teaches_nothing_and_regrows_when_idle():
     rig = Rig(1000)
-    unit, claim = squeezed(rig, known=False)
+    unit, claim = fit_reduced(rig, known=False)
     press(rig, 0)
-    assert (unit.reduced, unit.learned.footprints, unit.state) == (True, {}, State.READY)
+    assert (unit.is_reduced, unit.learned.footprints, unit.state) == (True, {}, State.READY)
     rig.release(claim)
     wake(rig)
     rig.settle()
-    assert (unit.reduced, unit.learned.footprints, rig.launches) == (False, {"full": {0: 600 * MIB}}, ["m", "m"])
+    assert (unit.is_reduced, unit.learned.footprints, rig.launches) == (False, {"full": {0: 600 * MIB}}, ["m", "m"])
 
 
 @pytest.mark.parametrize(("known", "neighbour", "starts"), [(False, 100, 1), (True, 500, 1), (True, 100, 2)])
-def test_a_squeezed_run_is_not_stopped_unless_it_can_start_again(known, neighbour, starts):
+def test_a_fit_reduced_run_is_not_stopped_unless_it_can_start_again(known, neighbour, starts):
     rig = Rig(1000)
-    _, claim = squeezed(rig, known=known)
+    _, claim = fit_reduced(rig, known=known)
     press(rig, 0)
     loaded(rig, "neighbour", neighbour)
     rig.release(claim)
@@ -360,13 +369,12 @@ def test_an_elastic_unit_finishes_its_jobs_and_is_stopped_only_if_it_still_holds
     rig = Rig(1000, max_wait=0)
     images, llm = loaded(rig, "images", 700, traits=Traits(elastic=True)), rig.add("llm", 600, known=True)
     rig.ask(llm)
-    assert (llm.waiting_for, images.parking) == ("the render on images", False)
-    rig.fleet.report_jobs(images, rig.now, any_left=False)
-    rig.step()
-    assert images.parking
+    assert (llm.requests.waiting_for, images.jobs) == ("the render on images", JobState.HAS_JOBS)
+    rig.act(facts.jobs_counted, images, 0)
+    assert images.jobs is JobState.RELEASING_MEMORY
     rig.holdings[images] = {0: left}
     rig.measure()
-    rig.fleet.parked(images)
+    rig.tell(facts.memory_released, images)
     rig.step(2.9)
     assert images.state is not State.STOPPING
     rig.step(0.2)
@@ -389,7 +397,7 @@ def test_a_lease_lapses_unless_it_is_renewed():
     lease, unit = rig.lease(600), rig.add("m", 600, known=True)
     rig.ask(unit)
     rig.step(50)
-    rig.fleet.renew(lease, 60, rig.now)
+    rig.tell(commands.renew_lease, lease, 60)
     wake(rig)
     assert (lease.ended.code, unit.state, round(rig.now)) == ("lapsed", State.STARTING, 110)
 
@@ -418,8 +426,7 @@ def test_a_start_waits_for_the_memory_of_a_job_whose_lease_has_ended():
     rig.holdings[lease] = {0: 600}
     rig.measure()
     rig.ask(unit)
-    rig.fleet.end_lease(lease, Refusal("released", ""))
-    rig.step()
+    rig.act(commands.end_lease, lease, Refusal("released", ""))
     assert unit.state is State.ASLEEP
     del rig.holdings[lease]
     press(rig, 0)
@@ -432,7 +439,7 @@ def test_a_lease_that_is_ruled_out_is_refused_at_once(obstacle):
     if obstacle == "lease":
         rig.lease(600)
     elif obstacle == "hold":
-        rig.fleet.swap(loaded(rig, "m", 600), rig.now, math.inf)
+        rig.act(commands.swap, loaded(rig, "m", 600), hold=math.inf)
     else:
         loaded(rig, "m", 600, pinned=True)
     refusal = rig.lease(600).ended

@@ -12,20 +12,26 @@ from itertools import count
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from msgspec.structs import replace
 
+from supervisor.core import commands, facts
 from supervisor.core import decisions as do
+from supervisor.core.claim import Claim, Refusal
 from supervisor.core.crash import Cause
 from supervisor.core.events import LeaseEvent
 from supervisor.core.lifecycle import RUNNING, State
 from supervisor.core.profile import FULL, Observed, Traits
 from supervisor.core.quantities import MIB
-from supervisor.core.world import Lease, Refusal, Wish
+from supervisor.core.step import Refuse
+from supervisor.core.unit import JobState, Learned
+from supervisor.core.world import Lease
 from tests.core.rig import OUTSIDER, Rig
 
 GPU = 1000
 ELASTIC = "elastic"
 SELF_FITTING = "fitting"
 AFTER_FREE = 50
+PAGE_LOAD_TIME = 0.3
 MOST_EVENTS = 1500
 
 
@@ -39,7 +45,9 @@ class Machine(Rig):
         self.knows_who_holds_what = True
         self.load_time, self.stop_time, self.release_time, self.work_time, self.free_works = pace
         self.gpu_count, self.sizes, self.agenda, self.order = gpus, {}, [], count()
-        self.processes, self.work, self.claims, self.served, self.freeing = {}, {}, [], set(), set()
+        self.processes, self.work, self.claims, self.served = {}, {}, [], set()
+        self.crashes_server = {}
+        """By claim: the cause of the crash that ends each attempt at it."""
 
     def define(self, name, size, gpu, known, declared, **spec):
         gpu %= self.gpu_count
@@ -53,13 +61,6 @@ class Machine(Rig):
     def later(self, delay, action, unit=None):
         """With a unit, only if its present process is still there."""
         heapq.heappush(self.agenda, (self.now + delay, next(self.order), action, unit, self.processes.get(unit)))
-
-    def step(self, seconds=0.0):
-        super().step(seconds)
-        for unit in self.processes:
-            if unit.parking and unit not in self.freeing:
-                self.freeing.add(unit)
-                self.later(0.5, lambda unit=unit: self.free(unit), unit)
 
     def run(self, until):
         for _ in range(MOST_EVENTS):
@@ -79,14 +80,16 @@ class Machine(Rig):
         super().perform(effect)
         match effect:
             case do.Launch(unit):
-                self.check_start(unit, effect.parked)
+                self.check_start(unit, effect.without_jobs)
                 self.processes[unit] = {"size": self.size_of(unit), "rendering": 0}
                 self.later(self.load_time, lambda: self.load(unit), unit)
-            case do.Halt(unit):
+            case do.Terminate(unit):
                 busy = self.processes[unit]["rendering"] or unit in self.work.values()
-                assert unit.forced or not busy, f"{unit.name} was stopped under running work"
+                assert unit.target.force or not busy, f"{unit.name} was stopped under running work"
                 self.processes[unit] = self.processes[unit] | {"rendering": 0}
                 self.later(self.stop_time, lambda: self.die(unit, Cause.KILLED), unit)
+            case do.ReleaseMemory(unit):
+                self.later(0.5, lambda: self.free(unit), unit)
             case do.Grant(unit, claims):
                 for claim in claims:
                     self.take_up(unit, claim)
@@ -95,7 +98,7 @@ class Machine(Rig):
             case LeaseEvent():
                 for lease in [holder for holder in self.holdings if isinstance(holder, Lease) and holder.ended]:
                     self.linger(lease)
-            case do.Refuse(_, claims, _):
+            case Refuse(_, claims):
                 self.work = {claim: unit for claim, unit in self.work.items() if claim not in claims}
 
     def size_of(self, unit):
@@ -110,13 +113,13 @@ class Machine(Rig):
             u for u, p in self.processes.items() if u is not unit and p["size"] and self.gpu_of(u) == self.gpu_of(unit)
         ]
 
-    def check_start(self, unit, parked):
+    def check_start(self, unit, without_jobs):
         assert unit not in self.processes
         assert not any(unit.spec.group and other.spec.group == unit.spec.group for other in self.processes)
         gpu, neighbours = self.gpu_of(unit), self.neighbours(unit)
         leases = [lease for lease in self.world.leases.values() if lease.gpu == gpu and lease.expires]
         evictable = [other for other in neighbours if not other.spec.pinned]
-        if parked or not self.size_of(unit) or not self.knows_who_holds_what or not (leases or evictable):
+        if without_jobs or not self.size_of(unit) or not self.knows_who_holds_what or not (leases or evictable):
             return
         taken = sum(max(self.processes[u]["size"], self.holdings.get(u, {}).get(gpu, 0)) for u in neighbours)
         taken += sum(lease.memory // MIB if lease.memory else GPU for lease in leases)
@@ -128,17 +131,16 @@ class Machine(Rig):
         gpu, size = self.gpu_of(unit), self.processes[unit]["size"]
         if unit.name == SELF_FITTING and size > GPU - self.used(gpu) >= 100:
             size = self.processes[unit]["size"] = GPU - self.used(gpu)
-            self.fleet.observe(unit, Observed(fit_reduced=True))
+            self.tell(facts.process_observed, unit, Observed(fit_reduced=True))
         if size and self.used(gpu) + size > GPU:
             self.die(unit, Cause.OOM_WEIGHTS)
         else:
             self.holdings[unit] = {gpu: size}
             self.measure()
-            self.fleet.came_up(unit, self.now)
+            self.tell(facts.process_ready, unit)
 
     def die(self, unit, cause):
         del self.processes[unit]
-        self.freeing.discard(unit)
         self.work = {claim: worker for claim, worker in self.work.items() if worker is not unit}
         self.linger(unit)
         self.end(unit, cause)
@@ -153,41 +155,41 @@ class Machine(Rig):
             self.holdings[lease] = {lease.gpu: min(250, GPU - self.used(lease.gpu))}
 
     def take_up(self, unit, claim):
-        if claim.visit:
-            self.served.add(claim)
-        else:
-            self.work[claim] = unit
-            self.later(0.01 if unit.traits.elastic else self.work_time, lambda: self.finish(unit, claim), unit)
+        self.work[claim] = unit
+        duration = PAGE_LOAD_TIME if claim.page_load else 0.01 if unit.traits.elastic else self.work_time
+        self.later(duration, lambda: self.finish(unit, claim), unit)
 
     def finish(self, unit, claim):
         if not self.work.pop(claim, None):
             return
+        if cause := self.crashes_server.get(claim):
+            self.die(unit, cause)
+            return
         self.served.add(claim)
-        if unit.traits.elastic:
+        if unit.traits.elastic and not claim.page_load:
             gpu = self.gpu_of(unit)
             self.holdings[unit][gpu] += max(min(GPU - self.used(gpu), 700 - self.holdings[unit][gpu]), 0)
             self.processes[unit]["rendering"] += 1
             self.later(self.work_time, lambda: self.rendered(unit), unit)
-        self.fleet.release(claim, self.now)
+        self.tell(facts.request_ended, claim)
 
     def rendered(self, unit):
         self.processes[unit]["rendering"] -= 1
-        self.fleet.report_jobs(unit, self.now, any_left=self.processes[unit]["rendering"] > 0)
+        self.tell(facts.jobs_counted, unit, self.processes[unit]["rendering"])
 
     def free(self, unit):
-        self.freeing.discard(unit)
-        if self.free_works and unit.parking:
+        if self.free_works and unit.jobs is JobState.RELEASING_MEMORY:
             self.holdings[unit] = {self.gpu_of(unit): AFTER_FREE}
         self.measure()
-        self.fleet.parked(unit)
+        self.tell(facts.memory_released, unit)
 
     def cancel(self, claim):
         self.claims.remove(claim)
         unit = self.work.pop(claim, None)
-        self.fleet.release(claim, self.now)
-        if unit and unit.traits.elastic:
+        if unit and unit.traits.elastic and not claim.page_load:
             self.processes[unit]["rendering"] += 1
             self.later(0.1, lambda: self.rendered(unit), unit)
+        self.tell(facts.request_ended, claim, failed=True)
 
     @property
     def unanswered(self):
@@ -195,13 +197,14 @@ class Machine(Rig):
 
 
 NAMES = ("a", "b", SELF_FITTING, ELASTIC)
+VERBS = ("sleep", "stop", "remove", "swap", "hold", "start", "restart", "reset")
 names = st.sampled_from(NAMES)
 rarely = st.sampled_from([False, False, False, True])
 picks = st.integers(0, 5)
 definitions = st.fixed_dictionaries(
     {
         "size": st.sampled_from([300, 600, 200, 450, 900, 0]),
-        "GPU": st.integers(0, 1),
+        "gpu": st.integers(0, 1),
         "known": st.booleans(),
         "declared": rarely,
         "preload": rarely,
@@ -230,11 +233,11 @@ class Simulation(RuleBasedStateMachine):
             self.machine.define(name, **definition)
         self.machine.step()
 
-    @rule(asked=st.lists(names, min_size=1, max_size=3), visit=rarely, then=st.sampled_from([0, 1, 6]))
-    def request(self, asked, visit, then):
+    @rule(asked=st.lists(names, min_size=1, max_size=3), page_load=rarely, then=st.sampled_from([0, 1, 6]))
+    def request(self, asked, page_load, then):
         machine = self.machine
         for unit in filter(None, map(machine.world.units.get, asked)):
-            machine.claims.append(machine.ask(unit, visit=visit and unit.traits.elastic))
+            machine.claims.append(machine.ask(unit, page_load=page_load and unit.traits.elastic))
         self.wait(then)
 
     @rule(seconds=st.sampled_from([0.2, 1, 5, 30]))
@@ -254,6 +257,15 @@ class Simulation(RuleBasedStateMachine):
         if units := [unit for unit in self.machine.processes if unit.state in RUNNING]:
             self.machine.die(units[pick % len(units)], cause)
 
+    @rule(name=names, page_load=st.booleans(), cause=st.sampled_from([Cause.CRASH_OTHER, Cause.UNKNOWN, Cause.OOM_KV]))
+    def request_that_crashes_its_server(self, name, page_load, cause):
+        machine = self.machine
+        if unit := machine.world.units.get(name):
+            claim = Claim(name, machine.now, page_load=page_load and unit.traits.elastic)
+            machine.crashes_server[claim] = cause
+            machine.claims.append(machine.send(claim))
+        self.wait(1)
+
     @rule(size=st.sampled_from([300, 700, None]), gpu=st.integers(0, 1), ttl=st.sampled_from([3, 40]))
     def lease(self, size, gpu, ttl):
         self.machine.lease(size, gpu % self.machine.gpu_count, ttl)
@@ -261,27 +273,34 @@ class Simulation(RuleBasedStateMachine):
     @rule()
     def end_leases(self):
         for lease in list(self.machine.world.leases.values()):
-            self.machine.fleet.end_lease(lease, Refusal("released", ""))
+            self.machine.tell(commands.end_lease, lease, Refusal("released", ""))
         self.machine.step()
 
-    @rule(name=names, verb=st.sampled_from([*Wish, "swap", "hold", "start", "restart"]), force=rarely)
+    @rule(name=names, verb=st.sampled_from(VERBS), force=rarely)
     def operate(self, name, verb, force):
-        machine, fleet = self.machine, self.machine.fleet
+        machine = self.machine
         if not (unit := machine.world.units.get(name)):
             return
         if verb == "start":
-            fleet.enable(unit, machine.now)
+            machine.tell(commands.enable, unit)
         elif verb == "restart":
-            fleet.recycle(unit)
+            machine.tell(commands.restart, unit)
+        elif verb == "remove":
+            machine.tell(commands.remove, unit)
+        elif verb == "reset":
+            blueprint = machine.blueprint(unit.latest.definition.spec, unit.traits)
+            machine.tell(commands.redefine, unit, replace(blueprint, learned=Learned()), force=force)
         elif verb in ("swap", "hold"):
-            fleet.swap(unit, machine.now, 25 * (verb == "hold"), force=force)
+            machine.tell(commands.swap, unit, 25 * (verb == "hold"), force=force)
             machine.claims.append(machine.ask(unit, urgent=True))
         else:
-            fleet.wish(unit, verb, force=force)
+            machine.tell(getattr(commands, verb), unit, force=force)
         machine.step()
 
-    @rule(name=names, definition=definitions)
-    def redefine(self, name, definition):
+    @rule(name=names, definition=definitions, same_files=rarely)
+    def redefine(self, name, definition, same_files):
+        if not same_files:
+            self.machine.identities[name] = str(next(self.machine.order))
         self.machine.define(name, **definition)
         self.machine.step()
 
@@ -310,7 +329,8 @@ class Simulation(RuleBasedStateMachine):
         for claim, refusal in machine.refusals.items():
             assert refusal.code != "queue_timeout" or "pinned" in refusal.message, (claim, refusal)
         unsettled = (State.STARTING, State.DRAINING, State.STOPPING, State.BACKOFF)
-        assert not [(u.name, u.state) for u in machine.world.units.values() if u.state in unsettled or u.wish]
+        units = machine.world.units.values()
+        assert not [(u.name, u.state) for u in units if u.state in unsettled or u.target.state or u.requests.claims]
 
 
 TestSimulation = Simulation.TestCase

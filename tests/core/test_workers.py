@@ -1,12 +1,12 @@
 """A unit whose model is partly on an RPC worker."""
 
+from supervisor.core import commands, facts
 from supervisor.core.crash import Cause
-from supervisor.core.lifecycle import State
+from supervisor.core.lifecycle import Reason, State
 from supervisor.core.profile import Traits
-from supervisor.core.world import Wish
 from tests.core.rig import Rig
 
-SPLIT = Traits(adjustable=True, context=16384, workers=("localhost:50052",))
+SPLIT = Traits(adjustable=True, context=16384, loses_last_lines=True, workers=("localhost:50052",))
 WORKER = Traits(worker_address="0.0.0.0:50052")
 
 
@@ -32,8 +32,7 @@ def test_nothing_is_evicted_while_the_worker_is_known_to_be_away():
     rig.step(100)
     assert rig.refusals[rig.ask(unit)].code == "unreachable"
     assert near.state is State.READY
-    rig.fleet.retry(unit, rig.now)
-    rig.step()
+    rig.act(facts.peer_returned, unit)
     rig.use(unit)
 
 
@@ -43,8 +42,7 @@ def test_a_local_worker_wakes_for_its_unit_is_not_evicted_for_it_and_outlasts_it
     claim = rig.ask(unit)
     rig.settle()
     assert rig.loaded == {"w", "m"}
-    rig.fleet.close(force=False)
-    rig.step()
+    rig.act(commands.shut_down, force=False)
     assert worker.state is State.READY
     rig.release(claim)
     assert (unit.state, worker.state) == (State.STOPPING, State.READY)
@@ -56,8 +54,17 @@ def test_a_worker_that_is_put_to_sleep_goes_after_its_unit():
     rig = Rig(1000)
     worker, unit = rig.add("w", known=True, traits=WORKER), rig.add("m", traits=SPLIT)
     rig.use(unit)
-    rig.fleet.wish(worker, Wish.SLEEP)
-    rig.step()
+    rig.act(commands.sleep, worker)
     assert (unit.state, worker.state) == (State.STOPPING, State.DRAINING)
     rig.settle()
-    assert (unit.state, worker.state, unit.crashes) == (State.ASLEEP, State.ASLEEP, 0)
+    assert (unit.state, worker.state, unit.crashes.count) == (State.ASLEEP, State.ASLEEP, 0)
+
+
+def test_a_unit_that_goes_because_a_swap_evicts_its_worker_says_for_whom():
+    rig = Rig(1000, 1000)
+    unit, worker = rig.add("m", {1: 100}, traits=SPLIT, gpus=(1,)), rig.add("w", known=True, traits=WORKER)
+    rig.use(unit)
+    rig.act(commands.swap, rig.add("new", gpus=(0,)), hold=0)
+    rig.settle()
+    for evicted in (worker, unit):
+        assert (evicted.state, *evicted.status.why) == (State.ASLEEP, Reason.EVICTED, "making room for new")

@@ -156,3 +156,23 @@ def test_a_long_job_in_a_coloured_log():
 def test_an_enclosed_main_has_to_be_given_the_port(command):
     with pytest.raises(ValueError, match="PORT"):
         ComfyEngine(UnitSpec("comfy", "comfyui", command))
+
+
+@pytest.mark.parametrize("how", ["sleep", "forced sleep", "SIGTERM"])
+def test_a_page_load_is_answered_although_comfyui_is_sent_away_while_it_starts(serve, background, tmp_path, how):
+    go_on = tmp_path / "go-on"
+    (script := tmp_path / "slow.sh").write_text(f'until [ -e {go_on} ]; do sleep 0.02; done; exec "$@"')
+    daemon = serve({"comfy": {"kind": "comfyui", "command": f"sh {script} {standin('comfyui')}"}})
+    page = background(daemon.get, f"{COMFY}/")
+    daemon.until("comfy", state="starting")
+    if how == "SIGTERM":
+        sent_away = background(daemon.stop)
+        wait_for(lambda: any(entry["event"] == "stopping" for entry in daemon.log_entries()))
+    else:
+        sent_away = background(daemon.act, "comfy", "sleep", force=how == "forced sleep")
+        if how == "forced sleep":
+            assert sent_away.result(60).status == 200
+    go_on.touch()
+    assert b"ComfyUI" in page.result(60).body
+    sent_away.result(60)
+    assert daemon.stop() == 0

@@ -83,13 +83,13 @@ def test_only_the_variable_that_the_build_reads_sets_the_log_level(program, tmp_
 
 
 def test_config_ini_counts_below_variables_and_flags(program, tmp_path):
-    before = engine(program).identity()
+    before = engine(program).definition().identity
     ini = "c = 8192 ; tokens\r\napi-key = one\n[*]\nctx-size = 1\nLLAMA_ARG_UBATCH=64\nngl = 99\n[other]\nnp = 2\n"
     (tmp_path / "llama.cpp/config.ini").write_text(ini.replace("ctx-size = 1", "c = 1"))
     plain = engine(f"{program} --api-key two")
     assert (plain.traits.context, plain.traits.ubatch, plain.keys()) == (8192, 64, ["two", "one"])
     assert engine(f"{program} -ub 32", LLAMA_ARG_CTX_SIZE="512").traits.context == 512
-    assert engine(program).identity() != before
+    assert engine(program).definition().identity != before
     assert "-fit on -ngl auto" in launched(program, tmp_path, Profile(offload=True))
     assert engine("/bin/true-llama-server").traits.context is None
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from supervisor.engines.base import Continues
+from supervisor.engines.plan import Capabilities
+from supervisor.gateway.apis.openai import Completions
 from supervisor.gateway.continuation import Continuation
-from supervisor.gateway.dialects import Completions
-from supervisor.gateway.transcript import Said
+from supervisor.gateway.transcript import Transcript
 from tests.engines.test_warm_swap import Conversation
 from tests.support import tools
 from tests.support.daemon import llama
@@ -46,14 +46,17 @@ def test_hidden_slots_are_saved_and_stay_hidden_from_clients(serve, tmp_path, un
     assert daemon.get("/upstream/m/slots").status == 403
 
 
-@pytest.mark.parametrize(("server", "prompt"), [(Continues.PLAIN_TEXT, "one two"), (Continues.ANY_TEXT, ["one", 7])])
-def test_an_older_build_is_given_the_answer_so_far_as_text(server, prompt):
-    async def tokenize(*_):
-        return 200, {"tokens": [7]}
+@pytest.mark.parametrize(
+    ("refusal", "prompt"), [(None, "one two"), ("continue_final_message is set", ["one", *b" two"])]
+)
+def test_an_older_build_is_given_the_answer_so_far_as_text(refusal, prompt):
+    async def ask(path, body):
+        if path == "/tokenize":
+            return 200, {"tokens": list(b"one two" if isinstance(body["content"], list) else body["content"].encode())}
+        if path == "/detokenize":
+            return 200, {"content": bytes(body["tokens"]).decode()}
+        return (400, {"error": refusal}) if refusal and path == "/apply-template" else (200, {"prompt": ""})
 
-    call = SimpleNamespace(body=b'{"prompt": "one"}', dialect=Completions())
-    run = SimpleNamespace(
-        upstream=SimpleNamespace(ask=tokenize), engine=SimpleNamespace(continues=server, answer_limit=None)
-    )
-    continuation = Continuation(call, Said(answer=bytearray(b" two")))
-    assert json.loads(anyio.run(continuation.body, run))["prompt"] == prompt
+    run = SimpleNamespace(upstream=SimpleNamespace(ask=ask), capabilities=Capabilities())
+    continuation = Continuation(Completions(), {"prompt": "one"}, Transcript(answer=bytearray(b" two")), run)
+    assert json.loads(anyio.run(continuation.request_for_the_rest))["prompt"] == prompt

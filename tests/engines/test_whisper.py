@@ -9,7 +9,7 @@ import psutil
 import pytest
 from openai import BadRequestError, InternalServerError, OpenAI
 
-from supervisor.engines.base import NO_DEBUGGER
+from supervisor.engines.command import NO_DEBUGGER
 from tests.support import tools
 from tests.support.daemon import llama, wait_for
 

@@ -1,12 +1,13 @@
 """Answers that go on after the server's death."""
 
+import json
 import os
 import signal
 
 import pytest
 
 from tests.support import tools
-from tests.support.daemon import Daemon, Reply, llama, standin, wait_for
+from tests.support.daemon import ENDLESS, Daemon, Reply, llama, standin, wait_for
 from tests.support.standins.llama import text_of
 
 CHAT = "/v1/chat/completions"
@@ -133,8 +134,45 @@ def test_the_whole_answer_arrives_when_the_server_is_killed_or_frozen(real, rout
     real.act("m", "reset")
     whole = real.post(route, body)
     pid = real.unit("m")["pid"]
-    with real.open("POST", route, body) as reply:
+    assert summary(signalled_after_its_first_words(real, route, body, how)) == summary(whole)
+    assert real.unit("m")["pid"] != pid
+
+
+def signalled_after_its_first_words(daemon, route, body, how=signal.SIGKILL):
+    pid = daemon.act("m", "start").json["pid"]
+    with daemon.open("POST", route, body) as reply:
         beginning = b"".join(reply.readline() for _ in range(6))
         os.kill(pid, how)
-        assert summary(Reply(reply.status, reply.headers, beginning + reply.read())) == summary(whole)
-    assert real.unit("m")["pid"] != pid
+        return Reply(reply.status, reply.headers, beginning + reply.read())
+
+
+@pytest.mark.parametrize(
+    ("env", "flags", "obstacle"),
+    [
+        ({"LLAMA_ARG_PREFILL_ASSISTANT": "0"}, "", "prefill turned off"),
+        ({}, "--no-prefill-assistant", "prefill turned off"),
+        ({}, "--grammar 'root ::= [a-z]+'", "grammar of its own"),
+    ],
+)
+def test_no_second_answer_is_glued_on_by_a_server_that_would_start_again(serve, tmp_path, env, flags, obstacle):
+    (script := tmp_path / "serve.sh").write_text(f'exec {llama(f"-np 1 --context-shift {flags}")} --port "$1"\n')
+    daemon = serve({"m": {"command": f"sh {script} ${{PORT}}", "env": env}})
+    *answer, last = signalled_after_its_first_words(daemon, CHAT, ask(CHAT, **ENDLESS)).events
+    assert obstacle in last["error"]["message"]
+    assert sum("role" in event["choices"][0]["delta"] for event in answer) == 1
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/completion"])
+def test_a_sentencepiece_model_continues_from_exactly_the_text_that_was_sent(serve, route):
+    real = serve({"m": llama("-np 1")})
+    front = serve({"m": standin("llama", "--front", f"{real.url}/upstream/m")})
+
+    def tokens_and_back(content):
+        tokens = real.post("/upstream/m/tokenize", {"content": content}).json["tokens"]
+        return real.post("/upstream/m/detokenize", {"tokens": tokens}).json["content"]
+
+    assert tokens_and_back("a") == " a"
+    (front.folder / "cut").write_text("4")
+    sent = "".join(pieces(front.post(route, ask(route, ignore_eos=True)))[:4])
+    continued = json.loads((front.folder / "last_request").read_text())["prompt"]
+    assert tokens_and_back(continued) == tokens_and_back(COUNT) + sent

@@ -1,20 +1,12 @@
-import http.client
 import json
 import os
 import signal
-from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.support.daemon import ENDLESS, chat_body, llama, wait_for
+from tests.support.daemon import ENDLESS, chat_body, llama, standin, wait_for
 
-
-@contextmanager
-def asking(daemon, body):
-    """Sends a request, and hangs up without having read a byte."""
-    with closing(http.client.HTTPConnection("127.0.0.1", daemon.port)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body))
-        yield
+CHAT = "/v1/chat/completions"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -24,7 +16,7 @@ def test_a_client_that_leaves_stops_the_generation(serve, stream):
 
     daemon = serve({"a": llama("-np 1 --context-shift")})
     daemon.act("a", "start")
-    with asking(daemon, chat_body("a", stream=stream, **ENDLESS)):
+    with daemon.unanswered("POST", CHAT, chat_body("a", stream=stream, **ENDLESS)):
         wait_for(is_generating)
     # The server looks for a hang-up only after a second with no results, and a look at /slots is one.
     wait_for(lambda: "cancel task" in daemon.get("/control/units/a/logs").body.decode())
@@ -36,7 +28,7 @@ def test_a_client_that_leaves_stops_the_generation(serve, stream):
 def test_a_client_that_leaves_the_queue_causes_no_swap(daemon):
     with daemon.busy("chat"):
         before = daemon.events("state", unit="org")
-        with asking(daemon, chat_body("org")):
+        with daemon.unanswered("POST", CHAT, chat_body("org")):
             daemon.until("org", queued=1)
         daemon.until("org", queued=0)
     daemon.until("chat", in_flight=0, state="ready")
@@ -64,3 +56,23 @@ def test_a_refusal_of_the_replay_is_an_event_in_the_stream_that_progress_opened(
         os.kill(pid, signal.SIGKILL)
         last = json.loads(reply.read().rpartition(b"data: ")[2])
     assert "exceeds the available context" in last["error"]["message"]
+
+
+def test_chunks_with_a_null_error_are_passed_on_as_they_come(serve):
+    daemon = serve({"a": standin("llama")})
+    with daemon.open("POST", CHAT, chat_body("a", "null errors", stream=True)) as reply:
+        first = json.loads(reply.readline().removeprefix(b"data: "))
+    assert first["choices"][0]["delta"] == {"content": "Well"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stream_that_a_live_server_ends_early_is_an_error_for_the_client_and_the_history(serve, stream):
+    daemon = serve({"a": {"command": standin("llama"), "loop_guard": True}})
+    reply = daemon.chat("a", "end early", stream=stream)
+    error = reply.events[-1]["error"] if stream else reply.error
+    assert error["code"] == "upstream_error"
+    assert "the stream ended before the answer did" in error["message"]
+    assert b"[DONE]" not in reply.body
+    (request,) = wait_for(lambda: daemon.events("request"))
+    assert (request["status"], request["error"]) == (502, "upstream_error")
+    assert not daemon.events("crash")

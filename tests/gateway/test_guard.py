@@ -8,8 +8,9 @@ import anthropic
 import openai
 import pytest
 
-from supervisor.gateway.dialects import ROUTES
-from supervisor.gateway.drafts import ChatDraft, MessagesDraft
+from supervisor.gateway.apis import ROUTES
+from supervisor.gateway.apis.anthropic import MessageBuilder
+from supervisor.gateway.apis.openai import ChatBuilder
 from tests.support.daemon import Daemon, chat_body, llama, wait_for
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -195,7 +196,7 @@ def test_a_running_request_can_be_listed_and_cancelled(daemon, background):
 
 
 def test_tool_calls_and_reasoning_are_put_together_from_their_pieces():
-    chat = ChatDraft("m")
+    chat = ChatBuilder("m")
     for delta in (
         {"role": "assistant", "content": None, "reasoning_content": "Hm"},
         {
@@ -209,9 +210,9 @@ def test_tool_calls_and_reasoning_are_put_together_from_their_pieces():
     assert whole["choices"][0]["message"]["tool_calls"] == [
         {"id": "a", "function": {"name": "f", "arguments": '{"x":1}'}}
     ]
-    assert ROUTES["/v1/chat/completions"].thinking_share(whole) == 4 / 11
+    assert ROUTES["/v1/chat/completions"].texts(whole) == (["Hmm."], ["", '{"x":1}'])
 
-    messages = MessagesDraft("m")
+    messages = MessageBuilder("m")
     messages.add({"type": "content_block_start", "index": 0, "content_block": {"type": "tool_use", "name": "f"}})
     for part in ('{"x"', ":1}"):
         messages.add(

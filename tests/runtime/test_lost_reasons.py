@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from supervisor.engines.base import NO_DEBUGGER
+from supervisor.engines.command import NO_DEBUGGER
 from tests.runtime.test_recovery import LONG_PROMPT, answered, causes, tiny
 from tests.support.daemon import llama, standin, wait_for
 

@@ -1,7 +1,9 @@
 """Taking up a changed config while real servers run."""
 
+import shutil
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -190,3 +192,28 @@ def test_systemd_hears_that_a_reload_begins_and_ends_even_if_it_fails(new_daemon
             daemon.config.write_text(text)
             daemon.process.send_signal(signal.SIGHUP)
             assert (next(heard), next(heard)) == ("RELOADING=1", "READY=1")
+
+
+@pytest.mark.parametrize("when", ["reload", "next start"])
+@pytest.mark.parametrize("replaced", ["model", "program"])
+def test_a_replaced_file_starts_afresh_with_the_full_profile(serve, simgpu, tmp_path, replaced, when):
+    files = {"model": Path(shutil.copy(tools.tiny_model(), tmp_path)), "program": tmp_path / "llama-server"}
+    files["program"].write_text(f'#!/bin/sh\nexec {tools.llama_server()} "$@"\n')
+    files["program"].chmod(0o755)
+    units = {"m": f"{files['program']} -m {files['model']} -t 1 -c 16384 -ub 128 -ngl 99"}
+    daemon = serve(units, simgpu(120))
+    assert daemon.act("m", "start").json["profile"]["reduced"]
+    daemon.act("m", "sleep")
+    crashes = len(daemon.events("crash"))
+
+    if replaced == "model":
+        shutil.copyfile(tools.fast_model(), tmp_path / "new")
+    else:
+        (tmp_path / "new").write_text(files["program"].read_text().replace('"$@"', '"$@" -nkvo'))
+        (tmp_path / "new").chmod(0o755)
+    (tmp_path / "new").replace(files[replaced])
+    if when == "reload":
+        assert daemon.post("/control/reload").json["changed"] == ["m"]
+        assert (daemon.unit("m")["profile"]["name"], daemon.unit("m")["footprint_bytes"]) == ("full", None)
+    assert daemon.chat("m").headers["X-Supervisor-Profile"] == "full"
+    assert len(daemon.events("crash")) == crashes

@@ -213,3 +213,13 @@ def test_nvml_is_released_when_all_sleep_and_nobody_watches(serve, simgpu):
     assert card.nvml_is_open
     daemon.act("a", "sleep")
     wait_for(lambda: not card.nvml_is_open)
+
+
+def test_a_unit_evicted_by_a_swap_says_for_whom_and_is_marked_on_the_timeline(serve, simgpu):
+    daemon = serve({"a": SMALL, "b": SMALL}, simgpu(280))
+    use(daemon, "a")
+    assert daemon.act("b", "swap").status == 200
+    (stopping,) = daemon.events("state", unit="a", state="stopping")
+    assert (stopping["reason"], stopping["why"]) == ("evicted", "making room for b")
+    (mark,) = wait_for(lambda: daemon.get("/control/timeline").json["marks"])
+    assert (mark["kind"], mark["unit"]) == ("swap", "a")

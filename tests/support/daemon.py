@@ -147,6 +147,13 @@ class Daemon:
             with connection.getresponse() as reply:
                 yield reply
 
+    @contextmanager
+    def unanswered(self, method, path, body=None):
+        """Sends a request. Leaving hangs up, without having read a byte."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+            yield
+
     def request(self, method, path, body=None, headers=None):
         with self.open(method, path, body, headers) as reply:
             return Reply(reply.status, reply.headers, reply.read())

@@ -9,13 +9,13 @@ from supervisor.config.draft import Keys
 from supervisor.config.swap.document import MAX_DEPTH
 from supervisor.config.swap.section import Section
 from supervisor.config.tables import VARIABLE
-from supervisor.core.spec import ANY_ANSWER, Kind
+from supervisor.core.spec import ANY_ANSWER
 from supervisor.engines.launcher import find_program
 
 Warn = Callable[[str], None]
 
 _USUAL_PROXY = re.compile(r"http://(?:localhost|127\.0\.0\.1):\$\{PORT\}/?")
-_KIND_PATTERNS: dict[Kind, re.Pattern[str]] = {
+_KIND_PATTERNS: dict[str, re.Pattern[str]] = {
     "llama": re.compile(r"llama[-_]server[^/]*$|llama\.cpp:(?!/)"),
     "whisper": re.compile(r"whisper[-_]server[^/]*$|whisper\.cpp:(?!/)"),
     "comfyui": re.compile(r"comfy[^/]*(?:/main\.py)?$", re.IGNORECASE),
@@ -60,7 +60,7 @@ def peer_units(name: str, peer: Section, warn: Warn) -> Iterator[tuple[str, Keys
         yield f"{name}/{model}", _without_empty(shared | {"model": model, "aliases": [model]} | filters)
 
 
-def _kind(name: str, command: list[str]) -> Kind:
+def _kind(name: str, command: list[str]) -> str:
     is_comfy = name == "comfyui_auto" or ("comfy" in name.lower() and any(w.endswith("main.py") for w in command))
     if command and find_program(command, "llama-server") is not None and not is_comfy:
         return "llama"
@@ -68,7 +68,7 @@ def _kind(name: str, command: list[str]) -> Kind:
     return "comfyui" if is_comfy else next(signs, "generic")
 
 
-def _health_override(path: str, kind: Kind, command: list[str]) -> str:
+def _health_override(path: str, kind: str, command: list[str]) -> str:
     answers_while_loading = kind == "llama" and path == ANY_ANSWER
     loses_its_prefix = _PREFIX_FLAGS & set(command) and find_program(command, f"{kind}-server") is not None
     return "" if path == "/health" or answers_while_loading or loses_its_prefix else path

@@ -12,7 +12,7 @@ from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.host.stamps import exact_stamps, fingerprint
 from supervisor.host.upstream import dig
 
-NO_BEARING_ON_CACHE = (
+IRRELEVANT_TO_CACHE = (
     *(f.CONTEXT, f.BATCH, f.UBATCH, f.THREADS, f.THREADS_BATCH, f.CACHE_RAM, f.FIT, f.FIT_TARGET, *f.PLACEMENT),
     *(f.ALIAS, f.API_KEY, f.VERBOSITY),
 )
@@ -20,14 +20,14 @@ NO_BEARING_ON_CACHE = (
 
 def cache_key(engine: Engine, flags: LlamaFlags) -> Callable[[object], str]:
     """Stamps the files before the server loads them, and completes the key from its /props afterwards."""
-    bearing = flags.without(*NO_BEARING_ON_CACHE)
-    variables = sorted(item for item in bearing.env.items() if item[0].startswith("LLAMA_ARG_"))
-    words = [part for word in (*bearing.args, *dict(variables).values()) for part in re.split("[,:]", word)]
-    files = exact_stamps([*engine.files(), *(engine.resolve(word) for word in words if word.endswith(".gguf"))])
+    relevant, resolve = flags.without(*IRRELEVANT_TO_CACHE), engine.command.resolve
+    variables = sorted(item for item in relevant.env.items() if item[0].startswith("LLAMA_ARG_"))
+    words = [part for word in (*relevant.args, *dict(variables).values()) for part in re.split("[,:]", word)]
+    files = exact_stamps([*engine.files(), *(resolve(word) for word in words if word.endswith(".gguf"))])
 
     def with_props(props: object) -> str:
         # With -hf, only the server knows the file.
-        downloaded = [] if flags.has(f.MODEL) else exact_stamps([engine.resolve(dig(props, "model_path") or "")])
-        return fingerprint(bearing.args, variables, files, downloaded, dig(props, "build_info"))
+        downloaded = [] if flags.has(f.MODEL) else exact_stamps([resolve(dig(props, "model_path") or "")])
+        return fingerprint(relevant.args, variables, files, downloaded, dig(props, "build_info"))
 
     return with_props

@@ -3,7 +3,7 @@
 import re
 
 from supervisor.core.crash import Cause, Crash
-from supervisor.engines.base import Objection
+from supervisor.engines.base import UpstreamError
 from supervisor.engines.crashes import CrashReader
 
 LARGEST_ERROR = 64 << 10
@@ -12,18 +12,18 @@ _MESSAGE = re.compile(rb'"message": ?"((?:[^"\\]|\\.)*)"')
 _NO_RAM = re.compile(r"std::bad_alloc|(?!.*Jinja Exception).*\\nError: std::bad_alloc")
 
 
-def fault_in(status: int, body: bytes) -> Objection | None:
+def fault_in(status: int, body: bytes) -> UpstreamError | None:
     if status not in (400, 500) or not (found := _MESSAGE.search(body[:LARGEST_ERROR])):
         return None
     message = found[1].decode(errors="replace")
     if _NO_RAM.fullmatch(message):
-        return Objection(503, "std::bad_alloc", Crash(Cause.OOM_HOST, evidence=("std::bad_alloc",), device="CPU"))
+        return UpstreamError(503, "std::bad_alloc", Crash(Cause.OOM_HOST, evidence=("std::bad_alloc",), device="CPU"))
     if status != 500:
         return None
     if message.startswith("Compute error."):
-        return Objection(500, message, Crash(Cause.CRASH_OTHER, evidence=("it keeps answering: Compute error.",)))
+        return UpstreamError(500, message, Crash(Cause.CRASH_OTHER, evidence=("it keeps answering: Compute error.",)))
     if crash := _as_logged(message):
-        return Objection(500, message, crash, is_fatal=True)
+        return UpstreamError(500, message, crash, is_fatal=True)
     return None
 
 

@@ -22,18 +22,16 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Holder:
-    """A process with memory on a GPU."""
-
+class GpuProcess:
     name: str
     lineage: frozenset[int]
-    """Its own pid, its ancestors' and its group's."""
+    """The process's pid, its ancestors' and its group's."""
 
 
 @dataclass
 class Sample:
     readings: list[Reading] = field(default_factory=list)
-    holders: dict[int, Holder] = field(default_factory=dict)
+    processes: dict[int, GpuProcess] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     """Messages, by warning code."""
 
@@ -42,7 +40,7 @@ class Sensor:
     def __init__(self) -> None:
         self._nvidia = Nvidia()
         self._call: Future[Any] | None = None
-        self._strangers: set[int] = set()
+        self._unknown_pids: set[int] = set()
 
     async def sample(self) -> Sample:
         hung = f"the GPU driver has not answered for {TIMEOUT:g} s, so units take turns until it does"
@@ -81,20 +79,22 @@ class Sensor:
         if not readings and not sample.problems:
             sample.problems["gpu_lost"] = "the driver reports no GPU, so units take turns"
         pids = {pid for reading in readings for pid in reading.processes}
-        sample.holders = {pid: holder for pid in pids if (holder := _identify(pid))}
+        sample.processes = {pid: process for pid in pids if (process := _identify(pid))}
         # In a container the pids are the host's. One that is missing only once has just exited.
-        earlier_strangers, self._strangers = self._strangers, pids - sample.holders.keys()
-        if earlier_strangers & self._strangers and not sample.holders:
+        unknown_before, self._unknown_pids = self._unknown_pids, pids - sample.processes.keys()
+        if unknown_before & self._unknown_pids and not sample.processes:
             sample.problems.update([NO_PROCESS_FIGURES])
         for reading in readings:
-            visible = {pid: size for pid, size in reading.processes.items() if pid in sample.holders}
-            names = {pid: sample.holders[pid].name for pid in visible}
+            visible = {pid: size for pid, size in reading.processes.items() if pid in sample.processes}
+            names = {pid: sample.processes[pid].name for pid in visible}
             sample.readings.append(replace(reading, processes=visible, process_names=names))
         return sample
 
 
-def _identify(pid: int) -> Holder | None:
+def _identify(pid: int) -> GpuProcess | None:
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
-        return Holder(process.name(), frozenset({pid, os.getpgid(pid), *(parent.pid for parent in process.parents())}))
+        return GpuProcess(
+            process.name(), frozenset({pid, os.getpgid(pid), *(parent.pid for parent in process.parents())})
+        )
     return None

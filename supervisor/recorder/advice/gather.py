@@ -15,7 +15,7 @@ from anyio import to_thread
 from supervisor.core.events import StateEvent, WarningEvent
 from supervisor.core.ledger import Reading
 from supervisor.core.spec import UnitSpec
-from supervisor.core.world import Unit
+from supervisor.core.unit import Unit
 from supervisor.engines.llama.build import Build
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.engines.llama.flags import LlamaFlags
@@ -33,15 +33,16 @@ async def examine_commands(specs: Iterable[UnitSpec]) -> list[Finding]:
 
 async def examine(units: Iterable[Unit], gpus: Sequence[Reading], path: Path, period: float) -> list[Finding]:
     """`path` is the history, of which the last `period` seconds count."""
-    llamas = [unit.successor or unit for unit in units if unit.spec.kind == "llama"]
-    subjects = {unit.name: await _command_facts(unit.spec, gpus) for unit in llamas}
+    llamas = [unit for unit in units if unit.spec.kind == "llama"]
+    subjects = {unit.name: await _command_facts(unit.latest.definition.spec, gpus) for unit in llamas}
     have_run = {unit.name for unit in llamas if _has_run(unit)}
     return await to_thread.run_sync(_judge_with_history, subjects, have_run, path, time.time() - period)
 
 
 def _has_run(unit: Unit) -> bool:
-    """Under today's command: a change to it wipes both what was observed and what was learned."""
-    return bool(unit.observed.served_context or unit.learned.served_context or unit.learned.footprints)
+    """Whether the unit has run with today's command. A change wipes what was observed and what was learned."""
+    learned = unit.latest.learned
+    return bool(learned.served_context or learned.footprints or (unit.latest is unit and unit.observed.served_context))
 
 
 async def _command_facts(spec: UnitSpec, gpus: Sequence[Reading]) -> Facts:
@@ -56,10 +57,10 @@ def _read_files(engine: LlamaEngine, build: Build | None, gpus: Sequence[Reading
     facts = Facts(
         cores=psutil.cpu_count(logical=False),
         gpus=[gpu for gpu in gpus if engine.may_use_gpu(gpu.index, gpu.uuid)],
-        version=(engine.flags_fingerprint(), engine.build_fingerprint()),
+        version=engine.version(),
     )
     if not engine.launcher:  # the words of a script or a container are not the server's
-        return replace(facts, flags=LlamaFlags([], engine.env))
+        return replace(facts, flags=LlamaFlags([], engine.command.env))
     return replace(facts, flags=engine.flags, build=build, model=model_of(engine))
 
 

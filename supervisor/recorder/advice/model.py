@@ -21,7 +21,7 @@ _EXPERTS_NAME = re.compile(r"\bA\d+(?:\.\d+)?B|\dX\d+B|MOE|GPT-OSS")
 
 def model_of(engine: LlamaEngine) -> Model:
     name = engine.flags.value(f.MODEL) or engine.flags.value(f.HF_FILE) or engine.flags.value(f.HF_REPO) or ""
-    helpers = {engine.resolve(engine.flags.value(flag) or "") for flag in (f.DRAFT_MODEL, f.MMPROJ)}
+    helpers = {engine.command.resolve(engine.flags.value(flag) or "") for flag in (f.DRAFT_MODEL, f.MMPROJ)}
     try:
         parts = stamps([file for file in engine.model_files() if file not in helpers])
         return _from_header(tuple(parts)) if parts else _from_name(name)

@@ -40,7 +40,7 @@ class SimGpu:
         self.resize(*sizes_mib)
 
     def switch(self, condition: str, *, on: bool = True) -> None:
-        """Make NVML "hung", "unified" or "hot"."""
+        """Make NVML "hung", "slow", "unified" or "hot"."""
         (self.folder / condition).touch() if on else (self.folder / condition).unlink()
 
     @property

@@ -45,6 +45,7 @@ int nvmlDeviceGetUUID(void *handle, char *text, unsigned size) {
 
 int nvmlDeviceGetMemoryInfo(void *handle, memory_t *memory) {
     while (is_set("hung")) usleep(10000);
+    if (is_set("slow")) usleep(300000);
     if (is_set("unified")) return NOT_SUPPORTED;
     bytes_t total = ledger_total(card(handle)), free = ledger_free(card(handle));
     *memory = (memory_t){total, free, total - free};

@@ -1,7 +1,7 @@
 """Answers like llama-server, and has whichever fault the prompt names. Usage: PORT [OPTION...]
 
 With --front URL, it passes a real server's answers on instead, and dies after as many pieces of text as the file
-`cut` says: a signal from outside cannot be aimed at one token.
+`cut` says: a signal from outside cannot be aimed at one token. The last streamed request is kept in `last_request`.
 """
 
 import argparse
@@ -36,7 +36,8 @@ def is_first_time(name):
     return is_first
 
 
-def take_cut():
+def take_cut(request_body):
+    Path("last_request").write_bytes(request_body)
     pieces = int(Path("cut").read_text())
     Path("cut").write_text("-1")
     return pieces
@@ -69,6 +70,11 @@ async def chat(request):
         for delta in UNFINISHED[prompt]:
             await response.write(b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": delta}]}).encode())
         die()
+    if prompt in ("null errors", "end early"):
+        response = await open_stream(request)
+        chunk = {"choices": [{"index": 0, "delta": {"content": "Well"}}], "error": None}
+        await response.write(b"data: %s\n\n" % json.dumps(chunk).encode())
+        return response if prompt == "end early" else await asyncio.Event().wait()
     if prompt in ("hang up", "lose device", *ERRORS) and is_first_time(prompt):
         faults.add(prompt)
     if "hang up" in faults or prompt == "always hang up":
@@ -104,7 +110,7 @@ async def front(request):
     async with ClientSession() as session, session.post(args.front + request.path, json=await request.json()) as reply:
         if reply.content_type != "text/event-stream":
             return web.json_response(await reply.json(), status=reply.status)
-        left = take_cut()
+        left = take_cut(await request.read())
         response = await open_stream(request)
         while event := await reply.content.readuntil(b"\n\n"):
             await response.write(event)

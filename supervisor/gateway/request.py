@@ -1,28 +1,27 @@
 """An incoming request, read as far as routing it takes."""
 
+import posixpath
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from email.message import Message
 from email.parser import BytesHeaderParser
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
 
-from supervisor.core.fallback import Needs
-from supervisor.gateway.dialects import Dialect, Embedding, Form, Mend
+from supervisor.core.fallback import PromptSize
+from supervisor.gateway.apis.base import Api, Rewrite
 from supervisor.gateway.errors import ApiError
 
-BYTES_PER_TOKEN = 3
-"""On the low side, so that a prompt is seldom longer than we take it for."""
 MOST_FORM_PARTS = 100
 LONGEST_FORM_FIELD = 4096
 _MEDIA_PART = re.compile(rb'"(?:image_url|input_audio|image_data|multimodal_data|media_type)" ?:')
-_ENCODED_MEDIA = re.compile(rb"[A-Za-z0-9+/\\]{2000,}")
-OPENING = 256
+OPENING_BYTES = 256
 _Scalar = str | float | bool | None
 
 
@@ -41,7 +40,9 @@ class Head(msgspec.Struct):
         """The same for every turn of one conversation: a checksum of how it opens."""
         turns = self.messages or self.input
         if not isinstance(turns, list):
-            return zlib.crc32(turns[:OPENING].encode() if isinstance(turns, str) else memoryview(self.prompt)[:OPENING])
+            return zlib.crc32(
+                turns[:OPENING_BYTES].encode() if isinstance(turns, str) else memoryview(self.prompt)[:OPENING_BYTES]
+            )
         checksum = 0
         for message in turns[:3]:
             checksum = zlib.crc32(message, checksum)
@@ -50,42 +51,38 @@ class Head(msgspec.Struct):
         return checksum
 
 
-class _Inputs(msgspec.Struct):
-    input: Any = None
-    content: Any = None
-    documents: Any = None
-    texts: Any = None
-    query: Any = None
-
-
 _decode_head = msgspec.json.Decoder(Head).decode
 
 
 @dataclass
-class Call:
-    request: web.Request
+class ClientRequest:
+    http: web.Request
     target: str
     """The path and query for the server, as the client encoded them."""
     body: bytes
-    dialect: Dialect | None = None
+    api: Api | None = None
+    """None for a route that the gateway does not know."""
     head: Head = field(default_factory=Head)
-    is_capped: bool = False
-    """The unit's `max_tokens` is lower than what the client asked for."""
-    mend: Mend | None = None
-    must_assemble: bool = False
-    """The server is asked for a stream, although the client wants the reply whole."""
-    wanted_fields: list[str] | None = None
-    """Its `response_fields`, which would have taken the end mark out of that stream."""
     uses_tools: bool = False
     """It goes to a route by which the server runs commands or reaches other hosts."""
-    _longest_input: int = 0
+    is_capped: bool = False
+    """The unit's `max_tokens` is lower than what the client asked for."""
+    rewrite: Rewrite | None = None
+    after_assembly: Rewrite | None = None
+    """Set if the server is asked for a stream, which is assembled because the client wants the reply whole."""
 
-    def __post_init__(self) -> None:
-        if isinstance(self.dialect, Embedding):
-            with as_bad_json():
-                inputs = msgspec.json.decode(self.body, type=_Inputs)
-                texts = inputs.input or inputs.content or inputs.documents or inputs.texts
-                self._longest_input = _tokens(texts) + _tokens(inputs.query)
+    def in_api(self, api: Api) -> "ClientRequest":
+        if self.http.headers.get("Content-Encoding", "identity") != "identity":
+            raise ApiError(415, "unsupported_encoding", "send the body without a Content-Encoding")
+        if api.is_form and self.http.content_type != "application/json":
+            place = form_field(self.http, self.body, "model")
+            model = self.body[place].decode(errors="replace").strip() if place else None
+            return replace(self, api=api, head=Head(model))
+        with as_bad_json():
+            target, body = api.request_for_server(self.target, self.body)
+            # msgspec does not check the encoding of the strings that it skips.
+            head = _decode_head(body if body.isascii() else body.decode())
+        return replace(self, api=api, target=target, body=body, head=head)
 
     @property
     def path(self) -> str:
@@ -96,8 +93,12 @@ class Call:
         return self.head.stream is True
 
     @property
+    def wants_events(self) -> bool:
+        return self.is_streaming and bool(self.api and self.api.builder)
+
+    @property
     def is_websocket(self) -> bool:
-        return self.request.headers.get("Upgrade", "").lower() == "websocket"
+        return self.http.headers.get("Upgrade", "").lower() == "websocket"
 
     @property
     def has_media(self) -> bool:
@@ -107,13 +108,12 @@ class Call:
         with as_bad_json():
             return msgspec.json.decode(self.body, type=dict)
 
-    def needs(self) -> Needs:
-        if isinstance(self.dialect, Embedding):
-            return Needs(context=self._longest_input, ubatch=self._longest_input)
-        if self.dialect is None or isinstance(self.dialect, Form):
-            return Needs()
-        text = _ENCODED_MEDIA.sub(b"", self.body) if b"base64" in self.body else self.body
-        return Needs(context=len(text) // BYTES_PER_TOKEN)
+    def prompt_size(self) -> PromptSize:
+        return self.api.prompt_size(self.body) if self.api else PromptSize()
+
+
+def normal_path(raw_path: str) -> str:
+    return "/" + posixpath.normpath(unquote(raw_path)).lstrip("/")
 
 
 async def read_body(request: web.Request, limit: int, set_by: str = "[server] max_body") -> bytes:
@@ -128,19 +128,8 @@ async def read_body(request: web.Request, limit: int, set_by: str = "[server] ma
     return b"".join(chunks)
 
 
-def read_head(request: web.Request, body: bytes, dialect: Dialect) -> Head:
-    if request.headers.get("Content-Encoding", "identity") != "identity":
-        raise ApiError(415, "unsupported_encoding", "send the body without a Content-Encoding")
-    if isinstance(dialect, Form) and request.content_type != "application/json":
-        place = form_field(request, body, "model")
-        return Head(body[place].decode(errors="replace").strip() if place else None)
-    with as_bad_json():
-        # msgspec does not check the encoding of the strings that it skips.
-        return _decode_head(body if body.isascii() else body.decode())
-
-
 def form_field(request: web.Request, body: bytes, name: str) -> slice | None:
-    """Where its value is. Looks only at each part's headers, so that a long upload is neither copied nor decoded."""
+    """Where the field's value is. Reads only each part's headers, so that a long upload is not copied."""
     content_type = Message()
     content_type["Content-Type"] = request.headers.get("Content-Type", "")
     if not (boundary := content_type.get_boundary()):
@@ -164,12 +153,3 @@ def as_bad_json() -> Iterator[None]:
         yield
     except (ValueError, RecursionError) as error:
         raise ApiError(400, "invalid_json", f"the body is not a valid JSON request: {error}") from None
-
-
-def _tokens(value: object) -> int:
-    """Of the longest input: a text, a list of token ids, or a list of either."""
-    if isinstance(value, str):
-        return len(value.encode()) // BYTES_PER_TOKEN
-    if not isinstance(value, list):
-        return 0
-    return len(value) if value and isinstance(value[0], int) else max(map(_tokens, value), default=0)

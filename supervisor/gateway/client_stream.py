@@ -7,41 +7,45 @@ from contextlib import suppress
 import anyio
 from aiohttp import web
 
+from supervisor.gateway.apis.base import Api
 from supervisor.gateway.recording import Recording
 
-COMMENT = b": waiting\n\n"
-LOOKS = 3
+CLIENT_LEFT = 499
+CHECKS_PER_SILENCE = 3
 SENT_AT_ONCE = 32 << 10
 """Up to here a write never waits for the client."""
 
 
 class ClientLeftError(Exception):
-    """Its own type, because aiohttp reports a lost client and a lost server alike."""
+    """A type of its own, because aiohttp reports a lost client and a lost server alike."""
 
 
-class Outlet:
+class ClientStream:
     def __init__(
-        self,
-        request: web.Request,
-        patience: float = math.inf,
-        recording: Recording | None = None,
-        *,
-        takes_comments: bool = True,
+        self, request: web.Request, write_timeout: float = math.inf, recording: Recording | None = None
     ) -> None:
-        """A client that reads nothing for `patience` is dropped. `recording` gets a copy of all that is written."""
+        """A client that reads nothing for `write_timeout` is dropped. `recording` gets a copy of all that is sent."""
         self._recording = recording
         self._client_has_left = False
-        self._patience = patience
+        self._write_timeout = write_timeout
         self._request = request
         self.response: web.StreamResponse | None = None
         """Set once the status and headers have gone out, after which they cannot change."""
-        self.takes_comments = takes_comments
+        self.is_raw = False
+        """The server's bytes are being copied unread, so nothing of ours may be put among them."""
         self._writes = 0
 
-    async def open(self, status: int, headers: Mapping[str, str], length: int | None = None) -> web.StreamResponse:
+    @property
+    def is_open(self) -> bool:
+        return self.response is not None
+
+    async def open(
+        self, status: int, headers: Mapping[str, str], content_type: str = "", length: int | None = None
+    ) -> web.StreamResponse:
         if self.response is None:
             self.response = web.StreamResponse(status=status, headers=headers)
             self.response.headers["X-Accel-Buffering"] = "no"
+            self.response.headers.update({"Content-Type": content_type} if content_type else {})
             self.response.content_length = length
             try:
                 await self.response.prepare(self._request)
@@ -59,7 +63,7 @@ class Outlet:
         transport = self._request.transport
         try:
             if transport and transport.get_write_buffer_size() + len(data) > SENT_AT_ONCE:
-                with anyio.fail_after(self._patience):
+                with anyio.fail_after(self._write_timeout):
                     await self.response.write(data)
             else:
                 await self.response.write(data)
@@ -74,25 +78,27 @@ class Outlet:
         self._client_has_left = True
 
     async def send_if_small(self, response: web.Response) -> None:
-        """Ahead of our own book-keeping. A larger one waits for that, so that a slow client does not hold its unit."""
+        """Sends a small reply now. A large one goes after the claim ends, so that a slow client holds no unit."""
         if (response.content_length or 0) <= SENT_AT_ONCE:
             with suppress(OSError):  # aiohttp meets it again, and deals with it
                 await response.prepare(self._request)
                 await response.write_eof()
 
-    async def keep_alive(self, silence: float, headers: Callable[[], dict[str, str]]) -> None:
+    async def keep_alive(self, silence: float, api: Api, headers: Callable[[], dict[str, str]]) -> None:
         """Sends comments once nothing has been written for `silence`."""
-        quiet_looks, seen = 0, 0
+        quiet_checks, seen = 0, 0
         with suppress(ClientLeftError):
             while True:
-                await anyio.sleep(silence / LOOKS)
-                quiet_looks = quiet_looks + 1 if seen == self._writes else 0
-                if quiet_looks >= LOOKS and self.takes_comments:
-                    await self.open(200, headers() | {"Content-Type": "text/event-stream"})
-                    await self.write(COMMENT)
+                await anyio.sleep(silence / CHECKS_PER_SILENCE)
+                quiet_checks = quiet_checks + 1 if seen == self._writes else 0
+                if quiet_checks >= CHECKS_PER_SILENCE and not self.is_raw:
+                    await self.open(200, headers(), api.stream_type)
+                    await self.write(api.keep_alive)
                 seen = self._writes
 
-    def cut(self) -> None:
+    def cut(self) -> web.StreamResponse:
         """Close without the final chunk, so that the reply cannot pass for a whole one."""
         if transport := self._request.transport:
             transport.close()
+        assert self.response is not None
+        return self.response

@@ -1,14 +1,9 @@
-"""What a reply says of its own cost, in whichever API it says it."""
+"""The tokens and the time that a reply says it took."""
 
 from dataclasses import dataclass
 from typing import Any
 
 Json = dict[str, Any]
-_STOP_REASONS = (
-    dict.fromkeys(("stop", "eos", "word", "end_turn", "stop_sequence", "completed"), "stop")
-    | dict.fromkeys(("length", "limit", "max_tokens", "incomplete"), "length")
-    | dict.fromkeys(("tool_calls", "tool_use"), "tool_calls")
-)
 
 
 @dataclass(slots=True)
@@ -26,11 +21,9 @@ class Usage:
     """The server's name for its refusal."""
     thinking_share: float = 0.0
 
-    def absorb(self, document: Json) -> None:
-        """Take in a whole reply, or one event of a stream."""
-        inner = document.get("response") or document.get("message")
-        document = inner if isinstance(inner, dict) else document
-        self.stop_reason = _stop_reason(document) or self.stop_reason
+    def absorb(self, document: Json, stop_reason: str | None = None) -> None:
+        """Takes in the `usage`, `timings` and `error` of a reply or an event."""
+        self.stop_reason = stop_reason or self.stop_reason
         if isinstance(error := document.get("error"), dict) and isinstance(error.get("type"), str):
             self.error = error["type"][:64]
         if usage := document.get("usage"):
@@ -56,19 +49,5 @@ class Usage:
             self.completion_tokens = timings.get("predicted_n")
 
 
-def _stop_reason(document: Json) -> str | None:
-    choice = first_choice(document)
-    delta = document["delta"] if isinstance(document.get("delta"), dict) else document
-    given = (
-        choice.get("finish_reason") or delta.get("stop_reason") or document.get("stop_type") or document.get("status")
-    )
-    return _STOP_REASONS.get(str(given))
-
-
 def _first(usage: Json, *keys: str) -> int | None:
     return next((usage[key] for key in keys if isinstance(usage.get(key), int)), None)
-
-
-def first_choice(document: Json) -> Json:
-    choices: list[Json] = document.get("choices") or [{}]
-    return choices[0]

@@ -1,0 +1,62 @@
+"""A request as the scheduler sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from supervisor.core.crash import Crash
+from supervisor.core.fallback import PromptSize
+
+
+class Refusal(Struct, frozen=True):
+    """Why a request, a lease or an operator's action is not carried out."""
+
+    code: str
+    message: str
+    retry_after: float = 1.0
+
+
+class RefusedError(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message)
+        self.refusal = refusal
+
+
+SHUTTING_DOWN = Refusal("shutting_down", "the supervisor is shutting down", 5)
+
+
+def unit_removed(name: str) -> Refusal:
+    return Refusal("model_not_found", f"{name} was removed from the config")
+
+
+class Interruption(Struct, frozen=True):
+    """A crash of the server while it ran a request."""
+
+    crash: Crash
+    remedy: str
+    remedy_is_new: bool
+    ran_alone: bool
+    backoff: float
+
+
+@dataclass(eq=False)
+class Claim:
+    """One request's place at a unit. Until the request ends, its claim is always waiting, running or refused."""
+
+    unit: str
+    since: float
+    prompt_size: Callable[[], PromptSize] = PromptSize
+    """Called only after a crash, because it reads the whole request."""
+    urgent: bool = False
+    """Made by an operator, and so does not wait out `max_wait`."""
+    page_load: bool = False
+    """Opens the server's web page: may start the unit, but evicts nothing and resets no idle timer."""
+    waiting_since: float = 0.0
+    interruptions: tuple[Interruption, ...] = ()
+    refusal: Refusal | None = None
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may be the request that crashes the server. Suspects run alone, so that only the culprit fails."""
+        return any(not (each.remedy_is_new or each.ran_alone) for each in self.interruptions)

@@ -1,0 +1,139 @@
+"""What operators and the config tell the fleet. A command sets a target; the scheduler then gets the unit there."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from supervisor.core import room
+from supervisor.core.claim import SHUTTING_DOWN, Refusal
+from supervisor.core.lifecycle import DAEMON_STOPPING, RESTARTING, RUNNING, Move, Reason, State, Why, making_room_for
+from supervisor.core.spec import Config
+from supervisor.core.step import Refuse, Step
+from supervisor.core.unit import Blueprint, RestartPolicy, Sizing, Status, TargetState, Unit
+from supervisor.core.workers import units_on_worker
+from supervisor.core.world import Lease
+
+_ASKED_TO_SLEEP = Why(Reason.OPERATOR, "asked to sleep")
+_STOPPED = Why(Reason.OPERATOR, "stopped by an operator")
+_REDEFINED = Why(Reason.CONFIG, "it was reset, or its config or files changed")
+
+
+def sleep(step: Step, unit: Unit, *, force: bool = False, why: Why = _ASKED_TO_SLEEP) -> None:
+    if unit.state is not State.STOPPED:
+        _set_target(step, unit, TargetState.ASLEEP, why, force=force)
+
+
+def stop(step: Step, unit: Unit, *, force: bool = False) -> None:
+    _set_target(step, unit, TargetState.STOPPED, _STOPPED, force=force)
+
+
+def remove(step: Step, unit: Unit) -> None:
+    _set_target(step, unit, TargetState.REMOVED, Why(Reason.CONFIG, "removed from the config"), force=False)
+
+
+def _set_target(step: Step, unit: Unit, state: TargetState, why: Why, *, force: bool) -> None:
+    target = replace(unit.target.without_hold(), force=unit.target.force or force, restart=None)
+    unit.target = replace(target, state=state, why=why) if state >= (target.state or state) else target
+    for user in units_on_worker(step.world, unit):
+        sleep(step, user, force=force, why=why if state is TargetState.ASLEEP else _ASKED_TO_SLEEP)
+
+
+def restart(step: Step, unit: Unit) -> None:
+    """Replace a unit's process once its running work has ended."""
+    if unit.state in RUNNING and not unit.target.state:
+        unit.target = replace(unit.target, state=TargetState.ASLEEP, why=RESTARTING, restart=RestartPolicy.NOW)
+
+
+def enable(step: Step, unit: Unit) -> None:
+    """Let a stopped or failed unit start at once."""
+    unit.crashes = replace(unit.crashes, retry_at=step.now)
+    if unit.target.state is TargetState.STOPPED:
+        unit.target = replace(unit.target, state=TargetState.ASLEEP, why=RESTARTING)
+    if unit.state is State.STOPPED:
+        step.move(unit, Move.SLEEP, Why(Reason.OPERATOR, "started by an operator"))
+
+
+def swap(step: Step, unit: Unit, hold: float, *, force: bool = False) -> None:
+    """Evict every unit that is not pinned from this one's GPUs, and protect this one for `hold` seconds."""
+    world = step.world
+    enable(step, unit)
+    gpus, conflicting = room.gpus_of(world, unit), room.conflicting_units(world, unit)
+    for other in world.units.values():
+        if other in conflicting or not gpus.isdisjoint(room.gpus_of(world, other)):
+            other.target = other.target.without_hold()
+    for other in room.evicted_by_swap(world, unit):
+        sleep(step, other, force=force, why=making_room_for(unit.name))
+        other.target = replace(other.target, restart=other.restart_after_eviction)
+    unit.target = replace(unit.target, held_until=step.now + hold, swapped_in=True)
+
+
+def configure(step: Step, config: Config, blueprints: Sequence[Blueprint]) -> None:
+    """Take up a config. Only units that it removes, or that need a new process, are disturbed."""
+    step.world.server, step.world.gpu_spec = config.server, config.gpu
+    for unit in step.world.units.values():
+        if unit.name not in config.units:
+            remove(step, unit)
+    for blueprint in blueprints:
+        define(step, blueprint)
+
+
+def define(step: Step, new: Blueprint) -> None:
+    """Add a unit, or bring it up to date."""
+    spec, learned = new.definition.spec, new.learned
+    unit = step.world.units.get(spec.name)
+    is_newly_preloaded = spec.preload and not (unit and unit.spec.preload)
+    if unit is None:
+        asleep = Status(State.ASLEEP, step.now, Why(Reason.CONFIG, "not asked for yet"))
+        status = Status(State.STOPPED, step.now, _STOPPED) if new.stopped else asleep
+        unit = Unit(new.definition, learned, status, Sizing(learned.profile, learned.pressure))
+        step.world.units[spec.name] = unit
+    elif not unit.is_up_to_date(new):
+        redefine(step, unit, new)
+    elif unit.target.blueprint:
+        unit.target = replace(unit.target, blueprint=new)
+    else:
+        unit.definition = new.definition
+    if is_newly_preloaded and unit.state is State.ASLEEP:
+        unit.target = replace(unit.target, restart=RestartPolicy.NOW)
+
+
+def redefine(step: Step, unit: Unit, new: Blueprint, *, force: bool = False) -> None:
+    """Replace the unit's definition and what was learned of it, once its running work has ended."""
+    for user in units_on_worker(step.world, unit):
+        restart(step, user)
+    target = replace(unit.target, blueprint=new, force=unit.target.force or force)
+    if new.stopped or unit.is_stopped:
+        target = replace(target, state=TargetState.STOPPED, why=_STOPPED)
+    elif new.definition.spec.preload or (unit.state in RUNNING and target.state is not TargetState.ASLEEP):
+        target = replace(target, state=TargetState.ASLEEP, why=RESTARTING, restart=RestartPolicy.NOW)
+    elif target.state is not TargetState.ASLEEP:
+        target = replace(target, state=TargetState.ASLEEP, why=_REDEFINED)
+    unit.target = target
+
+
+def request_lease(step: Step, lease: Lease) -> None:
+    step.world.leases[lease.id] = lease
+
+
+def renew_lease(step: Step, lease: Lease, ttl: float) -> None:
+    lease.ttl, lease.expires = ttl, lease.expires and step.now + ttl
+
+
+def end_lease(step: Step, lease: Lease, refusal: Refusal) -> None:
+    if step.world.leases.pop(lease.id, None):
+        step.ledger.expect_release(lease.held)
+        lease.held, lease.ended = {}, refusal
+        step.effects.append(lease.event(refusal.code))
+
+
+def shut_down(step: Step, *, force: bool) -> None:
+    """Take no new requests. Those that have arrived are still served, unless forced."""
+    step.world.closing = True
+    for lease in list(step.world.leases.values()):
+        end_lease(step, lease, SHUTTING_DOWN)
+    for unit in step.world.units.values():
+        unit.target = replace(unit.target, held_until=-math.inf)
+        if force:
+            Refuse(unit, unit.requests.claims, SHUTTING_DOWN).apply(step)
+            sleep(step, unit, force=True, why=DAEMON_STOPPING)

@@ -1,0 +1,115 @@
+"""What the runtime tells the fleet about requests, processes and GPUs. `process_exited` is in recovery.py."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from supervisor.core import commands
+from supervisor.core.claim import SHUTTING_DOWN, Claim, Refusal, unit_removed
+from supervisor.core.events import WarningEvent
+from supervisor.core.ledger import Reading
+from supervisor.core.lifecycle import RUNNING, SERVING, Move, Reason, State, Why
+from supervisor.core.profile import Observed
+from supervisor.core.step import Step
+from supervisor.core.unit import JobState, Learned, RestartPolicy, TargetState, Unit
+from supervisor.core.workers import local_workers
+from supervisor.core.world import Holder
+
+
+def time_passed(step: Step) -> None:
+    """Changes nothing, but lets the scheduler act on its deadlines."""
+
+
+def request_arrived(step: Step, claim: Claim) -> None:
+    unit = step.world.units.get(claim.unit)
+    if step.world.closing:
+        claim.refusal = SHUTTING_DOWN
+    elif unit is None or unit.target.state is TargetState.REMOVED:
+        claim.refusal = unit_removed(claim.unit)
+    elif len(unit.requests.claims) >= unit.spec.max_requests and not (claim.urgent or claim.page_load):
+        message = f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)"
+        claim.refusal = Refusal("queue_full", message)
+    else:
+        claim.waiting_since = claim.since
+        unit.requests = replace(unit.requests, waiting=(*unit.requests.waiting, claim))
+        for worker in local_workers(step.world, unit):
+            if worker.state is State.ASLEEP:
+                worker.target = replace(worker.target, restart=RestartPolicy.NOW)
+
+
+def request_ended(step: Step, claim: Claim, *, failed: bool = False) -> None:
+    if not (unit := step.world.units.get(claim.unit)):
+        return
+    if claim in unit.requests.running and not claim.page_load:
+        unit.requests = replace(unit.requests, last_used=step.now)
+        if unit.traits.elastic:
+            step.update_process(unit, jobs=JobState.HAS_JOBS)  # until its queue is seen to be empty
+        if unit.traits.leaks_options and failed:
+            commands.restart(step, unit)
+    step.remove_claims(unit, (claim,))
+    _readmit_neighbours(unit)
+
+
+def jobs_counted(step: Step, unit: Unit, count: int) -> None:
+    """An elastic server has said how many jobs are in its queue."""
+    if had_jobs := unit.jobs is JobState.HAS_JOBS:
+        unit.requests = replace(unit.requests, last_used=step.now)
+    if unit.state in RUNNING and (count or had_jobs):
+        step.update_process(unit, jobs=JobState.HAS_JOBS if count else JobState.NO_JOBS)
+
+
+def memory_released(step: Step, unit: Unit) -> None:
+    """An elastic server has released all the memory that it is going to."""
+    if unit.jobs is JobState.RELEASING_MEMORY:
+        step.update_process(unit, jobs=JobState.MEMORY_RELEASED)
+
+
+def process_observed(step: Step, unit: Unit, observed: Observed) -> None:
+    step.update_process(unit, observed=observed)
+
+
+def process_ready(step: Step, unit: Unit) -> None:
+    if unit.state is not State.STARTING:
+        return
+    step.move(unit, Move.BECOME_READY, Why(Reason.LOADED, f"loaded in {step.now - unit.status.since:.1f} s"))
+    step.update_process(unit, ready_at=step.now)
+    unit.requests = replace(unit.requests, last_used=step.now)
+    unit.crashes = replace(unit.crashes, failed_starts=0, recovering_since=None)
+    unit.learned = _learned_from_load(unit)
+    step.ledger.learn_footprint(unit)
+    _readmit_neighbours(unit)
+    if unit.is_reduced:
+        cause = "others held memory when it started" if unit.is_fit_reduced else unit.crashes.last_error
+        message = f"{unit.name} runs reduced, as {unit.profile_name}: {cause or 'it failed before'}"
+        step.effects.append(WarningEvent("reduced", message, unit=unit.name))
+
+
+def peer_returned(step: Step, unit: Unit) -> None:
+    """The other machine or RPC worker whose absence made the unit fail answers again."""
+    if unit.state is State.FAILED:
+        unit.crashes = replace(unit.crashes, retry_at=step.now, in_a_row=0)
+        unit.target = replace(unit.target, restart=RestartPolicy.NOW)
+
+
+def gpus_read(step: Step, readings: Sequence[Reading], pids: Mapping[Holder, frozenset[int]], began: float) -> None:
+    """`readings` is empty if the GPUs cannot be read."""
+    step.ledger.record(readings, pids, began, step.now)
+
+
+def _readmit_neighbours(unit: Unit) -> None:
+    """Once the requests that ran out of memory beside other units have been replayed, those units may return."""
+    if unit.sizing.needs_empty_gpu and unit.state in SERVING:
+        unit.sizing = replace(unit.sizing, needs_empty_gpu=any(claim.interruptions for claim in unit.requests.claims))
+
+
+def _learned_from_load(unit: Unit) -> Learned:
+    learned, observed = unit.learned, unit.observed
+    served = {unit.profile.name: observed.served_context} if observed.served_context and not unit.is_fit_reduced else {}
+    return replace(
+        learned,
+        profile=unit.profile,
+        pressure=unit.sizing.pressure,
+        served_context=learned.served_context | served,
+        trained_context=observed.trained_context or learned.trained_context,
+        takes_images=learned.takes_images if observed.takes_images is None else observed.takes_images,
+    )

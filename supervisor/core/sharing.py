@@ -1,0 +1,230 @@
+"""Who gets a GPU next, and who is evicted for it. docs/sharing-a-gpu.md gives the policy in words."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from supervisor.core import decisions as do
+from supervisor.core import room
+from supervisor.core.claim import SHUTTING_DOWN, Refusal
+from supervisor.core.lifecycle import DOWN, RESTARTING, SERVING, Reason, State, Why, making_room_for
+from supervisor.core.quantities import format_duration, format_size
+from supervisor.core.room import Demand, EvictionPlan
+from supervisor.core.step import Decision, Refuse
+from supervisor.core.unit import JobState, RestartPolicy, Unit
+from supervisor.core.world import Holder, Lease, World
+
+RESULTS_GRACE = 3.0
+"""Seconds that an elastic unit outlives its last job, because its results are gone with the process."""
+REGROW_AFTER_IDLE = 2.0
+SHORT_BACKOFF = 2.0
+"""A unit that will retry within so many seconds keeps its turn on the GPU."""
+
+
+def sharing_deadlines(world: World, unit: Unit) -> Iterator[float]:
+    """Every time that `GpuSharing` compares with the clock for this unit."""
+    yield from (unit.target.held_until, unit.crashes.retry_at - SHORT_BACKOFF)
+    if unit.requests.waiting:
+        yield unit.requests.waiting[0].since + world.server.max_wait
+    if unit.traits.elastic:
+        yield unit.requests.last_used + RESULTS_GRACE
+    if _could_regrow(unit):
+        yield unit.requests.last_used + REGROW_AFTER_IDLE
+
+
+@dataclass
+class GpuSharing:
+    """One pass over the demands for GPUs, most urgent first. The pass ends at its first decision."""
+
+    world: World
+    now: float
+    reserved: dict[int | str, str] = field(default_factory=dict)
+    """The GPUs and groups that an earlier demand is clearing, with the name of that demand."""
+    victims: set[Unit] = field(default_factory=set)
+    """The units that an earlier demand is evicting."""
+
+    def decide(self, units: list[Unit]) -> Decision | None:
+        """RPC workers and restarts of held or pinned units; then requests and leases by age; then other restarts."""
+        protected = [unit for unit in units if self._restarts_first(unit)]
+        others = [unit for unit in units if unit not in protected]
+        demands: list[tuple[float, Holder]] = [(u.requests.waiting[0].since, u) for u in others if _needs_room(u)]
+        demands += [(lease.since, lease) for lease in self.world.leases.values() if lease.expires is None]
+        unasked = [unit for unit in others if (unit.target.restart or _could_regrow(unit)) and not self.world.closing]
+        demands.sort(key=lambda demand: demand[0])
+        unasked.sort(key=lambda unit: (unit.target.restart is not RestartPolicy.NOW, -unit.spec.priority))
+        return (
+            _first(map(self._restart_protected, protected))
+            or _first(self._serve(asker, since) for since, asker in demands)
+            or _first(self._restart(unit) if unit.state in DOWN else self._regrow(unit) for unit in unasked)
+        )
+
+    def _restarts_first(self, unit: Unit) -> bool:
+        if unit.target.restart is not RestartPolicy.NOW or unit.state not in DOWN or self.world.closing:
+            return False
+        return bool(unit.traits.worker_address or (unit.previous_process and room.protection(unit, self.now)))
+
+    def _restart_protected(self, unit: Unit) -> Decision | None:
+        if self.now < unit.crashes.retry_at:
+            self._reserve(room.unit_demand(self.world, unit), unit.name)
+        return self._serve(unit, unit.requests.waiting[0].since) if unit.requests.waiting else self._restart(unit)
+
+    def _serve(self, asker: Holder, since: float) -> Decision | None:
+        if isinstance(asker, Unit) and asker.state in DOWN and self.now < asker.crashes.retry_at:
+            if self.now >= asker.crashes.retry_at - SHORT_BACKOFF:
+                self._reserve(room.unit_demand(self.world, asker, without_jobs=_only_page_loads(asker)), asker.name)
+            return _explain_wait(asker, f"its next try after {asker.crashes.last_error}")
+        if self.world.reading_began <= since:
+            return do.ReadGpus()  # a caller who frees memory and then asks must find it free
+        return self._serve_lease(asker) if isinstance(asker, Lease) else self._serve_unit(asker)
+
+    def _serve_unit(self, unit: Unit) -> Decision | None:
+        waiting, only_page_loads = unit.requests.waiting, _only_page_loads(unit)
+        if decision := self._try_full_profile(unit, may_evict=not only_page_loads):
+            return decision
+        demand = room.unit_demand(self.world, unit, without_jobs=only_page_loads)
+        plan = room.plan_eviction(self.world, demand, self.now)
+        if only_page_loads and (holder := self._earlier_demand(demand) or plan.obstacle or _names(plan.victims)):
+            advice = f"reload later, or run `supervisorctl swap {unit.name}`"
+            message = f"there is no room for {unit.name} beside {holder}; {advice}"
+            return Refuse(unit, waiting, Refusal("no_room", message, 30))
+        if plan.obstacle and self.world.closing:
+            return Refuse(unit, waiting, SHUTTING_DOWN)
+        max_wait = 0 if any(claim.urgent for claim in waiting) else self.world.server.max_wait
+        asked_for = Why(Reason.REQUESTED, "asked for")
+        start = do.AllowJobs(unit) if unit.process else do.Launch(unit, asked_for, without_jobs=only_page_loads)
+        return self._make_room(unit, demand, plan, start, drain_at=waiting[0].since + max_wait)
+
+    def _try_full_profile(self, unit: Unit, *, may_evict: bool) -> Decision | None:
+        """Decided at a cold start, and before any eviction, so that room is made for the profile that will run."""
+        if unit.state in (State.ASLEEP, State.FAILED) and (demand := room.full_profile_demand(self.world, unit)):
+            plan = room.plan_eviction(self.world, demand, self.now)
+            if not plan.obstacle and (may_evict or not plan.victims):
+                return do.TryFullProfile(unit)
+        return None
+
+    def _serve_lease(self, lease: Lease) -> Decision | None:
+        demand, gpu = room.lease_demand(self.world, lease), self.world.gpus.get(lease.gpu)
+        plan, timeout = room.plan_eviction(self.world, demand, self.now), self.world.server.queue_timeout
+        if plan.obstacle:
+            message = f"there is no room for it beside {plan.obstacle}; ask for less, or later"
+            return do.EndLease(lease, Refusal("conflict", message))
+        if gpu and (lease.memory or 0) > gpu.total:
+            return do.EndLease(lease, Refusal("conflict", f"GPU {lease.gpu} has only {format_size(gpu.total)}"))
+        if self.now >= lease.since + timeout:
+            return do.EndLease(lease, timed_out("the lease", timeout, lease.waiting_for))
+        if not room.fits(self.world, demand, plan.victims):
+            return _explain_wait(lease, "programs outside the supervisor, which hold the memory")
+        return self._make_room(lease, demand, plan, do.GrantLease(lease), drain_at=-math.inf)
+
+    def _make_room(
+        self, asker: Holder, demand: Demand, plan: EvictionPlan, start: Decision, drain_at: float
+    ) -> Decision | None:
+        """`start` once there is room, and until then the next step of the plan. Busy victims drain from `drain_at`."""
+        world, victims, name = self.world, plan.victims, asker.name if isinstance(asker, Unit) else str(asker)
+        if blocker := plan.obstacle or self._earlier_demand(demand):
+            return _explain_wait(asker, blocker)
+        busy = [unit for unit in victims if unit.state is State.STARTING or (unit.state in SERVING and unit.is_working)]
+        if not victims:
+            # Started beside a pinned unit that is still loading, the asker would race that one for the memory.
+            busy = [unit for unit in room.units_on(world, demand.gpus) if unit.state is State.STARTING]
+            if room.fits(world, demand) or (not busy and demand.gpus.isdisjoint(world.pending_releases)):
+                return start
+        if not busy or self.now >= drain_at:
+            self._reserve(demand, name)
+            self.victims.update(victims)
+            if decision := _first(self._evict(victim, making_room_for(name), demand) for victim in victims):
+                return decision
+        work = (f"the {'render' if unit.jobs is JobState.HAS_JOBS else 'work'} on {unit.name}" for unit in busy)
+        return _explain_wait(asker, ", ".join(work) or _names(victims) or "memory to come free")
+
+    def _evict(self, unit: Unit, why: Why, demand: Demand) -> Decision | None:
+        if unit.state is State.READY and (unit.is_working or unit.traits.elastic):
+            return do.Drain(unit, why)
+        if unit.state not in SERVING or unit.is_working or unit.jobs is JobState.RELEASING_MEMORY or unit.target.state:
+            return None
+        if unit.traits.elastic:
+            may_suffice = self.world.has_readings and demand.memory is not None and not unit.has_released_memory
+            if may_suffice and unit not in room.conflicting_units(self.world, demand.unit):
+                return do.ReleaseMemory(unit)
+            if self.now < unit.requests.last_used + RESULTS_GRACE:
+                return None
+        return do.Terminate(unit, why, unit.restart_after_eviction)
+
+    def _restart(self, unit: Unit) -> Decision | None:
+        """Start a unit that no request waits for."""
+        if unit.requests.waiting or self.now < unit.crashes.retry_at:
+            return None
+        if decision := self._try_full_profile(unit, may_evict=False):
+            return decision
+        demand = room.unit_demand(self.world, unit, without_jobs=unit.traits.elastic)
+        plan = room.plan_eviction(self.world, demand, self.now)
+        is_preload = unit.spec.preload and unit.state is not State.BACKOFF
+        if is_preload and any(other.target.swapped_in for other in room.units_on(self.world, demand.gpus)):
+            return None
+        if plan.obstacle or not all(self._gives_way(victim, unit, demand) for victim in plan.victims):
+            return None if is_preload else do.CancelRestart(unit)
+        if unit.target.restart is RestartPolicy.WHEN_IT_FITS and not room.fits(self.world, demand, plan.victims):
+            return None
+        start = do.Launch(unit, Why(Reason.PRELOAD, "preload") if is_preload else RESTARTING, unit.traits.elastic)
+        return self._make_room(unit, demand, plan, start, drain_at=math.inf)
+
+    def _gives_way(self, victim: Unit, unit: Unit, demand: Demand) -> bool:
+        """At the first start, one preload steps aside so that the next can be measured. It returns if both fit."""
+        unmeasured = demand.memory is None and not unit.previous_process and self.world.has_readings
+        others = (other.spec for other in self.world.units.values() if other is not victim)
+        would_lose_its_place = any(spec.preload and spec.exclusions & victim.spec.exclusions for spec in others)
+        return room.is_leaving(victim) or (unmeasured and victim.spec.preload and not would_lose_its_place)
+
+    def _regrow(self, unit: Unit) -> Decision | None:
+        """Restart an idle unit that runs smaller than it should for lack of memory, if memory has come free since."""
+        world = self.world
+        if not (unit.process and _could_regrow(unit)) or unit.is_working or unit.requests.waiting:
+            return None
+        free, before = room.free_for(world, unit), unit.process.free_at_launch
+        if free is None or before is None or free - before < room.capacity(world, unit) // 20:
+            return None
+        has_room = self.reserved.keys().isdisjoint(room.gpus_of(world, unit)) and room.would_fit_afresh(world, unit)
+        if has_room and self.now >= unit.requests.last_used + REGROW_AFTER_IDLE:
+            return do.Terminate(unit, Why(Reason.RESTART, "there is room for more of it now"), RestartPolicy.NOW)
+        return None
+
+    def _reserve(self, demand: Demand, name: str) -> None:
+        self.reserved |= dict.fromkeys(_gpus_and_groups(demand), name)
+
+    def _earlier_demand(self, demand: Demand) -> str | None:
+        name = next((self.reserved[each] for each in _gpus_and_groups(demand) if each in self.reserved), None)
+        return name and f"{name}, which asked first"
+
+
+def timed_out(who: str, timeout: float, waiting_for: str) -> Refusal:
+    return Refusal("queue_timeout", f"{who} waited {format_duration(timeout)} for {waiting_for}", 30)
+
+
+def _first(decisions: Iterable[Decision | None]) -> Decision | None:
+    return next(filter(None, decisions), None)
+
+
+def _needs_room(unit: Unit) -> bool:
+    has_no_room = unit.state in DOWN or (unit.state is State.READY and unit.has_released_memory)
+    return has_no_room and bool(unit.requests.waiting)
+
+
+def _only_page_loads(unit: Unit) -> bool:
+    return all(claim.page_load for claim in unit.requests.waiting)
+
+
+def _could_regrow(unit: Unit) -> bool:
+    return unit.state is State.READY and (unit.is_fit_reduced or unit.profile.on_cpu)
+
+
+def _gpus_and_groups(demand: Demand) -> list[int | str]:
+    return [*demand.gpus, *(sorted(demand.unit.spec.exclusions) if demand.unit else ())]
+
+
+def _explain_wait(waiter: Holder, waiting_for: str) -> Decision | None:
+    known = waiter.waiting_for if isinstance(waiter, Lease) else waiter.requests.waiting_for
+    return None if known == waiting_for else do.ExplainWait(waiter, waiting_for)
+
+
+def _names(units: tuple[Unit, ...]) -> str:
+    return ", ".join(unit.name for unit in units)

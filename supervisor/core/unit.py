@@ -1,0 +1,236 @@
+"""A unit, and the parts of its state. Each part is frozen, and only `Fleet.tell` replaces one.
+
+Times are monotonic seconds.
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
+
+from supervisor.core.claim import Claim
+from supervisor.core.crash import Crash
+from supervisor.core.lifecycle import Reason, State, Why
+from supervisor.core.profile import FULL, Observed, Profile, Traits
+from supervisor.core.spec import PROCESS_KEYS, UnitSpec
+
+PerGpu = dict[int, int]
+"""Bytes, by GPU index."""
+
+
+class Definition(Struct, frozen=True):
+    spec: UnitSpec
+    traits: Traits
+    identity: str = ""
+    """A fingerprint of the command, the program and the model's files."""
+
+
+class Pressure(Struct, frozen=True):
+    """The GPU memory that was free when a larger profile failed, and how much more makes the full one worth a try."""
+
+    free: int
+    margin: int
+
+
+class Learned(Struct, frozen=True):
+    """What has been measured under one `Definition.identity`. Stored in state.json; tables are by profile name."""
+
+    profile: Profile = FULL
+    pressure: Pressure | None = None
+    footprints: dict[str, PerGpu] = {}
+    served_context: dict[str, int] = {}
+    trained_context: int | None = None
+    takes_images: bool | UnsetType = UNSET
+
+
+class Status(Struct, frozen=True):
+    state: State
+    since: float
+    why: Why
+
+
+class TargetState(IntEnum):
+    """If several are asked for, the last in this list wins."""
+
+    ASLEEP = auto()
+    STOPPED = auto()
+    REMOVED = auto()
+
+
+class RestartPolicy(Enum):
+    """When a unit starts although no request waits for it. Neither policy evicts another unit."""
+
+    NOW = auto()
+    WHEN_IT_FITS = auto()
+
+
+class Blueprint(Struct, frozen=True):
+    """What a unit is made from: its definition, and what state.json holds for that."""
+
+    definition: Definition
+    learned: Learned
+    stopped: bool = False
+
+
+class Target(Struct, frozen=True):
+    """What is to become of a unit."""
+
+    state: TargetState | None = None
+    """Where it goes once its running work has ended, or at once with `force`."""
+    why: Why = Why(Reason.OPERATOR, "")
+    force: bool = False
+    blueprint: Blueprint | None = None
+    """Takes effect when the process is gone."""
+    restart: RestartPolicy | None = None
+    held_until: float = -math.inf
+    swapped_in: bool = False
+    """An operator gave it its GPUs, so preloaded units stay away while it runs."""
+
+    def without_hold(self) -> "Target":
+        return replace(self, held_until=-math.inf, swapped_in=False)
+
+
+class Sizing(Struct, frozen=True):
+    """How large the unit runs, now or at its next start."""
+
+    profile: Profile = FULL
+    pressure: Pressure | None = None
+    needs_empty_gpu: bool = False
+    """It ran out of memory beside other units, which stay away until it has replayed its requests."""
+
+
+class JobState(Enum):
+    """An elastic server, such as ComfyUI, runs jobs with no request open. Any other server is always NO_JOBS."""
+
+    NO_JOBS = auto()
+    HAS_JOBS = auto()
+    RELEASING_MEMORY = auto()
+    MEMORY_RELEASED = auto()
+    """The process runs, but needs room on the GPU before its next job."""
+
+
+class Process(Struct, frozen=True):
+    launched_at: float
+    free_at_launch: int | None
+    started_beside_others: bool
+    jobs: JobState
+    observed: Observed
+    ready_at: float = math.inf
+    held: PerGpu = {}
+    peak_held: PerGpu = {}
+
+
+class Requests(Struct, frozen=True):
+    waiting: tuple[Claim, ...] = ()
+    running: frozenset[Claim] = frozenset()
+    waiting_for: str = ""
+    last_used: float = 0.0
+
+    @property
+    def claims(self) -> tuple[Claim, ...]:
+        return (*self.running, *self.waiting)
+
+
+class CrashHistory(Struct, frozen=True):
+    count: int = 0
+    in_a_row: int = 0
+    """Crashes with no new remedy since the last healthy run. These set the backoff."""
+    failed_starts: int = 0
+    """Starts in a row that died with no new remedy."""
+    recovering_since: float | None = None
+    last: Crash | None = None
+    last_error: str | None = None
+    retry_at: float = 0.0
+
+
+@dataclass(eq=False)
+class Unit:
+    definition: Definition
+    learned: Learned
+    status: Status
+    sizing: Sizing
+    target: Target = field(default_factory=Target)
+    requests: Requests = field(default_factory=Requests)
+    crashes: CrashHistory = field(default_factory=CrashHistory)
+    process: Process | None = None
+    previous_process: Process | None = None
+
+    @property
+    def spec(self) -> UnitSpec:
+        return self.definition.spec
+
+    @property
+    def name(self) -> str:
+        return self.definition.spec.name
+
+    @property
+    def traits(self) -> Traits:
+        return self.definition.traits
+
+    @property
+    def state(self) -> State:
+        return self.status.state
+
+    @property
+    def profile(self) -> Profile:
+        return self.sizing.profile
+
+    @property
+    def latest(self) -> "Unit | Blueprint":
+        """Has the `definition` and `learned` that the next process will start with."""
+        return self.target.blueprint or self
+
+    def is_up_to_date(self, blueprint: Blueprint) -> bool:
+        """Whether the blueprint can be taken up with no new process."""
+        old, new = self.latest.definition, blueprint.definition
+        same_keys = all(getattr(old.spec, key) == getattr(new.spec, key) for key in PROCESS_KEYS)
+        return same_keys and old.identity == new.identity and self.target.state is not TargetState.REMOVED
+
+    @property
+    def observed(self) -> Observed:
+        process = self.process or self.previous_process
+        return process.observed if process else Observed()
+
+    @property
+    def held(self) -> PerGpu:
+        return self.process.held if self.process else {}
+
+    @property
+    def jobs(self) -> JobState:
+        return self.process.jobs if self.process else JobState.NO_JOBS
+
+    @property
+    def named_gpus(self) -> tuple[int | str, ...] | None:
+        return self.traits.gpus if self.spec.gpus is None else self.spec.gpus
+
+    @property
+    def restart_after_eviction(self) -> RestartPolicy | None:
+        return RestartPolicy.WHEN_IT_FITS if self.spec.preload else None
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self.requests.running) or self.jobs is JobState.HAS_JOBS
+
+    @property
+    def is_stopped(self) -> bool:
+        """By an operator, although its process may still be draining."""
+        return self.state is State.STOPPED or self.target.state is TargetState.STOPPED
+
+    @property
+    def has_released_memory(self) -> bool:
+        return self.jobs in (JobState.RELEASING_MEMORY, JobState.MEMORY_RELEASED)
+
+    @property
+    def is_fit_reduced(self) -> bool:
+        """Whether the server's own --fit made it smaller because others held memory when it started."""
+        return bool(self.process and self.process.started_beside_others and self.process.observed.fit_reduced)
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.profile != FULL or self.is_fit_reduced
+
+    @property
+    def profile_name(self) -> str:
+        return "squeezed" if self.is_fit_reduced and self.profile == FULL else self.profile.name

@@ -1,0 +1,63 @@
+"""A unit's command line: where its server's flags begin, and how its placeholders are filled in."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from supervisor.core.profile import Profile
+from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
+from supervisor.engines.launcher import find_program, subcommand_at
+from supervisor.host.gpu.visible import VISIBLE_DEVICES
+from supervisor.host.process import Command
+from supervisor.host.systemd import PRIVATE_VARIABLES
+
+NO_DEBUGGER = Path(__file__).with_name("no_debugger")
+"""Holds a `gdb` that lets a ggml program log why it aborts, and debugs nothing."""
+_NOT_INHERITED = {*PRIVATE_VARIABLES, "LLAMA_SUPERVISOR_KEY", "GGML_NO_BACKTRACE"}
+
+
+class ServerCommand:
+    def __init__(self, spec: UnitSpec, program: str | None) -> None:
+        """`program` is the name of the server's own binary, to which we can add flags if the command runs it."""
+        self._spec = spec
+        self.env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | spec.env
+        if spec.gpus == ():
+            self.hide_gpus()
+        at = find_program(spec.command, program) if program else None
+        self.executable = spec.command[at or 0] if spec.command else ""
+        """`program` as the command names it; for a script or a container, the command's first word."""
+        self.subcommand = () if at is None else tuple(filter(None, [subcommand_at(spec.command, at)]))
+        self.launcher = () if at is None else (*spec.command[: at + 1], *self.subcommand)
+        """The command up to the server's flags; empty for a script or a container."""
+        self.args = spec.command[len(self.launcher) :]
+
+    def hide_gpus(self) -> None:
+        """Even with nothing to place there, a CUDA program takes memory on every GPU that it can see."""
+        self.env[VISIBLE_DEVICES] = self._spec.env.get(VISIBLE_DEVICES, "")
+
+    def mentions(self, placeholder: str) -> bool:
+        return any(placeholder in word for word in (*self._spec.command, *self._spec.env.values()))
+
+    def fallback_args(self, profile: Profile) -> tuple[str, ...]:
+        return next((step.args for step in self._spec.fallbacks or () if step.name == profile.fallback), ())
+
+    def filled_in(self, argv: Sequence[str], env: Mapping[str, str], port: str, profile_args: Sequence[str]) -> Command:
+        def fill(word: str) -> str:
+            return word.replace(PORT, port).replace(PROFILE_ARGS, shlex.join(profile_args))
+
+        env = {**env, "PATH": f"{NO_DEBUGGER}{os.pathsep}{env.get('PATH', os.defpath)}"}
+        return Command(
+            [filled for word in argv for filled in (profile_args if word == PROFILE_ARGS else [fill(word)])],
+            {name: fill(value) for name, value in env.items()},
+            self._spec.cwd,
+            [fill(word) for word in self._spec.stop_command],
+        )
+
+    def locate(self, program: str) -> Path | None:
+        found = shutil.which(self.resolve(program) if os.sep in program else program, path=self.env.get("PATH"))
+        return Path(found) if found else None
+
+    def resolve(self, path: str) -> Path:
+        return Path(self._spec.cwd or ".", path)

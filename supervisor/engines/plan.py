@@ -1,0 +1,58 @@
+"""One start of a server: the command, how to reach it, what it can do, and the optional parts that attend it."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Protocol
+
+from supervisor.engines.cache_keeper import CacheKeeper
+from supervisor.engines.log import Log
+from supervisor.host.process import Command
+from supervisor.host.upstream import Upstream
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    continues_answers: bool = False
+    """The server has llama-server's routes, by which it can be asked to go on with a half-written answer."""
+    answer_limit: int | None = None
+    """The tokens that an answer gets if its request sets no limit."""
+    uses_mtp: bool = False
+    woken_by: tuple[str, ...] = ()
+    """Passive routes that would nevertheless wake the server from a sleep of its own."""
+    private_routes: tuple[str, ...] = ()
+    """Patterns of the routes that are on only because the supervisor needs them."""
+
+    def is_private(self, path: str) -> bool:
+        return any(fnmatchcase(path, pattern) for pattern in self.private_routes)
+
+
+class JobQueue(Protocol):
+    """Of an elastic server."""
+
+    async def count_jobs(self, upstream: Upstream) -> int | None: ...
+    async def release_memory(self, upstream: Upstream) -> None: ...
+
+
+class ProgressProbe:
+    """Signs of work beyond the log and the replies. This one is for a server that has none."""
+
+    async def counters(self, upstream: Upstream) -> tuple[object, ...] | None:
+        """Values that change as the server works: empty if it says that it has no work, None if it does not say."""
+        return None
+
+    def longest_silence(self) -> float:
+        """How long the server may compute with no sign of it, in addition to `stall`."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    command: Command
+    address: Path | str
+    log: Log
+    key: str | None = None
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    cache_keeper: CacheKeeper = field(default_factory=CacheKeeper)
+    progress: ProgressProbe = field(default_factory=ProgressProbe)
+    jobs: JobQueue | None = None

@@ -1,0 +1,81 @@
+"""Anthropic's Messages API."""
+
+from contextlib import suppress
+
+import msgspec
+
+from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.usage import Json, Usage
+
+_STOP_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+
+
+class MessageBuilder(ReplyBuilder):
+    def __init__(self, model: str) -> None:
+        self.reply = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model, "content": []}
+        self.reply |= {"stop_reason": None, "stop_sequence": None, "usage": {"input_tokens": 0, "output_tokens": 0}}
+        self._has_started = False
+        self._blocks: dict[int, Json] = {}
+        self._open_blocks: list[int] = []
+
+    def add(self, event: Json) -> None:
+        match event:
+            case {"type": "message_start", "message": message}:
+                self.reply, self._has_started = self.reply | message, True
+            case {"type": "content_block_start", "index": index, "content_block": block}:
+                self._blocks[index] = dict(block)
+                self._open_blocks.append(index)
+            case {"type": "content_block_delta", "index": index, "delta": delta}:
+                extend(self._blocks[index], {key: value for key, value in delta.items() if key != "type"})
+            case {"type": "content_block_stop", "index": index}:
+                self._open_blocks.remove(index)
+            case {"type": "message_delta", "delta": delta, "usage": usage}:
+                self.reply |= delta | {"usage": self.reply["usage"] | usage}
+
+    def ending(self, prompt_tokens: int, answer_tokens: int) -> list[StreamEvent]:
+        delta = {"stop_reason": "max_tokens", "stop_sequence": None}
+        events: list[Json] = [] if self._has_started else [{"type": "message_start", "message": self.reply}]
+        events += [{"type": "content_block_stop", "index": index} for index in self._open_blocks]
+        events += [{"type": "message_delta", "delta": delta, "usage": {"output_tokens": answer_tokens}}]
+        return [encode_event(event, event["type"]) for event in (*events, {"type": "message_stop"})]
+
+    def whole(self) -> Json:
+        for block in self._blocks.values():
+            if block["type"] == "tool_use":
+                block["input"] = {}
+                with suppress(ValueError):  # the call may have been cut short
+                    block["input"] = msgspec.json.decode(block.pop("partial_json", ""))
+        return self.reply | {"content": [self._blocks[index] for index in sorted(self._blocks)]}
+
+
+class AnthropicApi(Api):
+    def error_body(self, status: int, error: Json) -> Json:
+        return {"type": "error", "error": error | {"type": "api_error"} if status >= 500 else error}
+
+
+class Messages(AnthropicApi):
+    builder = MessageBuilder
+    limit_keys = ("max_tokens",)
+
+    def read(self, event: Json) -> Delta:
+        delta = event.get("delta") or {}
+        return Delta(
+            answer=delta.get("text") or "",
+            thinking=delta.get("thinking") or "",
+            is_other_output="partial_json" in delta,
+            is_last=event.get("type") == "message_stop",
+        )
+
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        stop_reason = _STOP_REASONS.get(document.get("delta", document).get("stop_reason"))
+        usage.absorb(document.get("message", document), stop_reason)
+
+    def texts(self, reply: Json) -> tuple[list[str | None], list[str | None]]:
+        blocks = reply["content"]
+        return [b.get("thinking") for b in blocks], [b.get("text") or str(b.get("input", "")) for b in blocks]
+
+    def error_event(self, body: Json) -> StreamEvent:
+        return encode_event(body, "error")
+
+
+ROUTES: dict[str, Api] = {"/v1/messages": Messages(), "/v1/messages/count_tokens": AnthropicApi()}

@@ -1,0 +1,154 @@
+"""What the gateway asks of an API, and the parts that the APIs share."""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from supervisor.core.fallback import PromptSize
+from supervisor.gateway.apis.usage import Json, Usage
+
+Rewrite = Callable[[Any], Any]
+"""Changes an event or a whole reply. Returning None drops an event."""
+ODD_SHAPE = (ValueError, AttributeError, TypeError, LookupError)
+"""What reading a reply raises when the reply does not follow its API."""
+EVENT_STREAM = "text/event-stream"
+_ENCODED_MEDIA = re.compile(rb"[A-Za-z0-9+/\\]{2000,}")
+_REPEATED_KEYS = ("id", "type", "role", "index", "finish_reason")
+
+
+class Delta(msgspec.Struct, frozen=True, gc=False):
+    """What one event adds to a streamed answer."""
+
+    answer: str = ""
+    thinking: str = ""
+    is_other_output: bool = False
+    """Such as part of a tool call."""
+    has_stop_reason: bool = False
+    is_last: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.answer, str) and isinstance(self.thinking, str)):
+            raise TypeError("the text of an event is not a string")
+
+    @property
+    def is_output(self) -> bool:
+        return bool(self.answer or self.thinking or self.is_other_output)
+
+
+class StreamEvent(msgspec.Struct, frozen=True, gc=False):
+    sse: bytes
+    """The whole server-sent event."""
+    data: Json = {}
+    delta: Delta = Delta()
+    error: bytes | None = None
+
+
+class ReplyBuilder:
+    """Puts a streamed reply together, so that it can be ended early or sent whole."""
+
+    def __init__(self, model: str) -> None:
+        self.reply: Json = {"model": model}
+
+    def add(self, event: Json) -> None:
+        raise NotImplementedError
+
+    def ending(self, prompt_tokens: int, answer_tokens: int) -> list[StreamEvent]:
+        """The events that end the stream here, as at a limit on tokens."""
+        raise NotImplementedError
+
+    def whole(self) -> object:
+        return self.reply
+
+
+class Api:
+    """The defaults are those of a JSON API that generates no text, and that the server speaks itself."""
+
+    is_form = False
+    builder: type[ReplyBuilder] | None = None
+    """Set for an API that generates text. Only there is `"stream": true` sure to mean events and not raw audio."""
+    limit_keys: tuple[str, ...] = ()
+    """The fields that limit an answer's tokens, in the server's order of precedence. Every build knows the last."""
+    prompt_key: str | None = None
+    """The field to which a half-written answer is added, so that the server continues it."""
+    stream_type = EVENT_STREAM
+    keep_alive = b": waiting\n\n"
+
+    def request_for_server(self, target: str, body: bytes) -> tuple[str, bytes]:
+        """An API that the server lacks subclasses one that it has, and translates in this and the next two methods."""
+        return target, body
+
+    def event_for_client(self, event: StreamEvent) -> bytes:
+        return event.sse
+
+    def reply_for_client(self, body: bytes) -> bytes:
+        return body
+
+    def prompt_size(self, body: bytes) -> PromptSize:
+        return text_size(len(_ENCODED_MEDIA.sub(b"", body) if b"base64" in body else body))
+
+    def ask_for_stream(self, request: Json) -> Rewrite:
+        """Changes a request for a whole reply. Returns the last step in putting that reply together."""
+        request["stream"] = True
+        return lambda reply: reply
+
+    def rewrite_at_limit(self, max_tokens: int) -> Rewrite | None:
+        """For an API in which the server does not say that an answer has reached its limit on tokens."""
+        return None
+
+    def read(self, event: Json) -> Delta:
+        return Delta(is_other_output=True)
+
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        """From one event, or from a whole reply."""
+        usage.absorb(document)
+
+    def texts(self, reply: Json) -> tuple[list[str | None], list[str | None]]:
+        """The thinking in a whole reply, and the rest of its output."""
+        return [], []
+
+    def error_body(self, status: int, error: Json) -> Json:
+        return {"error": error}
+
+    def error_event(self, body: Json) -> StreamEvent:
+        return encode_event(body)
+
+
+def encode_event(data: Json, name: str | None = None) -> StreamEvent:
+    head = b"event: %s\n" % name.encode() if name else b""
+    return StreamEvent(head + b"data: " + msgspec.json.encode(data) + b"\n\n", data)
+
+
+def text_size(length: int) -> PromptSize:
+    """A token takes between 3 and 9 bytes of a request."""
+    return PromptSize(fewest_tokens=length // 9, most_tokens=length // 3)
+
+
+def limit_in(request: Json, key: str) -> int | None:
+    """The server takes 2.0 for 2, and a negative number for no limit."""
+    value = request.get(key)
+    return int(value) if isinstance(value, int | float) and value >= 0 else None
+
+
+def extend(whole: Json, part: Json) -> None:
+    """Appends text and lists, and merges objects. List entries with the same `index` are parts of one entry."""
+    for key, value in part.items():
+        if isinstance(value, dict):
+            extend(whole.setdefault(key, {}), value)
+        elif isinstance(value, list):
+            entries = whole.setdefault(key, [])
+            for entry in value:
+                if isinstance(entry, dict) and isinstance(index := entry.get("index"), int) and index < len(entries):
+                    extend(entries[index], entry)
+                else:
+                    entries.append(entry)
+        elif isinstance(value, str) and key not in _REPEATED_KEYS:
+            whole[key] = whole.get(key, "") + value
+        elif value is not None:
+            whole[key] = value
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)

@@ -1,0 +1,84 @@
+"""OpenAI's Responses API."""
+
+import time
+
+from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, new_id
+from supervisor.gateway.apis.usage import Json, Usage
+
+_AT_LIMIT: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+_STOP_REASONS = {"completed": "stop", "incomplete": "length"}
+
+
+class ResponseBuilder(ReplyBuilder):
+    def __init__(self, model: str) -> None:
+        self.reply = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+        self._items: dict[str, Json] = {}
+        self._texts: dict[str, list[str]] = {}
+
+    def add(self, event: Json) -> None:
+        match event:
+            case {"response": response}:
+                self.reply |= response
+            case {"type": "response.output_item.added", "item": item}:
+                self._items[item.get("id") or item["call_id"]] = item
+            case {"delta": str(delta), "item_id": item_id}:
+                self._texts.setdefault(item_id, []).append(delta)
+
+    def ending(self, prompt_tokens: int, answer_tokens: int) -> list[StreamEvent]:
+        output = [_incomplete(item, "".join(self._texts.get(key, ()))) for key, item in self._items.items()]
+        usage = {"input_tokens": prompt_tokens, "output_tokens": answer_tokens}
+        usage["total_tokens"] = prompt_tokens + answer_tokens
+        responses = {} if "status" in self.reply else {"response.created": self.reply}
+        responses["response.incomplete"] = self.reply | _AT_LIMIT | {"output": output, "usage": usage}
+        return [encode_event({"type": kind, "response": response}, kind) for kind, response in responses.items()]
+
+
+def _incomplete(item: Json, text: str) -> Json:
+    if item["type"] == "function_call":
+        return item | {"status": "incomplete", "arguments": text}
+    part = {"type": "reasoning_text"} if item["type"] == "reasoning" else {"type": "output_text", "annotations": []}
+    return item | {"status": "incomplete", "content": [part | {"text": text}]}
+
+
+class Responses(Api):
+    builder = ResponseBuilder
+    limit_keys = ("n_predict", "max_tokens", "max_output_tokens")
+
+    def rewrite_at_limit(self, max_tokens: int) -> Rewrite:
+        def mark_incomplete(document: Json) -> Json:
+            response = document.get("response", document)
+            if response.get("status") == "completed" and response["usage"]["output_tokens"] >= max_tokens:
+                response |= _AT_LIMIT
+                if "type" in document:
+                    document["type"] = "response.incomplete"
+            return document
+
+        return mark_incomplete
+
+    def read(self, event: Json) -> Delta:
+        kind, delta = event.get("type", ""), event.get("delta") or ""
+        return Delta(
+            answer=delta if kind == "response.output_text.delta" else "",
+            thinking=delta if kind.startswith("response.reasoning") else "",
+            is_other_output=kind.startswith("response.function_call"),
+            is_last=kind in ("response.completed", "response.incomplete", "response.failed"),
+        )
+
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        response = document.get("response", document)
+        usage.absorb(response, _STOP_REASONS.get(response.get("status")))
+
+    def texts(self, reply: Json) -> tuple[list[str | None], list[str | None]]:
+        thinking: list[str | None] = []
+        rest: list[str | None] = []
+        for item in reply["output"]:
+            parts = [part.get("text") for part in item.get("content") or ()]
+            (thinking if item["type"] == "reasoning" else rest).extend([*parts, item.get("arguments")])
+        return thinking, rest
+
+    def error_event(self, body: Json) -> StreamEvent:
+        """The API's own error event is flat, but the SDK raises only for one with an `error` member."""
+        return encode_event(body["error"] | body | {"type": "error"}, "error")
+
+
+ROUTES: dict[str, Api] = dict.fromkeys(("/v1/responses", "/responses"), Responses())

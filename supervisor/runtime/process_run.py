@@ -1,0 +1,240 @@
+"""The run of a server on this machine: start the process, read its log, watch it, and find out why it ended."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from supervisor.core import facts
+from supervisor.core.crash import Cause, Crash
+from supervisor.core.diagnosis import is_unexplained
+from supervisor.core.events import Event, WarningEvent
+from supervisor.core.fleet import Tell
+from supervisor.core.quantities import format_duration
+from supervisor.core.unit import Unit
+from supervisor.engines.base import Engine, UpstreamError
+from supervisor.engines.cache_keeper import CachedRequest, CacheKeeper
+from supervisor.engines.log import Log
+from supervisor.engines.logline import strip_ansi
+from supervisor.engines.plan import LaunchPlan
+from supervisor.host.cache_dir import CacheDir
+from supervisor.host.process import Child, describe_exit, spawn
+from supervisor.host.upstream import Upstream
+from supervisor.runtime.bus import Bus
+from supervisor.runtime.feed import Feed, Signal
+from supervisor.runtime.gpu_sampler import GpuSampler
+from supervisor.runtime.jobs import keep_counting_jobs, release_memory_when_asked
+from supervisor.runtime.run import Run
+from supervisor.runtime.stalls import StallWatch
+from supervisor.runtime.workers import START_WITHIN, Workers
+
+LINES_AT_A_TIME = 20
+LOG_SETTLES = 0.05
+DEATH_SHOWS_WITHIN = 3.0
+FAULTS_WHEN_BROKEN = 2
+ABORT_ENDS_WITHIN = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    bus: Bus
+    gpu_sampler: GpuSampler
+    output: Feed[str]
+    socket: Path
+    cache_dir: CacheDir
+
+
+class ProcessRun(Run):
+    def __init__(self, unit: Unit, engine: Engine, tell: Tell, surroundings: Surroundings) -> None:
+        super().__init__(unit, engine, tell)
+        self._around = surroundings
+        self._profile = unit.profile
+        self._child: Child | None = None
+        self._cache_keeper = CacheKeeper()
+        self._workers = Workers(engine.traits.workers)
+        self._hung_in_abort = False
+        self._faults = 0
+        self._saving = anyio.CancelScope()
+        self._logged, self._release_asked = Signal(), Signal()
+
+    def stop(self, *, save_cache: bool) -> None:
+        super().stop(save_cache=save_cache)
+        if not save_cache:
+            self._saving.cancel()
+
+    def note_reply(self, error: UpstreamError | None) -> None:
+        self._faults = self._faults + 1 if error and error.fault else 0
+        if error and error.fault and (error.is_fatal or self._faults >= FAULTS_WHEN_BROKEN):
+            self._kill(error.fault)
+
+    def note_cached(self, request: CachedRequest) -> None:
+        self._publish(self._cache_keeper.note(request))
+
+    def release_memory(self) -> None:
+        self._release_asked.fire()
+
+    async def clean_up(self) -> None:
+        self._publish(await self._cache_keeper.close())
+
+    async def _live(self) -> Crash:
+        try:
+            plan = await self._plan()
+            self._cache_keeper, self.capabilities = plan.cache_keeper, plan.capabilities
+            crash = await self._workers.absent(START_WITHIN) or await self._supervise(plan)
+        except (OSError, ValueError) as error:
+            crash = Crash(Cause.CONFIG_ERROR, evidence=(str(error),))
+        except ExceptionGroup as errors:  # a bug of ours with one server must not end the others
+            logging.getLogger(__name__).exception("supervising %s", self.unit.name)
+            crash = Crash(Cause.CRASH_OTHER, evidence=(f"the supervisor failed it: {errors.exceptions[0]!r}",))
+        finally:
+            self._around.socket.unlink(missing_ok=True)
+        if is_unexplained(crash) and not self._told_to_stop.is_set():
+            await self._around.gpu_sampler.read()
+        return crash
+
+    async def _plan(self) -> LaunchPlan:
+        cache_dir: CacheDir | None = self._around.cache_dir
+        try:
+            self._around.cache_dir.make()
+        except OSError as error:
+            self._around.bus.warn("cache_not_saved", f"there is no place for caches: {error}", self.unit.name)
+            cache_dir = None
+        plan = await self.engine.plan(self._profile, self._around.socket, cache_dir)
+        env = {**plan.command.env, **self._around.gpu_sampler.confining_env(self.unit)}
+        return dataclasses.replace(plan, command=dataclasses.replace(plan.command, env=env))
+
+    async def _supervise(self, plan: LaunchPlan) -> Crash:
+        log, self.upstream = plan.log, Upstream(plan.address, plan.key)
+        try:
+            async with spawn(plan.command) as child, anyio.create_task_group() as tasks:
+                self._child, self.pid = child, child.pid
+                tasks.start_soon(self._read_output, child, log)
+                tasks.start_soon(self._flush_when_quiet, log)
+                status = await self._until_exit(child, plan)
+                await child.last_words()
+                tasks.cancel_scope.cancel()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self.upstream.aclose()
+        self._report(log, log.close())
+        if self.kill_reason or log.crashes.broken:
+            self._cache_keeper.discard_save()
+        ending = "SIGABRT" if self._hung_in_abort else describe_exit(status, through_wrapper=self.engine.traits.opaque)
+        crash = self._read_crash(log, ending)
+        return crash if self._told_to_stop.is_set() else await self._workers.blame(crash)
+
+    def _read_crash(self, log: Log, ending: str) -> Crash:
+        """If we killed the server, its log may know better than we did what was wrong, except about a worker."""
+        if not self.kill_reason:
+            return log.crashes.verdict(ending) or Crash(Cause.UNKNOWN, ending, ("it exited by itself",))
+        own = log.crashes.verdict(None) if self.kill_reason.cause is not Cause.UNREACHABLE else None
+        return replace(own if own and own.cause is not Cause.UNKNOWN else self.kill_reason, exit=ending)
+
+    async def _until_exit(self, child: Child, plan: LaunchPlan) -> int:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._become_ready, plan, tasks)
+            tasks.start_soon(self._kill_if_stalled, child, plan)
+            tasks.start_soon(self._kill_if_abort_hangs, child, plan.log)
+            tasks.start_soon(_cancel_on_exit, child, tasks)
+            await self._told_to_stop.wait()
+            tasks.cancel_scope.cancel()
+        if self._told_to_stop.is_set():
+            with self._saving:
+                self._publish(await self._cache_keeper.save(self.upstream))
+            # llama-server ignores SIGTERM for as long as a request is open.
+            await self.upstream.aclose()
+            await child.terminate()
+        return await child.wait()
+
+    async def _become_ready(self, plan: LaunchPlan, tasks: TaskGroup) -> None:
+        self._publish(await self._cache_keeper.open())
+        while not await self.engine.is_ready(self.upstream):
+            # The delay that polling adds stays a small share of any load, without flooding a long one.
+            await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
+        self._report(plan.log, await self.engine.inspect(self.upstream, self._profile, plan.log.observed))
+        self._publish(await self._cache_keeper.restore(self.upstream))
+        if self.kill_reason:
+            return
+        self.ready_at = anyio.current_time()
+        if self.unit.named_gpus != ():
+            await self._around.gpu_sampler.read()
+        self._tell(facts.process_ready, self.unit)
+        tasks.start_soon(self._workers.watch, self._kill)
+        if jobs := plan.jobs:
+            tasks.start_soon(keep_counting_jobs, self.unit, jobs, self.upstream, self._tell)
+            tasks.start_soon(release_memory_when_asked, self.unit, jobs, self.upstream, self._tell, self._release_asked)
+
+    async def _kill_if_stalled(self, child: Child, plan: LaunchPlan) -> None:
+        if (stall := self.engine.stall) < math.inf:
+            await StallWatch(self, plan, child.pid).until_stalled()
+            self._kill(Crash(Cause.STALLED, evidence=(f"no progress for {format_duration(stall)}",)))
+
+    async def _kill_if_abort_hangs(self, child: Child, log: Log) -> None:
+        """An aborting ggml program waits for a debugger. Ours ends at once, but a container has its own."""
+        while self.engine.program:
+            await self._logged.wait()
+            if log.crashes.has_announced_its_abort:
+                await anyio.sleep(ABORT_ENDS_WITHIN)
+                if log.crashes.has_announced_its_abort:
+                    self._hung_in_abort = True
+                    child.kill()
+
+    def _kill(self, reason: Crash) -> None:
+        """A wedged server answers only to SIGKILL, and its cache is not worth saving."""
+        if self._child and not self.kill_reason:
+            self.kill_reason = reason
+            self._child.kill()
+
+    async def _read_output(self, child: Child, log: Log) -> None:
+        async for lines in child.lines():
+            for number, line in enumerate(lines, 1):
+                self._around.output.append(strip_ansi(line))
+                self._publish(log.feed(line))
+                if number % LINES_AT_A_TIME == 0:
+                    await anyio.lowlevel.checkpoint()
+            self._report(log, [])
+            self._logged.fire()
+
+    async def _flush_when_quiet(self, log: Log) -> None:
+        while True:
+            await self._logged.wait()
+            seen = -1
+            while seen != self._around.output.count and not self.engine.reason_to_kill(log):
+                seen = self._around.output.count
+                await anyio.sleep(LOG_SETTLES)
+            self._publish(log.flush())
+            if reason := self.engine.reason_to_kill(log):
+                self._kill(reason)
+
+    def _report(self, log: Log, events: list[Event]) -> None:
+        if log.observed != self.unit.observed:
+            self._tell(facts.process_observed, self.unit, replace(log.observed))
+        self._publish(events)
+
+    def _publish(self, events: list[Event]) -> None:
+        has_no_gpu = self.unit.named_gpus == () or self._profile.on_cpu
+        for event in events:
+            if not (isinstance(event, WarningEvent) and event.code == "cpu_fallback" and has_no_gpu):
+                self._around.bus.publish(event, self.unit.name)
+
+    async def _check_for_death(self) -> None:
+        with anyio.move_on_after(DEATH_SHOWS_WITHIN):
+            while not self.is_over and not await self.engine.is_ready(self.upstream):
+                with anyio.move_on_after(0.1):
+                    await self._ended.wait()
+
+    def _lacks_a_peer(self) -> bool:
+        crash = self.unit.crashes.last
+        return bool(self._workers.addresses and crash and crash.cause is Cause.UNREACHABLE)
+
+    async def _peer_answers(self) -> bool:
+        return not await self._workers.absent()
+
+
+async def _cancel_on_exit(child: Child, tasks: TaskGroup) -> None:
+    await child.wait()
+    tasks.cancel_scope.cancel()

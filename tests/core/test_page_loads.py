@@ -1,0 +1,93 @@
+"""A request for a server's web page, which may start the unit but evicts nothing."""
+
+import pytest
+
+from supervisor.core import commands
+from supervisor.core.crash import Cause
+from supervisor.core.lifecycle import State
+from supervisor.core.profile import Traits
+from tests.core.rig import Rig
+
+ELASTIC = Traits(elastic=True)
+
+
+@pytest.mark.parametrize("start_crashes", [False, True])
+@pytest.mark.parametrize(
+    ("command", "force", "answer", "final_state"),
+    [
+        (commands.sleep, False, "served", State.ASLEEP),
+        (commands.sleep, True, "served", State.READY),
+        (commands.stop, False, "served", State.STOPPED),
+        (commands.stop, True, "stopped", State.STOPPED),
+        (commands.shut_down, False, "served", State.ASLEEP),
+        (commands.shut_down, True, "shutting_down", State.ASLEEP),
+    ],
+)
+def test_a_page_load_is_answered_although_its_unit_is_sent_away_while_it_starts(
+    command, force, answer, final_state, start_crashes
+):
+    rig = Rig(1000)
+    unit = rig.add("images", traits=ELASTIC)
+    claim = rig.ask(unit, page_load=True)
+    assert unit.state is State.STARTING
+    rig.act(command, *(() if command is commands.shut_down else (unit,)), force=force)
+    if start_crashes:
+        rig.end(unit)
+        rig.step(1)
+        # The crash carries the command out. The page load then finds a stopped unit, or wakes a sleeping one.
+        answer = "stopped" if command is commands.stop else answer
+        final_state = State.READY if command is commands.sleep else final_state
+    rig.settle()
+    if answer == "served":
+        assert (rig.grants[claim], claim.refusal, unit.requests.running) == (1, None, {claim})
+        assert unit.state in (State.READY, State.DRAINING)
+        rig.release(claim)
+        rig.settle()
+    else:
+        assert (rig.grants[claim], rig.refusals[claim].code) == (0, answer)
+    assert (unit.state, unit.requests.claims, unit.target.state) == (final_state, (), None)
+
+
+def test_a_page_load_evicts_nothing():
+    rig = Rig(1000)
+    rig.use(rig.add("llm", 900))
+    claim = rig.ask(rig.add("images", 200, known=True, traits=ELASTIC), page_load=True)
+    assert (rig.refusals[claim].code, rig.loaded) == ("no_room", {"llm"})
+
+
+def test_a_page_load_resets_no_idle_timer():
+    rig = Rig(1000)
+    unit = rig.add("m", idle=10)
+    rig.use(unit)
+    rig.step(9)
+    rig.release(rig.ask(unit, page_load=True))
+    rig.step(1)
+    assert unit.state is State.STOPPING
+
+
+def crash_again(rig, unit):
+    rig.settle()
+    rig.end(unit, Cause.CRASH_OTHER)
+    rig.step(1)
+
+
+def test_page_loads_that_crash_the_server_together_are_not_tried_for_ever():
+    rig = Rig(1000)
+    unit = rig.add("images", traits=ELASTIC)
+    claims = {rig.ask(unit, page_load=True), rig.ask(unit, page_load=True)}
+    for _ in range(2):
+        crash_again(rig, unit)
+    assert rig.refusals.keys() == claims
+
+
+def test_page_loads_do_not_shield_a_request_that_crashes_the_server():
+    rig = Rig(1000)
+    unit = rig.add("m")
+    culprit = rig.ask(unit)
+    for _ in range(2):
+        rig.settle()
+        page_load = rig.ask(unit, page_load=True)
+        assert unit.requests.running == {culprit, page_load}
+        crash_again(rig, unit)
+        rig.release(page_load, failed=True)
+    assert rig.refusals[culprit].code == "crash_other"
