@@ -2,16 +2,13 @@
 
 from aiohttp import web
 
-from supervisor.control.advice import AdviceRoutes
 from supervisor.control.compat import CompatRoutes
-from supervisor.control.dashboard import DashboardRoutes
+from supervisor.control.dashboard import dashboard_routes
 from supervisor.control.endpoint import endpoints_of
+from supervisor.control.history import HistoryRoutes
 from supervisor.control.leases import LeaseRoutes
-from supervisor.control.metrics import MetricsRoutes
-from supervisor.control.openapi import OpenApiRoutes
-from supervisor.control.reload import ReloadRoutes
-from supervisor.control.report import ReportRoutes
-from supervisor.control.requests import RequestRoutes
+from supervisor.control.metrics import Metrics
+from supervisor.control.openapi import openapi_route
 from supervisor.control.units import UnitRoutes
 from supervisor.control.watching import WatchRoutes
 from supervisor.gateway.auth import Auth
@@ -25,7 +22,7 @@ from supervisor.runtime.supervisor import Supervisor
 def applications(
     supervisor: Supervisor, reloader: Reloader, recorder: Recorder
 ) -> tuple[web.Application, dict[str, web.Application]]:
-    """The daemon's own, and by address those for its further addresses and for the units that have a `listen`."""
+    """Returns the main application, and one for each further address: `more_addresses`, and each unit's `listen`."""
 
     def with_auth(listen: str, routes: list[web.RouteDef]) -> web.Application:
         auth = Auth(lambda: supervisor.config, listen)
@@ -35,26 +32,20 @@ def applications(
         return app
 
     config, gateway = supervisor.config, Gateway(supervisor)
-    units, dashboard = UnitRoutes(supervisor), DashboardRoutes(supervisor, recorder)
+    units = UnitRoutes(supervisor, reloader)
     endpoints = endpoints_of(
-        units,
-        WatchRoutes(supervisor),
-        LeaseRoutes(supervisor),
-        RequestRoutes(gateway),
-        ReloadRoutes(reloader),
-        ReportRoutes(supervisor, recorder),
-        AdviceRoutes(supervisor, recorder),
-        dashboard,
+        units, WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor), HistoryRoutes(supervisor, recorder)
     )
-    parts = (
-        units,
-        dashboard,
-        OpenApiRoutes(endpoints),
-        MetricsRoutes(supervisor),
-        CompatRoutes(supervisor, gateway),
-        gateway,
-    )
-    routes = [each.route() for each in endpoints] + [route for part in parts for route in part.routes()]
+    routes = [
+        *(each.route() for each in endpoints),
+        web.get("/health", units.health),
+        web.get("/v1/health", units.health),
+        web.get("/metrics", Metrics(supervisor).show),
+        openapi_route(endpoints),
+        *dashboard_routes(config),
+        *CompatRoutes(supervisor, gateway).routes(),
+        *gateway.routes(),
+    ]
     main = with_auth(config.server.listen, routes)
     more = {address: with_auth(address, routes) for address in config.more_addresses}
     return main, more | {

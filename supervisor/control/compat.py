@@ -1,4 +1,4 @@
-"""llama-swap's routes, in its shapes, for the scripts and clients that use them. Each only translates."""
+"""llama-swap's routes and reply formats, for the scripts and clients that use them."""
 
 import math
 from collections.abc import AsyncIterator
@@ -21,7 +21,7 @@ from supervisor.runtime.feed import Feed
 from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
 
-_THEIR_STATES = {State.STARTING: "starting", State.READY: "ready"}
+_LLAMA_SWAP_STATES = {State.STARTING: "starting", State.READY: "ready"}
 _SOURCES: dict[str, type] = {"": object, "proxy": Event, "upstream": str}
 _TEXT = "text/plain; charset=utf-8"
 
@@ -102,7 +102,7 @@ def _as_running(unit: Unit) -> dict[str, object]:
     spec = unit.spec
     return {
         "model": unit.name,
-        "state": _THEIR_STATES.get(unit.state, "stopping"),
+        "state": _LLAMA_SWAP_STATES.get(unit.state, "stopping"),
         "cmd": masked(spec.command),
         "proxy": f"/upstream/{unit.name}",
         "ttl": 0 if spec.pinned or spec.idle == math.inf else round(spec.idle),

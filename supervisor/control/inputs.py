@@ -28,7 +28,7 @@ async def arguments(request: web.Request, shape: type[T]) -> T:
         given |= {name: parse(given[name]) for name, parse in parsers(shape).items() if given.get(name) is not None}
         return msgspec.convert(given, shape, strict=False)
     except (ValueError, RecursionError) as error:
-        raise bad_request(error) from None
+        raise bad_request(str(error)) from None
 
 
 @cache
@@ -38,8 +38,8 @@ def parsers(shape: type[msgspec.Struct]) -> dict[str, Callable[[object], object]
     return {name: note for name, hint in hints.items() for note in getattr(hint, "__metadata__", ()) if callable(note)}
 
 
-def bad_request(error: Exception) -> ApiError:
-    return ApiError(400, "invalid_request", str(error)[:500])
+def bad_request(message: str) -> ApiError:
+    return ApiError(400, "invalid_request", message[:500])
 
 
 def unit_named(supervisor: Supervisor, name: str) -> Unit:

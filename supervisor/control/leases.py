@@ -55,7 +55,7 @@ class LeaseRoutes:
         await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
         gpus = supervisor.world.gpus
         if gpus and given.gpu not in gpus:
-            raise bad_request(ValueError(f"there is no GPU {given.gpu}; the GPUs are: {', '.join(map(str, gpus))}"))
+            raise bad_request(f"there is no GPU {given.gpu}; the GPUs are: {', '.join(map(str, gpus))}")
         lease = await take_lease(supervisor, given.gpu, given.memory, given.ttl, given.note, given.pid)
         return lease_status(supervisor, lease)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client import Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -22,24 +22,12 @@ T = TypeVar("T")
 _Gauges = Sequence[tuple[str, str, Callable[[T], float | None]]]
 
 
-class MetricsRoutes:
+class Metrics(Collector):
+    """Counters and histograms follow the events since the daemon started. Gauges are read at each scrape."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = CollectorRegistry()
-        self._registry.register(_CurrentGauges(supervisor))
-        self._registry.register(_TotalsSinceStart(supervisor))
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/metrics", self.show)]
-
-    @requires(Level.INFERENCE)
-    async def show(self, request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE})
-
-
-class _TotalsSinceStart(Collector):
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._world = supervisor.world
+        self._supervisor = supervisor
         self._units_seen: set[str] = set()
         self._metrics: list[Counter | Histogram] = []
         self._requests = self._counter("requests", "Requests that have ended, by HTTP status.", "status")
@@ -55,7 +43,16 @@ class _TotalsSinceStart(Collector):
             self._count(event)
         supervisor.bus.listen(self._count)
 
+    @requires(Level.INFERENCE)
+    async def show(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self), headers={"Content-Type": CONTENT_TYPE})
+
     def collect(self) -> Iterator[Metric]:
+        now = status(self._supervisor)
+        yield from _unit_gauges(now.units)
+        yield from _gpu_gauges(now.gpus)
+        counts = ((state, sum(lease.state == state for lease in now.leases)) for state in ("waiting", "granted"))
+        yield _gauge("leases", "Leases of GPU memory.", ("state",), counts)
         self._forget_removed_units()
         for metric in self._metrics:
             yield from metric.collect()
@@ -107,22 +104,10 @@ class _TotalsSinceStart(Collector):
                 self._tokens.labels(unit, kind).inc(tokens)
 
     def _forget_removed_units(self) -> None:
-        for unit in self._units_seen - self._world.units.keys():
+        for unit in self._units_seen - self._supervisor.world.units.keys():
             self._units_seen.remove(unit)
             for metric in self._metrics:
                 metric.remove_by_labels({"unit": unit})
-
-
-class _CurrentGauges(Collector):
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = status(self._supervisor)
-        yield from _unit_gauges(now.units)
-        yield from _gpu_gauges(now.gpus)
-        counts = ((state, sum(lease.state == state for lease in now.leases)) for state in ("waiting", "granted"))
-        yield _gauge("leases", "Leases of GPU memory.", ("state",), counts)
 
 
 def _gauge(name: str, description: str, labels: Sequence[str], rows: Iterable[Sequence[Any]]) -> GaugeMetricFamily:

@@ -52,16 +52,12 @@ class Error(Struct):
     error: Problem
 
 
-class OpenApiRoutes:
-    def __init__(self, endpoints: list[Endpoint]) -> None:
-        self._endpoints = endpoints
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/openapi.json", self.show)]
-
+def openapi_route(endpoints: list[Endpoint]) -> web.RouteDef:
     @requires(Level.INFERENCE)
-    async def show(self, request: web.Request) -> web.Response:
-        return json_response(document(self._endpoints))
+    async def show(request: web.Request) -> web.Response:
+        return json_response(document(endpoints))
+
+    return web.get("/openapi.json", show)
 
 
 def document(endpoints: list[Endpoint]) -> Json:

@@ -1,18 +1,20 @@
-"""Status, and the actions on a unit."""
+"""Status, the actions on a unit, and reloading the config."""
 
 from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from supervisor.config.tables import ConfigError
 from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import UnitName, unit_named
 from supervisor.core.quantities import parse_duration
 from supervisor.gateway.auth import Level, requires
-from supervisor.gateway.errors import json_response
+from supervisor.gateway.errors import ApiError, json_response
 from supervisor.runtime import operations
 from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
 from supervisor.runtime.operations import Action, Options
+from supervisor.runtime.reload import Reloaded, Reloader
 from supervisor.runtime.status import Status, UnitStatus, status, unit_status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -30,11 +32,8 @@ class ActionArguments(Struct):
 
 
 class UnitRoutes:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/health", self.health), web.get("/v1/health", self.health)]
+    def __init__(self, supervisor: Supervisor, reloader: Reloader) -> None:
+        self._supervisor, self._reloader = supervisor, reloader
 
     @requires(Level.PUBLIC)
     async def health(self, request: web.Request) -> web.Response:
@@ -92,6 +91,18 @@ class UnitRoutes:
     async def reset_unit(self, name: UnitName, given: ActionArguments) -> UnitStatus:
         """Forget a unit's reduced profile, footprint and failures. One that was up is restarted."""
         return await self._act(operations.reset, name, given)
+
+    @endpoint("POST", "/control/reload")
+    async def reload_config(self) -> Reloaded:
+        """Read the config file again and apply it.
+
+        `needs_restart` lists the keys that wait for a restart of the daemon. 422 `invalid_config` names the mistake,
+        and nothing has changed: correct the file and call again.
+        """
+        try:
+            return await self._reloader.reload()
+        except ConfigError as error:
+            raise ApiError(422, "invalid_config", str(error)) from None
 
     async def _act(self, action: Action, name: str, given: ActionArguments) -> UnitStatus:
         supervisor, unit = self._supervisor, unit_named(self._supervisor, name)

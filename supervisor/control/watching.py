@@ -1,4 +1,4 @@
-"""Events and server output, as they were or as they come."""
+"""Watching the daemon: events and server output, past or live, and the running requests, which can be cancelled."""
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -14,12 +14,16 @@ from supervisor.control.endpoint import endpoint
 from supervisor.control.inputs import UnitName, bad_request, unit_named
 from supervisor.core.events import Event
 from supervisor.gateway.client_stream import ClientLeftError, ClientStream
+from supervisor.gateway.errors import ApiError
+from supervisor.gateway.exchange import RequestStatus
+from supervisor.gateway.routes import Gateway
 from supervisor.runtime.feed import Feed
 from supervisor.runtime.supervisor import Supervisor
 
 EVENT_TYPES = [str(kind.__struct_config__.tag) for kind in Event.__subclasses__()]
 HEARTBEAT = 15.0
 Count = Annotated[int, Meta(ge=0, le=1 << 53)]
+RequestId = Annotated[str, Meta(description="The `id` of a request, from the list of them.")]
 
 if TYPE_CHECKING:
     AnyEvent = Event
@@ -53,9 +57,13 @@ class Lines(Struct):
     lines: list[str]
 
 
+class Requests(Struct):
+    requests: list[RequestStatus]
+
+
 class WatchRoutes:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: Supervisor, gateway: Gateway) -> None:
+        self._supervisor, self._exchanges = supervisor, gateway.exchanges
 
     @endpoint("GET", "/control/events", streams="text/event-stream")
     async def list_events(self, request: web.Request, given: EventFilter) -> Events | web.StreamResponse:
@@ -72,7 +80,7 @@ class WatchRoutes:
                 # A reconnection repeats the URL, whose limit would drop events that the reader missed.
                 given.after, given.limit = _event_id(last_seen), None
         except ValueError as error:
-            raise bad_request(error) from None
+            raise bad_request(str(error)) from None
         # An id that we have yet to reach is from before the daemon restarted.
         after = 0 if given.after > history.count else given.after
         past = given.select(history.after(after))
@@ -89,6 +97,20 @@ class WatchRoutes:
         if not given.follow:
             return Lines(output.after(output.count - given.lines))
         return await stream(request, "text/plain; charset=utf-8", _text_lines(output, output.count - given.lines))
+
+    @endpoint("GET", "/control/requests")
+    async def list_requests(self) -> Requests:
+        """The inference requests that are running or waiting, with the `tokens` streamed so far."""
+        return Requests([exchange.status() for exchange in self._exchanges.values()])
+
+    @endpoint("DELETE", "/control/requests/{request_id}")
+    async def cancel_request(self, request_id: RequestId) -> RequestStatus:
+        """End one request. Its client gets the error `cancelled`, and the unit stays up."""
+        if not (exchange := self._exchanges.get(request_id)):
+            message = "no such request is running; it may have ended just now. GET /control/requests lists the others"
+            raise ApiError(404, "request_not_found", message)
+        exchange.cancel()
+        return exchange.status()
 
 
 def _event_id(text: str) -> int:
