@@ -12,7 +12,7 @@ from supervisor.core.spec import Config, UnitSpec
 
 
 @contextmanager
-def failing_on_mistakes(status: int, *, as_json: bool = False) -> Iterator[None]:
+def exit_on_config_error(status: int, *, as_json: bool = False) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
@@ -22,7 +22,7 @@ def failing_on_mistakes(status: int, *, as_json: bool = False) -> Iterator[None]
 
 
 def load_or_fail(path: Path, status: int, *, as_json: bool = False) -> Config:
-    with failing_on_mistakes(status, as_json=as_json):
+    with exit_on_config_error(status, as_json=as_json):
         return load_config(path)
 
 

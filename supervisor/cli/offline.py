@@ -13,7 +13,7 @@ from supervisor.cli.exits import FAILED, USAGE, fail
 from supervisor.cli.show import event_line, print_json, printable
 
 if TYPE_CHECKING:
-    from supervisor.config.draft import Draft
+    from supervisor.config.generated import GeneratedConfig
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ app = typer.Typer()
 def check(
     path: Annotated[Path, typer.Argument(help="A TOML file, or a folder of them.")], as_json: AsJson = False
 ) -> None:
-    """Validate a config, and say what its owner should know."""
+    """Validate a config, and print notes on its units."""
     from supervisor.cli.local_config import load_or_fail
     from supervisor.engines.registry import engine_for
 
@@ -48,7 +48,7 @@ def import_(file: Annotated[Path, typer.Argument(help="llama-swap's config.yaml.
         )
     from supervisor.config.swap.importer import import_config
 
-    _print_draft(import_config, file, as_json)
+    _print_config(import_config, file, as_json)
 
 
 @app.command()
@@ -59,20 +59,22 @@ def init(
     """Print a TOML config with a unit for each model in a folder."""
     from supervisor.config.discover import discover
 
-    _print_draft(discover, models_dir, as_json)
+    _print_config(discover, models_dir, as_json)
 
 
-def _print_draft(make: Callable[[Path], "Draft"], source: Path, as_json: bool) -> None:
-    from supervisor.cli.local_config import failing_on_mistakes
+def _print_config(make: Callable[[Path], "GeneratedConfig"], source: Path, as_json: bool) -> None:
+    from supervisor.cli.local_config import exit_on_config_error
 
-    with failing_on_mistakes(FAILED, as_json=as_json):
-        draft = make(source)
-    for warning in draft.warnings:
+    with exit_on_config_error(FAILED, as_json=as_json):
+        config = make(source)
+    for warning in config.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
-        print_json({"ok": True, "toml": draft.as_toml(), "units": list(draft.units), "warnings": list(draft.warnings)})
+        print_json(
+            {"ok": True, "toml": config.as_toml(), "units": list(config.units), "warnings": list(config.warnings)}
+        )
     else:
-        sys.stdout.buffer.write(draft.as_toml().encode())  # TOML is UTF-8 in any locale
+        sys.stdout.buffer.write(config.as_toml().encode())  # TOML is UTF-8 in any locale
 
 
 @app.command()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from supervisor.config.draft import Draft
+from supervisor.config.generated import GeneratedConfig
 from supervisor.config.tables import blaming
 from supervisor.host.gguf import Header, as_part, read_header
 
@@ -34,33 +34,33 @@ class _File:
         return _VARIANT_MARKS.sub("", self.name.lower())
 
 
-def discover(folder: Path) -> Draft:
+def discover(folder: Path) -> GeneratedConfig:
     """Raises ConfigError."""
-    draft = Draft()
+    config = GeneratedConfig()
     with blaming(str(folder)):
         if not folder.is_dir():
             raise ValueError("it is not a folder")
         root = folder.absolute()
-        found = [unit for paths in _gguf_files_by_folder(root, draft) for unit in _commands(paths, draft)]
+        found = [unit for paths in _gguf_files_by_folder(root, config) for unit in _commands(paths, config)]
         uses = Counter(_slug(model.name) for model, _ in found)
         for model, command in found:
             stem = _slug(model.name)
             if uses[stem] > 1:
                 stem = "/".join(map(_slug, (*model.path.parent.relative_to(root).parts, model.name)))
             name, copy = stem, 1
-            while name in draft.units or name == "all":
+            while name in config.units or name == "all":
                 name = f"{stem}-{(copy := copy + 1)}"
-            draft.units[name] = {"command": command}
+            config.units[name] = {"command": command}
         if not found:
-            raise ValueError("; ".join(["there is no GGUF model in it", *list(draft.warnings)[:5]]))
-        draft.set_aside_invalid_units()
-    return draft
+            raise ValueError("; ".join(["there is no GGUF model in it", *list(config.warnings)[:5]]))
+        config.comment_out_invalid_units()
+    return config
 
 
-def _gguf_files_by_folder(root: Path, draft: Draft) -> Iterator[list[Path]]:
+def _gguf_files_by_folder(root: Path, config: GeneratedConfig) -> Iterator[list[Path]]:
     """Follows links, but visits no folder twice."""
     seen: set[Path] = set()
-    walk = os.walk(root, onerror=lambda error: draft.warn(f"{error.filename}: {error.strerror}"), followlinks=True)
+    walk = os.walk(root, onerror=lambda error: config.warn(f"{error.filename}: {error.strerror}"), followlinks=True)
     for folder, inner, names in walk:
         if (real := Path(folder).resolve()) in seen:
             inner.clear()
@@ -72,13 +72,13 @@ def _gguf_files_by_folder(root: Path, draft: Draft) -> Iterator[list[Path]]:
         yield [Path(folder, name) for name in sorted(names) if name.lower().endswith(".gguf") and name[0] != "."]
 
 
-def _commands(paths: list[Path], draft: Draft) -> Iterator[tuple[_File, list[str]]]:
+def _commands(paths: list[Path], config: GeneratedConfig) -> Iterator[tuple[_File, list[str]]]:
     files: list[_File] = []
     for path in paths:
         try:
             files += filter(None, [_read(path)])
         except (OSError, ValueError) as error:
-            draft.warn(f"left out {path}: {str(error).replace(str(path), 'it')}")
+            config.warn(f"left out {path}: {str(error).replace(str(path), 'it')}")
     models, projectors = [f for f in files if not f.is_projector], [f for f in files if f.is_projector]
     is_one_family = len({model.family for model in models}) == 1
     unused = {projector.path for projector in projectors}
@@ -90,7 +90,7 @@ def _commands(paths: list[Path], draft: Draft) -> Iterator[tuple[_File, list[str
             unused -= {projector.path for projector in matching}
         yield model, command
     for path in sorted(unused):
-        draft.warn(f"left out {path}: its name does not say which model it is for; add it with --mmproj")
+        config.warn(f"left out {path}: its name does not say which model it is for; add it with --mmproj")
 
 
 def _read(path: Path) -> _File | None:

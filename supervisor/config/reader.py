@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -42,31 +42,29 @@ def load_config(path: Path, listen: str | None = None) -> Config:
                 tables[header][key], origins[header, key] = value, file
     if not tables["units"]:
         raise ConfigError(f"{path}: there is no unit; add a table such as [units.chat], with a command")
-    units = {}
+    units, places = {}, {}
     for name, table in tables["units"].items():
         file = origins["units", name]
-        units[name] = build_unit(name, table, tables["defaults"], _place(file, name), file.absolute().parent)
-    _check_aliases(units, {name: _place(origins["units", name], name) for name in units})
-    if listen:
-        tables["server"]["listen"] = listen
+        places[name] = _place(file, name)
+        units[name] = build_unit(name, table, tables["defaults"], places[name], file.absolute().parent)
+    _check_aliases(units, places)
     server = ServerSpec(**tables["server"])
-    check_server(
-        server,
-        lambda key: (
-            "--listen" if listen and key == "listen" else f"{origins.get(('server', key), path)}: [server] {key}"
-        ),
-    )
+    if listen:
+        server = replace(server, listen=listen)
+        with blaming("--listen"):
+            _check_address(listen, server)
+    check_server(server, lambda key: f"{origins.get(('server', key), path)}: [server] {key}")
     for name, unit in units.items():
         if unit.listen is not None:
-            check_server(replace(server, listen=unit.listen), partial(_key_of, origins["units", name], name))
-    for name, unit in units.items():
-        with blaming(_place(origins["units", name], name)):
+            with blaming(f"{places[name]} listen"):
+                _check_address(unit.listen, server)
+        with blaming(places[name]):
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
     return Config(units, server, GpuSpec(**tables["gpu"]))
 
 
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
-    """llama-server refuses this itself, but sees only the private socket that we give it. Raises ValueError."""
+    """Raises ValueError if tools are exposed with no key. llama-server's own check sees only its private socket."""
     exposed = next((address for address in addresses if not is_loopback(split_address(address)[0])), None)
     runs_llama = unit.kind == "llama" or (
         unit.kind == "generic" and re.search("llama[-_ ]serve", " ".join(unit.command))
@@ -80,9 +78,7 @@ def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], ke
 
 def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
     with blaming(place_of("listen")):
-        host, _ = split_address(server.listen)
-        if not (is_loopback(host) or server.has_keys or server.allow_open):
-            raise ValueError(f"{server.listen} can be reached from other machines; set api_keys, or allow_open = true")
+        _check_address(server.listen, server)
     if bool(server.tls_cert) != bool(server.tls_key):
         raise ConfigError(
             f"{place_of('tls_cert' if server.tls_cert else 'tls_key')}: TLS needs a certificate and a key"
@@ -94,6 +90,11 @@ def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
     for name, keys in (("api_keys", server.api_keys), ("admin_keys", server.admin_keys)):
         if problem := problem_with_keys(keys):
             raise ConfigError(f"{place_of(name)}: {problem}")
+
+
+def _check_address(address: str, server: ServerSpec) -> None:
+    if not (is_loopback(split_address(address)[0]) or server.has_keys or server.allow_open):
+        raise ValueError(f"{address} can be reached from other machines; set api_keys, or allow_open = true")
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -113,7 +114,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _read_file(file: Path) -> dict[str, dict[str, Any]]:
-    """Its units stay as they are written, since they are read with the [defaults] of every file."""
+    """Returns each table's typed keys. [units] stays raw, since it needs the [defaults] of every file."""
     folder = file.absolute().parent
     with blaming(str(file)):
         document = _parse(file)
@@ -163,10 +164,6 @@ def _check_aliases(units: dict[str, UnitSpec], places: dict[str, str]) -> None:
         for alias in unit.aliases:
             if owners.setdefault(alias, unit.name) != unit.name:
                 raise ConfigError(f'{places[unit.name]} aliases: "{alias}" already names the unit {owners[alias]}')
-
-
-def _key_of(file: Path, unit: str, key: str) -> str:
-    return f"{_place(file, unit)} {key}"
 
 
 def _place(file: Path, unit: str) -> str:

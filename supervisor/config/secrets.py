@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 from supervisor.core.spec import UnitSpec
 
@@ -39,14 +38,10 @@ def secrets_of(spec: UnitSpec) -> Iterator[tuple[str, str]]:
     yield from ((value, exported.get(value, name)) for value, name in given)
 
 
-def with_references(value: Any, secrets: dict[str, str]) -> Any:
+def with_references(secrets: dict[str, str], text: str) -> str:
     """Replaces each secret with `${env.NAME}`, so that the config still works."""
-    if isinstance(value, dict):
-        return {key: with_references(item, secrets) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [with_references(item, secrets) for item in value]
-    if not (secrets and isinstance(value, str)):
-        return value
+    if not secrets:
+        return text
     longest_first = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
     # Whole words only: a key such as "llama" must not be found in the path of the program.
-    return re.sub(rf"(?<![\w/.-])(?:{longest_first})(?![\w/.-])", lambda found: f"${{env.{secrets[found[0]]}}}", value)
+    return re.sub(rf"(?<![\w/.-])(?:{longest_first})(?![\w/.-])", lambda found: f"${{env.{secrets[found[0]]}}}", text)

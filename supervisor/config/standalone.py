@@ -1,4 +1,4 @@
-"""The config that one llama-server command implies, so that the supervisor can stand exactly where it stood."""
+"""The config for `llama-supervisor -- COMMAND`: one unit, served at the command's own address and with its keys."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from supervisor.host.lock import is_used_by_another_daemon
 from supervisor.host.paths import default_state_dir
 
 OLD_DEFAULT_PORT = 8080
-"""llama-server's before 1.0, and ours for a command that cannot say."""
+"""llama-server's default before 1.0. Also used for a script or a container, whose port is not known."""
 
 
 def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
@@ -62,7 +62,7 @@ def _addresses(engine: LlamaEngine) -> list[str]:
 
 
 def _state_dir(port: int, *, is_named: bool) -> Path:
-    """Each port is a daemon of its own. A command that names none keeps its state when its build's default changes."""
+    """One folder for each port. A command with no --port keeps its folder if a new build changes the default."""
     own, earlier = (default_state_dir() / f"port-{number}" for number in (port, OLD_DEFAULT_PORT))
     inherits = not (is_named or own.exists()) and earlier.is_dir() and not is_used_by_another_daemon(earlier)
     return earlier if inherits else own

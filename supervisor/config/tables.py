@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ class ConfigError(Exception):
 
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
+    """Turns a ValueError into a ConfigError that starts with `place`, such as a file and a key."""
     try:
         yield
     except ValueError as error:
@@ -61,7 +62,7 @@ def keys_of(spec: type) -> dict[str, Any]:
 
 
 def convert(value: object, hint: Any) -> Any:
-    value = _with_environment(value)
+    value = map_strings(_with_environment, value)
     if hint in (Duration, Duration | None):
         return parse_duration(value)
     if hint in (Size, Size | None):
@@ -78,16 +79,19 @@ def convert(value: object, hint: Any) -> Any:
         raise ValueError(expected[0].lower() + expected[1:] + "".join(rest.partition(" - at")[1:])) from None
 
 
-def _with_environment(value: Any) -> Any:
-    if isinstance(value, str):
-        if "\0" in value:
-            raise ValueError("it holds a NUL character")
-        return _ENV_REFERENCE.sub(_from_environment, value)
-    if isinstance(value, list):
-        return [_with_environment(item) for item in value]
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """Applies `change` to every string in nested lists and tables, but not to their keys."""
+    if isinstance(value, list | tuple):
+        return [map_strings(change, item) for item in value]
     if isinstance(value, dict):
-        return {key: _with_environment(item) for key, item in value.items()}
-    return value
+        return {key: map_strings(change, item) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
+
+
+def _with_environment(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    return _ENV_REFERENCE.sub(_from_environment, text)
 
 
 def _from_environment(reference: re.Match[str]) -> str:

@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 import tomli_w
 
 from supervisor.config.secrets import secrets_of, with_references
-from supervisor.config.tables import keys_of
+from supervisor.config.tables import keys_of, map_strings
 from supervisor.core.quantities import MIB, Duration, Size
 from supervisor.core.spec import UnitSpec
 
@@ -24,8 +25,8 @@ def unit_as_toml(spec: UnitSpec) -> str:
     hints, plain = keys_of(UnitSpec), UnitSpec(spec.name)
     changed = {key: getattr(spec, key) for key in hints if getattr(spec, key) != getattr(plain, key)}
     secrets = dict(secrets_of(spec))
-    keys = {key: with_references(_as_written(value, hints[key]), secrets) for key, value in changed.items()}
-    text = table_as_toml(("units", spec.name), keys)
+    keys = {key: _as_written(value, hints[key]) for key, value in changed.items()}
+    text = table_as_toml(("units", spec.name), map_strings(partial(with_references, secrets), keys))
     unset = sorted({name for name in secrets.values() if name not in os.environ and f"${{env.{name}}}" in text})
     return text + (f"# Secrets are left out: set {', '.join(unset)} in the environment.\n" if unset else "")
 

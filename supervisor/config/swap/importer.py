@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from supervisor.config.draft import Draft, Keys
+from supervisor.config.generated import GeneratedConfig, Keys
 from supervisor.config.swap.document import ExpansionBudget, read_document
 from supervisor.config.swap.models import model_keys, peer_units
 from supervisor.config.swap.section import Macros, Section
@@ -30,62 +30,58 @@ _REASONS = {key: f"it has no equivalent; {why}" for keys, why in _UNSUPPORTED_KE
 _REASONS["groups"] = "the matrix is in use"
 
 
-def import_config(path: Path) -> Draft:
+def import_config(path: Path) -> GeneratedConfig:
     """Raises ConfigError, which names the file and the key."""
     with blaming(str(path)):
         document = read_document(path)
         if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
             raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')
-        source, draft = Section(document, "", Macros({}, ExpansionBudget("macros"))), Draft()
+        source, config = Section(document, "", Macros({}, ExpansionBudget("macros"))), GeneratedConfig()
         source.define_macros()
-        _add_keys(source, draft)
-        _add_units(source, draft)
-        units, routing = partial(_find, _resolve_aliases(draft), draft), source.section("routing")
+        if api_keys := source.texts("apiKeys"):
+            if problem := problem_with_keys(api_keys):
+                raise ValueError(f"apiKeys: {problem}")
+            config.server["admin_keys"] = api_keys
+        _add_units(source, config)
+        units, routing = partial(_find, _resolve_aliases(config), config), source.section("routing")
         _apply_preload(source, units)
-        _apply_priorities(routing.section("scheduler"), units, draft)
-        _apply_groups(source, routing.section("router"), units, draft)
+        _apply_priorities(routing.section("scheduler"), units, config)
+        _apply_groups(source, routing.section("router"), units, config)
         for place, key in source.unread_keys():
-            draft.warn(f"{place}: left out, since {_REASONS.get(key, 'the key is unknown')}")
-        draft.set_aside_invalid_units()
-        return draft
+            config.warn(f"{place}: left out, since {_REASONS.get(key, 'the key is unknown')}")
+        config.comment_out_invalid_units()
+        return config
 
 
-def _add_keys(source: Section, draft: Draft) -> None:
-    if keys := source.texts("apiKeys"):
-        if problem := problem_with_keys(keys):
-            raise ValueError(f"apiKeys: {problem}")
-        draft.server["admin_keys"] = keys
-
-
-def _add_units(source: Section, draft: Draft) -> None:
+def _add_units(source: Section, config: GeneratedConfig) -> None:
     global_ttl = source.number("globalTTL")
     for name, model in source.sections("models").items():
-        draft.units[name] = model_keys(name, model, global_ttl, draft.warn)
+        config.units[name] = model_keys(name, model, global_ttl, config.warn)
     for peer_name, peer in source.sections("peers").items():
-        for name, keys in peer_units(peer_name, peer, draft.warn):
-            if draft.units.setdefault(name, keys) is not keys:
-                draft.warn(f"{peer.place}: left out {name}, since a model has that name")
+        for name, keys in peer_units(peer_name, peer, config.warn):
+            if config.units.setdefault(name, keys) is not keys:
+                config.warn(f"{peer.place}: left out {name}, since a model has that name")
 
 
-def _resolve_aliases(draft: Draft) -> dict[str, Keys]:
+def _resolve_aliases(config: GeneratedConfig) -> dict[str, Keys]:
     """Maps every name and alias to its unit's keys. If two units have the same alias, the first keeps it."""
-    unit_of = {name: name for name in draft.units}
-    for name, keys in draft.units.items():
+    unit_of = {name: name for name in config.units}
+    for name, keys in config.units.items():
         claimed = (*keys.get("aliases", ()), *keys.get("alias_params", ()))
         for alias in claimed:
             if unit_of.setdefault(alias, name) != name:
-                draft.warn(f"{name}: left out the alias {alias}, which already names {unit_of[alias]}")
+                config.warn(f"{name}: left out the alias {alias}, which already names {unit_of[alias]}")
         if aliases := [alias for alias in keys.pop("aliases", ()) if unit_of[alias] == name]:
             keys["aliases"] = aliases
         if params := {alias: item for alias, item in keys.pop("alias_params", {}).items() if unit_of[alias] == name}:
             keys["alias_params"] = params
-    return {alias: draft.units[name] for alias, name in unit_of.items()}
+    return {alias: config.units[name] for alias, name in unit_of.items()}
 
 
-def _find(named: dict[str, Keys], draft: Draft, names: list[str], place: str) -> list[Keys]:
+def _find(named: dict[str, Keys], config: GeneratedConfig, names: list[str], place: str) -> list[Keys]:
     for name in names:
         if name not in named:
-            draft.warn(f"{place}: left out {name}, since no model has that name")
+            config.warn(f"{place}: left out {name}, since no model has that name")
     return [named[name] for name in names if name in named]
 
 
@@ -95,42 +91,42 @@ def _apply_preload(source: Section, units: FindUnits) -> None:
         keys["preload"] = True
 
 
-def _apply_priorities(scheduler: Section, units: FindUnits, draft: Draft) -> None:
+def _apply_priorities(scheduler: Section, units: FindUnits, config: GeneratedConfig) -> None:
     scheduler.text("use")  # fifo is the only one
     priorities = scheduler.section("settings").section("fifo").section("priority")
     for name in priorities.names():
         priority = priorities.number(name)
         for keys in units([name], priorities.place):
             keys["priority"] = priority
-            draft.warn(f"{priorities.place}: priority now orders evictions, and does not order the queue")
+            config.warn(f"{priorities.place}: priority now orders evictions, and does not order the queue")
 
 
-def _apply_groups(source: Section, router: Section, units: FindUnits, draft: Draft) -> None:
+def _apply_groups(source: Section, router: Section, units: FindUnits, config: GeneratedConfig) -> None:
     settings, use = router.section("settings"), router.text("use")
     if use == "matrix" or "matrix" in source or (not use and "matrix" in settings):
         return
     groups = source.sections("groups") | settings.sections("groups")
     members = {name: units(group.texts("members"), group.place) for name, group in groups.items()}
     grouped = {id(keys) for listed in members.values() for keys in listed}
-    others = [keys for keys in draft.units.values() if id(keys) not in grouped and keys.get("kind") != "remote"]
+    others = [keys for keys in config.units.values() if id(keys) not in grouped and keys.get("kind") != "remote"]
     for name, group in groups.items():
-        _apply_group(name, group, members[name], draft)
+        _apply_group(name, group, members[name], config)
         if group.flag("exclusive", default=True) and (others or len(groups) > 1):
-            draft.warn(f"{group.place}: it is no longer exclusive; other units stay loaded if there is room")
+            config.warn(f"{group.place}: it is no longer exclusive; other units stay loaded if there is room")
     if len(others) > 1:
         for keys in others:
             keys["group"] = DEFAULT_GROUP
     if others and groups:
-        draft.warn("models in no group no longer unload the groups; those stay loaded if there is room")
+        config.warn("models in no group no longer unload the groups; those stay loaded if there is room")
 
 
-def _apply_group(name: str, group: Section, members: list[Keys], draft: Draft) -> None:
+def _apply_group(name: str, group: Section, members: list[Keys], config: GeneratedConfig) -> None:
     swaps, persists = group.flag("swap", default=True) and len(members) > 1, group.flag("persistent")
     for keys in members:
         if swaps:
             keys["group"] = name
         if persists and (swaps or keys.get("idle") != "never"):
             keys.setdefault("priority", 1)
-            draft.warn(f"{group.place}: a pinned unit would neither swap nor idle, so persistent became a priority")
+            config.warn(f"{group.place}: a pinned unit would neither swap nor idle, so persistent became a priority")
         elif persists:
             keys["pinned"] = True

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from supervisor.config.draft import Keys
+from supervisor.config.generated import Keys
 from supervisor.config.swap.document import MAX_DEPTH
 from supervisor.config.swap.section import Section
 from supervisor.config.tables import VARIABLE

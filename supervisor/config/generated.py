@@ -1,4 +1,4 @@
-"""A config that is being written for somebody, from a folder of models or from another program's config."""
+"""The config that `supervisorctl init` and `supervisorctl import` build up and print."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,25 +17,25 @@ Keys = dict[str, Any]
 
 
 @dataclass
-class Draft:
+class GeneratedConfig:
     server: Keys = field(default_factory=dict)
     units: dict[str, Keys] = field(default_factory=dict)
-    set_aside: dict[str, Keys] = field(default_factory=dict)
+    commented_out: dict[str, Keys] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
     """In order, and each once."""
 
     def warn(self, message: str) -> None:
         self.warnings[_one_line(message)] = None
 
-    def set_aside_invalid_units(self) -> None:
-        """So that the rest passes `check`. Raises ValueError if none is left."""
+    def comment_out_invalid_units(self) -> None:
+        """Leaves only the units that pass `supervisorctl check`. Raises ValueError if none does."""
         problems = []
         for name, keys in list(self.units.items()):
             try:
                 if engine_for(_read_back(name, keys)).takes_our_address:
                     keys.pop("url", None)
             except ConfigError as error:
-                self.set_aside[name] = self.units.pop(name)
+                self.commented_out[name] = self.units.pop(name)
                 problems.append(str(error))
                 self.warn(f"{error}; the unit is commented out")
         if not self.units:
@@ -45,14 +45,14 @@ class Draft:
         blocks = [_comment(f"Warning: {warning}" for warning in self.warnings)]
         blocks += [table_as_toml(["server"], self.server)] if self.server else []
         blocks += [table_as_toml(["units", name], keys) for name, keys in self.units.items()]
-        blocks += [_comment(table_as_toml(["units", n], keys).splitlines()) for n, keys in self.set_aside.items()]
+        blocks += [_comment(table_as_toml(["units", n], keys).splitlines()) for n, keys in self.commented_out.items()]
         return "\n".join(filter(None, blocks))
 
 
 def _read_back(name: str, keys: Keys) -> UnitSpec:
-    """With made-up values for the variables, which may be set only where the daemon runs."""
-    whole = {"url": "http://host", "health": "/"}
-    keys = keys | {key: value for key, value in whole.items() if VARIABLE.search(keys.get(key, ""))}
+    """Parses the unit as the daemon would. `${env.X}` gets a dummy value, as X may be set only for the daemon."""
+    dummies = {"url": "http://host", "health": "/"}
+    keys = keys | {key: value for key, value in dummies.items() if VARIABLE.search(keys.get(key, ""))}
     table = tomli.loads(VARIABLE.sub("value", table_as_toml(["unit"], keys)))["unit"]
     return build_unit(name, table, {}, name, Path())
 
