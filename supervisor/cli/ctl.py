@@ -57,7 +57,10 @@ def main() -> None:
 
 
 def _accept_text_as_is(parameter: Any) -> None:
-    """Typer loads pydantic to convert any value but a bool, even text to text, which would double `status`'s time."""
+    """Patches Typer's conversion out for text, since it imports pydantic, which would double `status`'s time.
+
+    Typer converts every value but a bool, even an option that was not given, and has no setting to turn that off.
+    """
     convert = parameter.process_value
     parameter.process_value = lambda context, value: value if isinstance(value, str | None) else convert(context, value)
 

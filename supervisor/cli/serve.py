@@ -54,14 +54,14 @@ async def serve(load: Callable[[], Config]) -> None:
         _report_to_systemd(supervisor, notifier)
 
         gc.freeze()  # or each full collection walks every imported module, while all streams wait
-        for chore in (
+        for loop in (
             supervisor.keep_time,
             supervisor.gpu_sampler.keep_reading,
             store.keep_saved,
             recorder.keep_recording,
             notifier.keep_watchdog_fed,
         ):
-            tasks.start_soon(chore)
+            tasks.start_soon(loop)
         await _until_told_to_stop(signals, supervisor, reloader, notifier)
 
 

@@ -1,8 +1,10 @@
-"""The daemon's answers, as text for a terminal."""
+"""Text for a terminal: the daemon's answers, and the progress of a slow verb."""
 
 import json
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from supervisor.core.quantities import format_duration, format_size
@@ -24,6 +26,19 @@ def print_result(result: Json, as_text: Callable[[Json], str], *, as_json: bool)
 def printable(text: str) -> str:
     """Replaces control characters, so that a server's output cannot control the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() or c == "\t" else "?" for c in text)
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows a text on stderr: in one updating line on a terminal, else as a new line."""
+    if not sys.stderr.isatty():
+        yield lambda text: print(printable(text), file=sys.stderr)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("") as line:
+        yield lambda text: line.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

@@ -13,8 +13,7 @@ from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import AsJson, UnitName
 from supervisor.cli.exits import FAILED, NOT_FOUND, USAGE, fail
 from supervisor.cli.lease import leased
-from supervisor.cli.progress import progress_line
-from supervisor.cli.show import print_result, printable
+from supervisor.cli.show import print_result, printable, progress_line
 from supervisor.cli.trial_text import bench_text, tune_text
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def bench(
     path: ConfigPath,
     versus: Annotated[str | None, typer.Option("--vs", metavar="FLAGS", help="Compare with these flags added.")] = None,
     workload: Annotated[Path | None, typer.Option(help="Your own prompts, as JSON Lines.")] = None,
-    rounds: Annotated[int, typer.Option(min=2, max=100, help="Starts of each side.")] = 6,
+    rounds: Annotated[int, typer.Option(min=2, max=100, help="How many times to start each of A and B.")] = 6,
     quick: Quick = False,
     as_json: AsJson = False,
 ) -> None:
@@ -54,7 +53,7 @@ def bench(
     config, spec = _load(path, unit, flags or ())
     sides = [spec, with_args(spec, flags or ())]
     result = _run(
-        context.obj, sides, lambda tell: measure(config, spec, flags, prompts, tell, rounds=rounds, quick=quick)
+        context.obj, sides, lambda progress: measure(config, spec, flags, prompts, progress, rounds=rounds, quick=quick)
     )
     print_result(msgspec.to_builtins(result), bench_text, as_json=as_json)
 
@@ -64,14 +63,16 @@ def tune(
     context: typer.Context,
     unit: UnitName,
     path: ConfigPath,
-    tokens: Annotated[int | None, typer.Option("--context", min=256, help="In place of the unit's own.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option("--context", min=256, help="Context size, in place of the unit's own.")
+    ] = None,
     cache_types: Annotated[
         str, typer.Option(metavar="TYPES", help="Also try these KV types, as in q8_0,q4_0. They change the answers.")
     ] = "",
     quick: Quick = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find the fastest flags that hold. The config file is not changed."""
+    """Find the fastest flags that work. The config file is not changed."""
     import msgspec
 
     from supervisor.config.writer import unit_as_toml
@@ -80,18 +81,18 @@ def tune(
 
     config, spec = _load(path, unit, ["-ub", "512"])
     types = cache_types.replace(",", " ").split()
-    result = _run(context.obj, [spec], lambda tell: Tuner(config, spec, tell, tokens, types, quick).tune())
+    result = _run(context.obj, [spec], lambda progress: Tuner(config, spec, progress, tokens, types, quick).tune())
     toml = None
     if result.args is not None:
-        ladder = tuple(result.fallbacks) or None
-        toml = unit_as_toml(msgspec.structs.replace(with_args(spec, result.args), fallbacks=ladder))
+        fallbacks = tuple(result.fallbacks) or None
+        toml = unit_as_toml(msgspec.structs.replace(with_args(spec, result.args), fallbacks=fallbacks))
     print_result(msgspec.to_builtins(result) | {"toml": toml}, tune_text, as_json=as_json)
     if result.args is None:
-        fail("nothing held; try a smaller --context, or --cache-types q8_0", FAILED)
+        fail("no flags worked; try a smaller --context, or --cache-types q8_0", FAILED)
 
 
 def _load(path: Path, name: str, flags: Sequence[str]) -> tuple["Config", "UnitSpec"]:
-    """Fails unless the unit can be tried with such flags."""
+    """Exits with an error unless `flags` can be added to the unit's command."""
     from supervisor.cli.local_config import load_or_fail, spec_named
     from supervisor.trials.trial import with_args
 
@@ -117,18 +118,18 @@ def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str
             outcome = await anext(signals)
             scope.cancel()
 
-    async def work(tell: Callable[[str], None]) -> None:
+    async def work(progress: Callable[[str], None]) -> None:
         nonlocal outcome
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(stop_at_signal, tasks.cancel_scope)
             try:
-                outcome = await start(tell)
+                outcome = await start(progress)
             except TrialError as error:
                 outcome = error
             tasks.cancel_scope.cancel()
 
-    with progress_line() as tell, _gpus_leased(client, specs, tell):
-        anyio.run(work, tell)
+    with progress_line() as progress, _gpus_leased(client, specs, progress):
+        anyio.run(work, progress)
     if isinstance(outcome, signal.Signals):
         fail("interrupted", 128 + outcome)
     if isinstance(outcome, TrialError):
@@ -137,7 +138,7 @@ def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str
 
 
 @contextmanager
-def _gpus_leased(client: Client, specs: list["UnitSpec"], tell: Callable[[str], None]) -> Iterator[None]:
+def _gpus_leased(client: Client, specs: list["UnitSpec"], progress: Callable[[str], None]) -> Iterator[None]:
     from supervisor.engines.registry import engine_for
 
     was_named = client.url is not None
@@ -152,6 +153,6 @@ def _gpus_leased(client: Client, specs: list["UnitSpec"], tell: Callable[[str], 
     with ExitStack() as leases:
         for gpu in gpus:
             if any(engine_for(spec).may_use_gpu(gpu["index"], gpu["uuid"]) for spec in specs):
-                tell(f"asking the daemon for GPU {gpu['index']}")
+                progress(f"asking the daemon for GPU {gpu['index']}")
                 leases.enter_context(leased(client, gpu=gpu["index"], ttl="15s", note=note))
         yield

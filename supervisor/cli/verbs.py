@@ -12,8 +12,17 @@ import typer
 from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import AsJson, UnitName
 from supervisor.cli.exits import FAILED, UNIT_FAILED
-from supervisor.cli.progress import progress_line
-from supervisor.cli.show import Json, activity, event_line, print_json, print_result, printable, table, units_table
+from supervisor.cli.show import (
+    Json,
+    activity,
+    event_line,
+    print_json,
+    print_result,
+    printable,
+    progress_line,
+    table,
+    units_table,
+)
 from supervisor.cli.status import units_named
 
 app = typer.Typer()
@@ -43,14 +52,12 @@ def swap(
     _act(context.obj, unit, "swap", {"force": force, "hold": hold}, as_json)
 
 
-def _add_action(action: str, description: str) -> None:
-    @app.command(action, help=description)
-    def verb(context: typer.Context, unit: UnitName, force: Force = False, as_json: AsJson = False) -> None:
-        _act(context.obj, unit, action, {"force": force}, as_json)
+def _action(context: typer.Context, unit: UnitName, force: Force = False, as_json: AsJson = False) -> None:
+    _act(context.obj, unit, str(context.info_name), {"force": force}, as_json)
 
 
-for _action, _description in _ACTIONS.items():
-    _add_action(_action, _description)
+for _name, _description in _ACTIONS.items():
+    app.command(_name, help=_description)(_action)
 
 
 @app.command()
