@@ -10,7 +10,7 @@ from msgspec import Struct
 from supervisor.core.comparison import Ratio, Verdict, paired_ratio
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.trials.trial import Answer, Progress, Server, TrialError, trial
-from supervisor.trials.workload import Prompt, asking, standard_workload
+from supervisor.trials.workload import Prompt, standard_workload, user_message
 
 
 class KindResult(Struct):
@@ -97,7 +97,7 @@ async def bench(
 
 async def _run_pass(prompts: list[Prompt], step: str, progress: Progress, server: Server) -> _Pass:
     idle = await server.memory()
-    await server.chat(asking("Say hello."), 4)  # the warm-up
+    await server.chat(user_message("Say hello."), 4)  # the warm-up
     answers: dict[str, list[Answer]] = {}
     for prompt in prompts:
         progress(f"{step}: {prompt.kind}")

@@ -1,4 +1,4 @@
-"""One server, started for measuring by a supervisor of its own that never falls back."""
+"""Starts one server for measuring, under a private supervisor with fallbacks turned off."""
 
 import math
 import shlex
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import anyio
 from anyio import current_time
+from anyio.abc import TaskGroup
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -52,7 +53,7 @@ class Answer(Struct, frozen=True):
 class Gpus(Struct, frozen=True):
     """The GPUs that a unit may use."""
 
-    pinning: dict[str, str] = {}
+    confining_env: dict[str, str] = {}
     smallest_bytes: int | None = None
 
 
@@ -74,6 +75,10 @@ class Server:
         for gpu in (world.gpus[index] for index in room.gpus_of(world, unit) & world.gpus.keys()):
             self.least_free_bytes = gpu.free if self.least_free_bytes is None else min(self.least_free_bytes, gpu.free)
         return held
+
+    async def keep_reading_memory(self) -> None:
+        while await self.memory() is not None:
+            await anyio.sleep(SAMPLE_EVERY)
 
     async def count_tokens(self, text: str) -> int:
         return len((await self._ask("/tokenize", {"content": text}))["tokens"])
@@ -126,16 +131,22 @@ def with_args(spec: UnitSpec, args: Sequence[str]) -> UnitSpec:
 
 
 async def trial(config: Config, spec: UnitSpec, args: Sequence[str], work: Callable[[Server], Awaitable[T]]) -> T:
-    """Raises TrialError. However it ends, the server is gone."""
-    async with _supervising(config, with_args(spec, args)) as supervisor:
-        outcome = await _measure(supervisor, spec.name, work)
-    if isinstance(outcome, TrialError):
-        raise outcome
-    return outcome
+    """Runs `work` on a new server with `args` added, and always stops that server. Raises TrialError."""
+    async with _supervising(config, with_args(spec, args)) as (supervisor, tasks):
+        try:
+            with supervisor.holding(Claim(spec.name, current_time())) as claim:
+                server = Server(supervisor, await supervisor.run_for(claim))
+                tasks.start_soon(server.keep_reading_memory)
+                return await work(server)
+        except RefusedError as refused:
+            failure = TrialError(supervisor.world.units[spec.name].crashes.last or refused.refusal.message)
+        except TrialError as error:
+            failure = error
+    raise failure  # only now, so that the supervisor shuts down in order and no ExceptionGroup wraps it
 
 
-async def survey(config: Config, spec: UnitSpec) -> Gpus:
-    async with _supervising(config, spec) as supervisor:
+async def usable_gpus(config: Config, spec: UnitSpec) -> Gpus:
+    async with _supervising(config, spec) as (supervisor, _):
         await supervisor.gpu_sampler.read()
         world, unit = supervisor.world, supervisor.world.units[spec.name]
         sizes = [world.gpus[index].total for index in room.gpus_of(world, unit) & world.gpus.keys()]
@@ -143,7 +154,7 @@ async def survey(config: Config, spec: UnitSpec) -> Gpus:
 
 
 @asynccontextmanager
-async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[Supervisor]:
+async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[tuple[Supervisor, TaskGroup]]:
     spec = replace(spec, fallbacks=(), keep_cache=False, preload=False, idle=math.inf)
     alone = Config({spec.name: spec}, ServerSpec(), config.gpu)
     with tempfile.TemporaryDirectory(prefix="trial") as folder:
@@ -152,29 +163,10 @@ async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[Supervis
             supervisor = Supervisor(alone, bus, Store(Path(folder), bus), Path(folder), tasks)
             tasks.start_soon(supervisor.keep_time)
             tasks.start_soon(supervisor.gpu_sampler.keep_reading)
-            yield supervisor
+            yield supervisor, tasks
             await supervisor.shut_down(force=True)
             # The next trial's readings must not include this one's memory.
             while supervisor.world.pending_releases:
                 await anyio.sleep(SAMPLE_EVERY / 4)
                 await supervisor.gpu_sampler.read()
             tasks.cancel_scope.cancel()
-
-
-async def _measure(supervisor: Supervisor, name: str, work: Callable[[Server], Awaitable[T]]) -> T | TrialError:
-    async def sample(server: Server) -> None:
-        while await server.memory() is not None:
-            await anyio.sleep(SAMPLE_EVERY)
-
-    async with anyio.create_task_group() as tasks:
-        try:
-            with supervisor.holding(Claim(name, current_time())) as claim:
-                tasks.start_soon(sample, server := Server(supervisor, await supervisor.run_for(claim)))
-                return await work(server)
-        except RefusedError as refused:
-            return TrialError(supervisor.world.units[name].crashes.last or refused.refusal.message)
-        except TrialError as error:
-            return error
-        finally:
-            tasks.cancel_scope.cancel()
-    raise AssertionError("the task group swallows no cancellation but its own")

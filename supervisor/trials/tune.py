@@ -11,13 +11,13 @@ from supervisor.core.spec import Config, Fallback, UnitSpec
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.trials.placement import fitted_placement
-from supervisor.trials.trial import Gpus, Progress, Server, TrialError, survey, trial, with_args
-from supervisor.trials.workload import TEMPLATE_ROOM, asking, document
+from supervisor.trials.trial import Gpus, Progress, Server, TrialError, trial, usable_gpus, with_args
+from supervisor.trials.workload import TEMPLATE_ROOM, document, user_message
 
 UBATCHES, QUICK_UBATCHES = (128, 256, 512, 1024, 2048, 4096), (128, 256, 512)
 TYPICAL_PROMPT, TYPICAL_ANSWER = 2000, 200
 """Candidates are ranked by the time that they would take for a request of so many tokens."""
-WORTH_CHANGING = 0.03
+MIN_SPEEDUP = 0.03
 SCRATCH_PER_TOKEN = 128 << 10
 """What a micro-batch takes during a prefill, beyond the compute buffer that fit allows for. Doubled if too little."""
 PLACEMENT_TRIES = 3
@@ -35,7 +35,7 @@ class Attempt(Struct):
     free_vram_bytes: int | None = None
 
     @property
-    def holds(self) -> bool:
+    def is_ok(self) -> bool:
         return self.result == "ok"
 
     @property
@@ -49,7 +49,7 @@ class Tuning(Struct):
     headroom_bytes: int
     tried: list[Attempt]
     args: list[str] | None
-    """To append to the command; None if nothing held."""
+    """To append to the command; None if every attempt failed."""
     fallbacks: list[Fallback]
 
 
@@ -66,20 +66,20 @@ class Tuner:
     def __post_init__(self) -> None:
         self._engine = LlamaEngine(with_args(self.spec, ()))
         self._headroom = self.config.gpu.headroom
-        self._is_squeezed = False
+        self._fit_reduced = False
         self._gpus = Gpus()
         self._asked_context = self.context or 0
         self._best: Attempt | None = None
 
     async def tune(self) -> Tuning:
         """Raises TrialError if the command itself is wrong."""
-        self._gpus = await survey(self.config, self.spec)
+        self._gpus = await usable_gpus(self.config, self.spec)
         if (gpu := self._gpus.smallest_bytes) and self._headroom > gpu // 4:
             self._headroom = gpu // 20  # the default would rule out everything on a very small GPU
         base = self._context_args(self.context) if self.context else []
         self.context = self.context or self._engine.traits.context
         first = await self._attempt(base)
-        if not (first.holds or first.lacks_memory):
+        if not (first.is_ok or first.lacks_memory):
             raise TrialError(f"{self.spec.name} does not work as it is: {first.detail}")
         for types in ([], *(["-ctk", name, "-ctv", name, "-fa", "on"] for name in self.cache_types)):
             await self._search_memory([*base, *types])
@@ -88,18 +88,18 @@ class Tuner:
             await self._attempt([*self._best.args, *changes])
         winner = await self._confirmed_winner()
         args = _without_repeats(winner.args) if winner else None
-        return Tuning(self.spec.name, self.context, self._headroom, self.tried, args, self._ladder(args))
+        return Tuning(self.spec.name, self.context, self._headroom, self.tried, args, self._fallbacks(args))
 
     async def _search_memory(self, args: list[str]) -> None:
-        """The micro-batch, with the unit's own placement; and if the model does not fit, with a placement for each."""
+        """Tries each micro-batch size. If the model does not fit, tries each again with llama-fit-params' placement."""
         ubatches = [size for size in (QUICK_UBATCHES if self.quick else UBATCHES) if size <= (self.context or size)]
         sized = [(size, self._with_ubatch(args, size)) for size in ubatches or UBATCHES[:1]]
         fits = False
         for _, candidate in sized:
-            if not (await self._attempt(candidate)).holds:
+            if not (await self._attempt(candidate)).is_ok:
                 break
             fits = True
-        if self._is_squeezed or not fits:
+        if self._fit_reduced or not fits:
             for size, candidate in sized:
                 if not await self._place(candidate, size * SCRATCH_PER_TOKEN):
                     break
@@ -107,12 +107,12 @@ class Tuner:
     async def _place(self, args: list[str], scratch: int) -> bool:
         for _ in range(PLACEMENT_TRIES):
             spec = with_args(self.spec, self._with_context(args))
-            self.progress("asking llama-fit-params")
-            placement = await fitted_placement(spec, self._headroom + scratch, self._gpus.pinning)
+            self.progress("user_message llama-fit-params")
+            placement = await fitted_placement(spec, self._headroom + scratch, self._gpus.confining_env)
             if placement is None:
                 return False
             if not (attempt := await self._attempt([*args, *placement])).lacks_memory:
-                return attempt.holds
+                return attempt.is_ok
             scratch = 2 * max(scratch, 16 * MIB)
         return False
 
@@ -126,23 +126,25 @@ class Tuner:
     async def _confirmed_winner(self) -> Attempt | None:
         """Scratch memory also grows as the context fills, so the winner has to get through all of it."""
         ranked = sorted(
-            (each for each in self.tried if each.holds), key=lambda each: (each is not self._best, each.seconds)
+            (each for each in self.tried if each.is_ok), key=lambda each: (each is not self._best, each.seconds)
         )
         for candidate in ranked:
-            if self.quick or (await self._attempt(candidate.args, to_the_limit=True)).holds:
+            if self.quick or (await self._attempt(candidate.args, full_context=True)).is_ok:
                 return candidate
         return None
 
-    async def _attempt(self, args: list[str], *, to_the_limit: bool = False) -> Attempt:
+    async def _attempt(self, args: list[str], *, full_context: bool = False) -> Attempt:
         known = next((each for each in self.tried if each.args == _without_repeats(self._with_context(args))), None)
-        if known and not to_the_limit:
+        if known and not full_context:
             return known  # timed again, it could only win by chance
         shown = _without_repeats(args)
-        self.progress(f"{'filling the context with' if to_the_limit else 'trying'} {' '.join(shown) or 'it as it is'}")
-        attempt = Attempt(shown, "ok", "with the context full" if to_the_limit else "")
+        self.progress(
+            f"{'filling the context with' if full_context else 'trying'} {' '.join(shown) or 'the unit as configured'}"
+        )
+        attempt = Attempt(shown, "ok", "with the context full" if full_context else "")
 
         async def work(server: Server) -> None:
-            await self._measure(server, attempt, to_the_limit=to_the_limit)
+            await self._measure(server, attempt, full_context=full_context)
 
         try:
             await trial(self.config, self.spec, self._with_context(args), work)
@@ -150,23 +152,23 @@ class Tuner:
             attempt.result, attempt.detail = error.crash.cause if error.crash else "refused", str(error)
         attempt.args = _without_repeats(self._with_context(args))
         self.tried.append(attempt)
-        is_faster = self._best is None or (attempt.seconds or 0) < (self._best.seconds or 0) * (1 - WORTH_CHANGING)
-        if attempt.holds and is_faster and not to_the_limit:
+        is_faster = self._best is None or (attempt.seconds or 0) < (self._best.seconds or 0) * (1 - MIN_SPEEDUP)
+        if attempt.is_ok and is_faster and not full_context:
             self._best = attempt
         return attempt
 
-    async def _measure(self, server: Server, attempt: Attempt, *, to_the_limit: bool) -> None:
+    async def _measure(self, server: Server, attempt: Attempt, *, full_context: bool) -> None:
         if server.context < self._asked_context:
             raise TrialError(f"it serves a context of {server.context}, not the {self._asked_context} asked for")
         self.context = self.context or server.context
-        self._is_squeezed |= server.run.unit.observed.fit_reduced
+        self._fit_reduced |= server.run.unit.observed.fit_reduced
         answer_tokens = 24 if self.quick else 128
         # One length for all, so that their speeds compare, and enough for full micro-batches of the largest size.
         largest = max(self._ubatch([]), QUICK_UBATCHES[-1] if self.quick else 2 * UBATCHES[-1])
         room = max(server.context - answer_tokens - TEMPLATE_ROOM, 1)
-        prompt = await document(server, room if to_the_limit else min(room, largest + 32))
-        await server.chat(asking("Say hello."), 2)
-        answer = await server.chat(asking(prompt), answer_tokens, ignore_eos=True)
+        prompt = await document(server, room if full_context else min(room, largest + 32))
+        await server.chat(user_message("Say hello."), 2)
+        answer = await server.chat(user_message(prompt), answer_tokens, ignore_eos=True)
         await server.memory()
 
         per_prompt_token = answer.first_token_seconds / answer.prompt_tokens
@@ -180,11 +182,11 @@ class Tuner:
             attempt.result, attempt.detail = "no_headroom", f"less than {format_size(self._headroom)} was left free"
 
     def _context_args(self, context: int) -> list[str]:
-        """Those that give each request so much."""
+        """The flags that give each request `context` tokens."""
         return ["-c", str(context * self._engine.flags.context_shares)]
 
     def _with_context(self, args: list[str]) -> list[str]:
-        """A unit that names no context keeps the first that it was served with, or fit would trade it for speed."""
+        """If the unit sets no context, fixes it at the first attempt's, or --fit would trade context for speed."""
         if self._engine.traits.context or not self.context:
             return args
         return [*self._context_args(self.context), *args] if "-c" not in args else args
@@ -197,7 +199,7 @@ class Tuner:
     def _ubatch(self, args: list[str]) -> int:
         return LlamaEngine(with_args(self.spec, args)).traits.ubatch or f.DEFAULT_UBATCH
 
-    def _ladder(self, args: list[str] | None) -> list[Fallback]:
+    def _fallbacks(self, args: list[str] | None) -> list[Fallback]:
         """Each step needs less than the one before, and the context goes last."""
         if args is None:
             return []
@@ -212,5 +214,5 @@ class Tuner:
 
 
 def _without_repeats(args: list[str]) -> list[str]:
-    """Each of ours is a flag and its value."""
+    """Keeps the last value of each flag. `args` must alternate flags and values."""
     return [word for pair in dict(zip(args[::2], args[1::2], strict=True)).items() for word in pair]

@@ -46,7 +46,7 @@ class _Line(Struct):
     max_tokens: Positive = 256
 
 
-def asking(text: str) -> list[Message]:
+def user_message(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
 
 
@@ -68,16 +68,18 @@ async def standard_workload(server: Server, context: int, *, quick: bool) -> lis
     room = max(context - long - TEMPLATE_ROOM, 1)
     turns, history = [], list[Message]()
     for question, answer in _CONVERSATION:
-        turns.append(history := [*history, *asking(question)])
+        turns.append(history := [*history, *user_message(question)])
         history = [*history, {"role": "assistant", "content": answer}]
     log = await document(server, min(room // 2, 192 if quick else 4096))
     full_log = await document(server, min(room, 512) if quick else room)
     return [
-        Prompt("chat", (asking("Suggest three names for a bakery, with a line about each."),), short),
-        Prompt("reasoning", (asking(_PUZZLE),), long),
-        Prompt("document", (asking(f"{log}\nCopy out this log word for word, from day 1."),), long),
+        Prompt("chat", (user_message("Suggest three names for a bakery, with a line about each."),), short),
+        Prompt("reasoning", (user_message(_PUZZLE),), long),
+        Prompt("document", (user_message(f"{log}\nCopy out this log word for word, from day 1."),), long),
         Prompt("multi_turn", tuple(turns), short // 2),
-        Prompt("near_limit", (asking(f"Here is a log.\n{full_log}\nWhat was done on day 2?"),), min(short // 2, long)),
+        Prompt(
+            "near_limit", (user_message(f"Here is a log.\n{full_log}\nWhat was done on day 2?"),), min(short // 2, long)
+        ),
     ]
 
 
@@ -94,7 +96,7 @@ def read_workload(path: Path) -> list[Prompt]:
         try:
             if text.strip():
                 line = msgspec.json.decode(text, type=_Line)
-                if not (messages := line.messages or (line.prompt and asking(line.prompt))):
+                if not (messages := line.messages or (line.prompt and user_message(line.prompt))):
                     raise ValueError('it needs "prompt" or "messages"')
                 prompts.append(Prompt(line.kind, (messages,), line.max_tokens))
         except ValueError as error:
