@@ -1,7 +1,7 @@
 """The writer's side of recorder.sqlite. Everything here blocks, and raises sqlite3.Error or OSError."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +12,12 @@ TIME_COLUMNS = {"requests": "start_time", "events": "time", "gpu_samples": "time
 LOCK_TIMEOUT = 0.25
 PRUNED_AT_ONCE = 5000
 WAL_SHARE_OF_SIZE = 1 / 8
+_CORRUPTION_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Row(NamedTuple):
     table: str
     values: dict[str, object]
-
-
-def is_corruption(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Database:
@@ -29,7 +26,23 @@ class Database:
         self._wal = Path(f"{path}-wal")
         self._connection: sqlite3.Connection | None = None
 
-    def write(self, rows: Iterable[Row], oldest: float, size: int) -> None:
+    def write(self, rows: Sequence[Row], oldest: float, size: int) -> str | None:
+        """If the file is corrupt, starts a new one and returns the name that the old one was moved to."""
+        try:
+            self._insert_and_prune(rows, oldest, size)
+            return None
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _CORRUPTION_CODES:
+                raise
+        self.close()
+        # This overwrites the previous corrupt file, so that a bad disk does not fill up with them.
+        aside = self._path.replace(f"{self._path}.corrupt")
+        for suffix in ("-wal", "-shm"):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        self._insert_and_prune(rows, oldest, size)
+        return aside.name
+
+    def _insert_and_prune(self, rows: Sequence[Row], oldest: float, size: int) -> None:
         """In one transaction, inserts the rows and deletes old ones: before `oldest`, or beyond `size` bytes."""
         if not self._path.exists():
             self.close()
@@ -47,14 +60,6 @@ class Database:
         if self._connection:
             self._connection.close()
             self._connection = None
-
-    def move_corrupt_file(self) -> Path:
-        """Overwrites the previous corrupt file, so that a bad disk does not fill up with them."""
-        self.close()
-        aside = self._path.replace(f"{self._path}.corrupt")
-        for suffix in ("-wal", "-shm"):
-            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-        return aside
 
     def _open(self) -> sqlite3.Connection:
         if not self._path.exists():

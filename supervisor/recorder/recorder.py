@@ -12,7 +12,7 @@ from anyio import current_time
 from msgspec.structs import asdict, replace
 
 from supervisor.core.events import Event, PerfEvent, ProgressEvent, RequestEvent
-from supervisor.recorder.database import Database, Row, is_corruption
+from supervisor.recorder.database import Database, Row
 from supervisor.recorder.schema import FILE_NAME
 from supervisor.runtime.feed import Signal
 from supervisor.runtime.status import GpuStatus, gpu_status
@@ -121,7 +121,7 @@ class Recorder:
             self._backlog.clear()
             try:
                 aside = await anyio.to_thread.run_sync(
-                    self._write_or_recreate, batch, time.time() - server.history_age, server.history_size
+                    self._database.write, batch, time.time() - server.history_age, server.history_size
                 )
             except (sqlite3.Error, OSError) as error:
                 self._backlog = deque([*batch, *self._backlog], maxlen=BACKLOG)
@@ -132,18 +132,6 @@ class Recorder:
             self._failing = False
             if aside:
                 self._bus.warn("history_unreadable", f"{self.path} is corrupt; it is kept as {aside}")
-
-    def _write_or_recreate(self, batch: list[Row], oldest: float, size: int) -> str | None:
-        """Blocks. Returns the new name of a corrupt file."""
-        try:
-            self._database.write(batch, oldest, size)
-        except sqlite3.Error as error:
-            if not is_corruption(error):
-                raise
-            aside = self._database.move_corrupt_file()
-            self._database.write(batch, oldest, size)
-            return aside.name
-        return None
 
 
 def _is_same_task(request: RequestEvent, perf: PerfEvent) -> bool:

@@ -1,4 +1,4 @@
-"""A stretch of the history, thinned out to what a chart can show."""
+"""A time range of the history, downsampled for the dashboard's charts."""
 
 import sqlite3
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""Collects the facts, off the event loop and without waking a unit, and has them judged."""
+"""Collects the facts, off the event loop and without waking a unit, and runs the doctor's rules on them."""
 
 import math
 import sqlite3
@@ -40,7 +40,7 @@ async def examine(units: Iterable[Unit], gpus: Sequence[Reading], path: Path, pe
 
 
 def _has_run(unit: Unit) -> bool:
-    """Whether the unit has run with today's command. A change wipes what was observed and what was learned."""
+    """Whether the unit has run with its current command. A change wipes what was observed and what was learned."""
     learned = unit.latest.learned
     return bool(learned.served_context or learned.footprints or (unit.latest is unit and unit.observed.served_context))
 

@@ -1,4 +1,4 @@
-"""Rules that read what has happened. Each wants enough cases that one odd request cannot set it off."""
+"""Rules that read the history. Each needs enough cases that one odd request cannot trigger it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ A_FEW, SEVERAL, MANY = 3, 5, 20
 PROMPT_WORTH_CACHING = 256
 SIDE_REQUESTS = 4
 """How many may come between two turns: chat apps also ask for titles, tags and suggestions."""
-TELLING_ANSWER = 16
+MIN_TOKENS_FOR_SPEED = 16
 THRASH_EVICTIONS, THRASH_WINDOW = 6, 3600.0
 CUT_SHORT = ("length", "max_tokens", "deadline", "loop")
 
@@ -53,7 +53,7 @@ def speculation_off(facts: Facts) -> Advice | None:
 
 def vram_nearly_full(facts: Facts) -> Advice | None:
     full = [sample for sample in facts.samples if is_nearly_full(sample.free_bytes, sample.total_bytes)]
-    if not _common(len(full), len(facts.samples), 0.25):
+    if not _is_frequent(len(full), len(facts.samples), 0.25):
         return None
     worst = min(full, key=lambda sample: sample.free_bytes)
     return Advice(
@@ -80,7 +80,7 @@ def kv_cache_full(facts: Facts) -> Advice | None:
 def prompt_cache_missed(facts: Facts) -> Advice | None:
     turns = list(_successive_turns(facts.requests))
     missed = sum((after.cached_tokens or 0) < (before.prompt_tokens or 0) / 2 for before, after in turns)
-    if missed < SEVERAL or not _common(missed, len(turns), 0.8):
+    if missed < SEVERAL or not _is_frequent(missed, len(turns), 0.8):
         return None
     return Advice(
         "Conversations are read again from the start, turn after turn.",
@@ -94,11 +94,11 @@ def context_nearly_full(facts: Facts) -> Advice | None:
     fix = "Raise -c, or lower -np if that divides it."
     own = facts.current_requests
     refused = sum(each.error == "exceed_context_size_error" for each in own)
-    if _common(refused, len(own), 0.05):
+    if _is_frequent(refused, len(own), 0.05):
         return Advice("Prompts do not fit the context.", f"{refused} of {len(own)} were refused as too long", fix)
     used = [((each.prompt_tokens or 0) + (each.completion_tokens or 0), each.context) for each in facts.requests]
     full = [(tokens, context) for tokens, context in used if context and tokens >= 0.9 * context]
-    if not _common(len(full), len(used), 0.05):
+    if not _is_frequent(len(full), len(used), 0.05):
         return None
     tokens, context = max(full)
     return Advice(
@@ -122,7 +122,7 @@ def drafts_rarely_accepted(facts: Facts) -> Advice | None:
 
 
 def only_thinking(facts: Facts) -> Advice | None:
-    # Only the latest: the cure may be in `params` or in the client, which no fingerprint covers.
+    # Only the latest: the fix may be in `params` or in the client, which no fingerprint covers.
     latest = facts.requests[-MANY:]
     spent = [each for each in latest if each.thinking_tokens and each.answer_tokens == 0]
     cut = sum(each.stop_reason in CUT_SHORT for each in spent)
@@ -197,7 +197,7 @@ def thermal_throttling(facts: Facts) -> Advice | None:
     )
 
 
-def _common(count: int, among: int, share: float) -> bool:
+def _is_frequent(count: int, among: int, share: float) -> bool:
     return count >= max(A_FEW, share * among)
 
 
@@ -220,9 +220,9 @@ def _is_next_turn(before: RequestEvent, after: RequestEvent) -> bool:
 
 
 def _speeds(requests: Iterable[RequestEvent]) -> defaultdict[int, list[float]]:
-    """By the prompt's order of size, since generation slows as the context fills."""
+    """Grouped by prompt length, in powers of two, since generation slows as the context fills."""
     speeds = defaultdict(list)
     for each in requests:
-        if each.generation_seconds and (tokens := each.completion_tokens or 0) >= TELLING_ANSWER:
+        if each.generation_seconds and (tokens := each.completion_tokens or 0) >= MIN_TOKENS_FOR_SPEED:
             speeds[((each.prompt_tokens or 0) // 2048).bit_length()].append(tokens / each.generation_seconds)
     return speeds
