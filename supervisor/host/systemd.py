@@ -43,9 +43,7 @@ class Notifier:
 
     async def keep_watchdog_fed(self) -> None:
         """Runs until cancelled, or returns at once if there is no watchdog. Stops with a stuck event loop."""
-        if self._watchdog_seconds is None:
-            return
-        while True:
+        while self._watchdog_seconds:
             self._send("WATCHDOG=1")
             await anyio.sleep(self._watchdog_seconds / _PINGS_PER_PERIOD)
 

@@ -25,7 +25,7 @@ class Upstream:
         """`address` is a Unix socket or a base URL."""
         connector = partial(aiohttp.UnixConnector, str(address)) if isinstance(address, Path) else aiohttp.TCPConnector
         self._base = "http://localhost" if isinstance(address, Path) else address.rstrip("/")
-        self._credentials = {"Authorization": f"Bearer {key}"} if key else {}
+        self._key = key
         self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._session = aiohttp.ClientSession(
             connector=connector(limit=0, keepalive_timeout=KEEP_ALIVE),
@@ -37,7 +37,7 @@ class Upstream:
 
     @property
     def has_key(self) -> bool:
-        return bool(self._credentials)
+        return bool(self._key)
 
     async def send(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None = None
@@ -88,8 +88,8 @@ class Upstream:
 
     def _with_key(self, headers: Mapping[str, str]) -> CIMultiDict[str]:
         merged = CIMultiDict(headers)
-        for name, value in self._credentials.items():
-            merged.setdefault(name, value)
+        if self._key:
+            merged.setdefault("Authorization", f"Bearer {self._key}")
         return merged
 
 
