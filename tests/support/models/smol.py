@@ -7,11 +7,16 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  (lets numpy read bfloat16)
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+def read_json(filename: str) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(Path(hf_hub_download(REPO, filename)).read_bytes())
+    return content
 
 
 def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -27,8 +32,8 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+def add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    tokenizer = read_json("tokenizer.json")
     vocabulary = tokenizer["model"]["vocab"]
     control = {token["id"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
@@ -41,13 +46,13 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"])
+    writer.add_chat_template(read_json("tokenizer_config.json")["chat_template"])
 
 
-def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+def add_tensors(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for source_name, stored in load_file(folder / "model.safetensors").items():
+    for source_name, stored in load_file(hf_hub_download(REPO, "model.safetensors")).items():
         tensor = stored.astype(np.float32)
         # Hugging Face keeps each head's rotary pairs in two halves; ggml interleaves them.
         if heads := rotated.get(source_name.split(".")[-2]):
@@ -61,12 +66,11 @@ def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
 
 
 def write(output: Path) -> None:
-    folder = Path(snapshot_download(REPO, allow_patterns=["*.json", "model.safetensors"]))
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_json("config.json")
     writer = gguf.GGUFWriter(output, "llama")
     add_shape(writer, config)
-    add_tokenizer(writer, folder, config)
-    add_tensors(writer, folder, config)
+    add_tokenizer(writer, config)
+    add_tensors(writer, config)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
