@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from supervisor.config.shell import expand_home
 from supervisor.config.tables import (
     ConfigError,
-    blaming,
     convert,
     expect_table,
     keys_of,
+    locating_errors,
     problem_with_keys,
     reject_unknown,
 )
@@ -51,14 +51,14 @@ def load_config(path: Path, listen: str | None = None) -> Config:
     server = ServerSpec(**tables["server"])
     if listen:
         server = replace(server, listen=listen)
-        with blaming("--listen"):
+        with locating_errors("--listen"):
             _check_address(listen, server)
     check_server(server, lambda key: f"{origins.get(('server', key), path)}: [server] {key}")
     for name, unit in units.items():
         if unit.listen is not None:
-            with blaming(f"{places[name]} listen"):
+            with locating_errors(f"{places[name]} listen"):
                 _check_address(unit.listen, server)
-        with blaming(places[name]):
+        with locating_errors(places[name]):
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
     return Config(units, server, GpuSpec(**tables["gpu"]))
 
@@ -77,7 +77,7 @@ def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], ke
 
 
 def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
-    with blaming(place_of("listen")):
+    with locating_errors(place_of("listen")):
         _check_address(server.listen, server)
     if bool(server.tls_cert) != bool(server.tls_key):
         raise ConfigError(
@@ -116,13 +116,13 @@ def is_loopback(host: str) -> bool:
 def _read_file(file: Path) -> dict[str, dict[str, Any]]:
     """Returns each table's typed keys. [units] stays raw, since it needs the [defaults] of every file."""
     folder = file.absolute().parent
-    with blaming(str(file)):
+    with locating_errors(str(file)):
         document = _parse(file)
         reject_unknown(document, ("server", "gpu", "defaults", "units"), "table")
     tables = {name: _read_settings(document.get(name, {}), f"{file}: [{name}]", name, folder) for name in _SETTINGS}
     defaults = read_unit_keys(document.get("defaults", {}), {}, f"{file}: [defaults]", folder)
     tables["defaults"] = {key: value for key, value in defaults.items() if value != {}}
-    with blaming(f"{file}: [units]"):
+    with locating_errors(f"{file}: [units]"):
         tables["units"] = expect_table(document.get("units", {}))
     return tables
 
@@ -147,12 +147,12 @@ def _parse(file: Path) -> dict[str, Any]:
 
 def _read_settings(table: object, place: str, name: str, folder: Path) -> dict[str, Any]:
     hints = keys_of(_SETTINGS[name])
-    with blaming(place):
+    with locating_errors(place):
         given = expect_table(table)
         reject_unknown(given, hints)
     fields = {}
     for key, value in given.items():
-        with blaming(f"{place} {key}"):
+        with locating_errors(f"{place} {key}"):
             typed = convert(value, hints[key])
             fields[key] = str(folder / expand_home(typed)) if key in _PATH_KEYS else typed
     return fields

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from supervisor.config.reader import check_server, check_tools, split_address
 from supervisor.config.shell import Script, read_script
-from supervisor.config.tables import ConfigError, blaming
+from supervisor.config.tables import ConfigError, locating_errors
 from supervisor.core.spec import PORT, Config, ServerSpec, UnitSpec
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.engine import NO_TUNNEL, LlamaEngine
@@ -18,7 +18,7 @@ OLD_DEFAULT_PORT = 8080
 
 
 def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
-    with blaming("the command"):
+    with locating_errors("the command"):
         script = read_script(argv[0], os.environ) if len(argv) == 1 and " " in argv[0] else _split_variables(argv)
         command, cwd = tuple(script.argv), str(Path.cwd() / (script.cwd or "."))
         engine = LlamaEngine(UnitSpec("", command=command, env=script.env, cwd=cwd))
@@ -46,7 +46,7 @@ def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
     model = flags.value(f.HF_REPO) or Path(flags.value(f.MODEL) or "model").name
     name, *aliases = [name.strip() for name in (flags.value(f.ALIAS) or "").split(",") if name.strip()] or [model]
     unit = UnitSpec(name, command=command, env=script.env, cwd=cwd, aliases=tuple(aliases), preload=True)
-    return Config({name: unit}, server, stands_in_for=name, more_addresses=tuple(more_addresses))
+    return Config({name: unit}, server, standalone_unit=name, more_addresses=tuple(more_addresses))
 
 
 def _hosts(engine: LlamaEngine) -> list[str]:

@@ -24,7 +24,7 @@ class ConfigError(Exception):
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def locating_errors(place: str) -> Iterator[None]:
     """Turns a ValueError into a ConfigError that starts with `place`, such as a file and a key."""
     try:
         yield

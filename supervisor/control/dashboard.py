@@ -19,7 +19,7 @@ HEADERS = {
 
 
 def dashboard_routes(config: Config) -> list[web.RouteDef]:
-    redirected = ["/ui"] if config.stands_in_for else ["/ui", "/"]
+    redirected = ["/ui"] if config.standalone_unit else ["/ui", "/"]
     return [*(web.get(path, _redirect) for path in redirected), web.get("/ui/{file:[^/]*}", _file)]
 
 

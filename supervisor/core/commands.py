@@ -29,20 +29,23 @@ def stop(step: Step, unit: Unit, *, force: bool = False) -> None:
 
 
 def remove(step: Step, unit: Unit) -> None:
-    _set_target(step, unit, TargetState.REMOVED, Why(Reason.CONFIG, "removed from the config"), force=False)
+    _set_target(step, unit, TargetState.ASLEEP, Why(Reason.CONFIG, "removed from the config"), force=False)
+    unit.target = replace(unit.target, removed=True)
 
 
 def _set_target(step: Step, unit: Unit, state: TargetState, why: Why, *, force: bool) -> None:
     target = replace(unit.target.without_hold(), force=unit.target.force or force, restart=None)
     unit.target = replace(target, state=state, why=why) if state >= (target.state or state) else target
     for user in units_on_worker(step.world, unit):
-        sleep(step, user, force=force, why=why if state is TargetState.ASLEEP else _ASKED_TO_SLEEP)
+        sleep(step, user, force=force, why=why if why.reason is Reason.EVICTED else _ASKED_TO_SLEEP)
 
 
 def restart(step: Step, unit: Unit) -> None:
-    """Replace a unit's process once its running work has ended."""
+    """Replace a unit's process once its running work has ended. Requests that wait go to the new one."""
     if unit.state in RUNNING and not unit.target.state:
         unit.target = replace(unit.target, state=TargetState.ASLEEP, why=RESTARTING, restart=RestartPolicy.NOW)
+        if unit.state is State.READY:
+            step.move(unit, Move.DRAIN, RESTARTING)
 
 
 def enable(step: Step, unit: Unit) -> None:
@@ -102,12 +105,13 @@ def redefine(step: Step, unit: Unit, new: Blueprint, *, force: bool = False) -> 
     """Replace the unit's definition and what was learned of it, once its running work has ended."""
     for user in units_on_worker(step.world, unit):
         restart(step, user)
-    target = replace(unit.target, blueprint=new, force=unit.target.force or force)
+    is_to_sleep = unit.target.state is TargetState.ASLEEP and not unit.target.removed
+    target = replace(unit.target, blueprint=new, force=unit.target.force or force, removed=False)
     if new.stopped or unit.is_stopped:
         target = replace(target, state=TargetState.STOPPED, why=_STOPPED)
-    elif new.definition.spec.preload or (unit.state in RUNNING and target.state is not TargetState.ASLEEP):
+    elif new.definition.spec.preload or (unit.state in RUNNING and not is_to_sleep):
         target = replace(target, state=TargetState.ASLEEP, why=RESTARTING, restart=RestartPolicy.NOW)
-    elif target.state is not TargetState.ASLEEP:
+    elif not is_to_sleep:
         target = replace(target, state=TargetState.ASLEEP, why=_REDEFINED)
     unit.target = target
 

@@ -27,6 +27,11 @@ class StateEvent(Event, tag="state"):
     reason: Reason | None = None
     """None only in a history that an earlier release wrote."""
 
+    @property
+    def is_eviction(self) -> bool:
+        is_evicted = self.reason is Reason.EVICTED if self.reason else self.why.startswith("making room for ")
+        return self.state == "stopping" and is_evicted
+
 
 class CrashEvent(Event, tag="crash"):
     cause: Cause

@@ -11,7 +11,7 @@ from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import RUNNING, SERVING, Move, Reason, State, Why
 from supervisor.core.profile import Observed
 from supervisor.core.step import Step
-from supervisor.core.unit import JobState, Learned, RestartPolicy, TargetState, Unit
+from supervisor.core.unit import JobState, Learned, RestartPolicy, Unit
 from supervisor.core.workers import local_workers
 from supervisor.core.world import Holder
 
@@ -24,7 +24,7 @@ def request_arrived(step: Step, claim: Claim) -> None:
     unit = step.world.units.get(claim.unit)
     if step.world.closing:
         claim.refusal = SHUTTING_DOWN
-    elif unit is None or unit.target.state is TargetState.REMOVED:
+    elif unit is None or unit.target.removed:
         claim.refusal = unit_removed(claim.unit)
     elif len(unit.requests.claims) >= unit.spec.max_requests and not (claim.urgent or claim.page_load):
         message = f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)"

@@ -88,7 +88,7 @@ class Ledger:
         previous = self._previous.get(gpu)
         if suspect is None or previous is None or gpu in self._world.pending_releases:
             return held
-        if isinstance(suspect, Lease) or suspect.traits.opaque:
+        if isinstance(suspect, Lease) or suspect.traits.is_wrapped:
             explained = sum(figures.values()) - sum(earlier.values())
         else:
             explained = sum(reading.processes.values()) - sum(previous.processes.values())

@@ -71,7 +71,7 @@ class Traits(Struct, frozen=True):
     """A request that fails or is abandoned leaves its options to the next one, until the process is replaced."""
     loses_last_lines: bool = False
     """The server may exit before its log has said why."""
-    opaque: bool = False
+    is_wrapped: bool = False
     """A script or a container: the server may not be among our descendants."""
 
 

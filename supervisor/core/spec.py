@@ -122,7 +122,7 @@ class Config(Struct, frozen=True):
     units: dict[str, UnitSpec]
     server: ServerSpec = ServerSpec()
     gpu: GpuSpec = GpuSpec()
-    stands_in_for: str | None = None
+    standalone_unit: str | None = None
     """In the no-config form, the one unit: it answers to every model name and every path."""
     more_addresses: tuple[str, ...] = ()
     """In the no-config form, where else to listen, for a --host that lists several."""

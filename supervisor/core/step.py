@@ -80,7 +80,7 @@ class Step:
             self.move(unit, Move.DISABLE, target.why)
         else:
             self.move(unit, Move.SLEEP, why)
-        if target.state is TargetState.REMOVED:
+        if target.removed:
             Refuse(unit, unit.requests.waiting, unit_removed(unit.name)).apply(self)
             del self.world.units[unit.name]
 

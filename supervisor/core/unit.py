@@ -56,7 +56,6 @@ class TargetState(IntEnum):
 
     ASLEEP = auto()
     STOPPED = auto()
-    REMOVED = auto()
 
 
 class RestartPolicy(Enum):
@@ -81,6 +80,8 @@ class Target(Struct, frozen=True):
     """Where it goes once its running work has ended, or at once with `force`."""
     why: Why = Why(Reason.OPERATOR, "")
     force: bool = False
+    removed: bool = False
+    """It has left the config, and is forgotten when the process is gone."""
     blueprint: Blueprint | None = None
     """Takes effect when the process is gone."""
     restart: RestartPolicy | None = None
@@ -186,7 +187,7 @@ class Unit:
         """Whether the blueprint can be taken up with no new process."""
         old, new = self.latest.definition, blueprint.definition
         same_keys = all(getattr(old.spec, key) == getattr(new.spec, key) for key in PROCESS_KEYS)
-        return same_keys and old.identity == new.identity and self.target.state is not TargetState.REMOVED
+        return same_keys and old.identity == new.identity and not self.target.removed
 
     @property
     def observed(self) -> Observed:

@@ -13,7 +13,7 @@ from supervisor.core.profile import Observed, Profile, Traits
 from supervisor.core.spec import ANY_ANSWER, PORT, PROFILE_ARGS, UnitSpec
 from supervisor.core.unit import Definition
 from supervisor.engines.command import ServerCommand
-from supervisor.engines.log import Log, PlainLog
+from supervisor.engines.log import Log
 from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
@@ -79,7 +79,7 @@ class Engine:
         self.takes_a_profile = bool(command.launcher) or command.mentions(PROFILE_ARGS)
         self.traits = Traits(
             adjustable=self.takes_a_profile and bool(spec.fallbacks),
-            opaque=not command.launcher,
+            is_wrapped=not command.launcher,
             gpus=visible_gpus(command.env.get(VISIBLE_DEVICES)),
         )
 
@@ -118,7 +118,7 @@ class Engine:
 
     async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         """`socket` is a private path that the server may listen on."""
-        return self.plan_on_a_port(self.spec.command, PlainLog(), self.command.fallback_args(profile))
+        return self.plan_on_a_port(self.spec.command, Log(), self.command.fallback_args(profile))
 
     def plan_on_a_port(
         self, argv: Sequence[str], log: Log, profile_args: Sequence[str] = (), env: Mapping[str, str] | None = None

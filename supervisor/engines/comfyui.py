@@ -13,7 +13,7 @@ from supervisor.engines.base import Access, Engine
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.launcher import ENCLOSURES
-from supervisor.engines.log import PlainLog
+from supervisor.engines.log import Log
 from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.upstream import Upstream, dig
@@ -24,7 +24,7 @@ CPU = flag("--cpu", takes_value=False)
 _EXECUTED = re.compile(r"Prompt executed in (?:(\d+(?:\.\d+)?) seconds|(\d+):(\d\d):(\d\d))")
 
 
-class ComfyLog(PlainLog):
+class ComfyLog(Log):
     def read(self, text: str) -> list[Event]:
         if found := _EXECUTED.search(text):
             seconds = float(found[1]) if found[1] else int(found[2]) * 3600 + int(found[3]) * 60 + int(found[4])
@@ -48,7 +48,7 @@ class ComfyEngine(Engine):
         flags = Flags(spec.command)
         gpu = flags.number(CUDA_DEVICE)
         gpus = () if flags.has(CPU) else self.traits.gpus if gpu is None else (gpu,)
-        self.traits = replace(self.traits, elastic=True, opaque=not self._runs_main, gpus=gpus)
+        self.traits = replace(self.traits, elastic=True, is_wrapped=not self._runs_main, gpus=gpus)
 
     @property
     def takes_our_address(self) -> bool:

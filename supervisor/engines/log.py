@@ -1,33 +1,19 @@
 """What the runtime asks of a server's output."""
 
-from typing import Protocol
-
 from supervisor.core.events import Event
 from supervisor.core.profile import Observed
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.logline import strip_ansi
 
 
-class Log(Protocol):
-    """Reads one process's output."""
-
-    observed: Observed
-    crashes: CrashReader
-    progress: int
-    """Rises with every line that shows work."""
-
-    def feed(self, line: str) -> list[Event]: ...
-    def flush(self) -> list[Event]: ...
-    def close(self) -> list[Event]: ...
-
-
-class PlainLog:
-    """For a server whose log tells no more than why it died, and whatever `read` finds."""
+class Log:
+    """Reads one process's output. By itself it finds only why the server died; a subclass can `read` more."""
 
     def __init__(self) -> None:
         self.observed = Observed()
         self.crashes = CrashReader()
         self.progress = 0
+        """Rises with every line that shows work."""
 
     def feed(self, line: str) -> list[Event]:
         self.progress += 1
@@ -38,7 +24,9 @@ class PlainLog:
         return []
 
     def flush(self) -> list[Event]:
+        """Called when the log falls quiet. Returns the events that were held in case more lines followed."""
         return []
 
     def close(self) -> list[Event]:
+        """Called when the log ends. Returns all events that are still held."""
         return []

@@ -12,7 +12,7 @@ from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.launcher import find_program
-from supervisor.engines.log import PlainLog
+from supervisor.engines.log import Log
 from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.rpc import is_listening
@@ -53,7 +53,7 @@ class RpcEngine(Engine):
 
     async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         args = self.command.fallback_args(profile)
-        return self.plan_on_a_port([*self.spec.command, *(args if self.command.launcher else ())], PlainLog(), args)
+        return self.plan_on_a_port([*self.spec.command, *(args if self.command.launcher else ())], Log(), args)
 
     async def is_ready(self, upstream: Upstream) -> bool:
         return await is_listening(self._address)

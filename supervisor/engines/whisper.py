@@ -11,7 +11,7 @@ from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.flags import Flags, flag
-from supervisor.engines.log import PlainLog
+from supervisor.engines.log import Log
 from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 
@@ -25,7 +25,7 @@ TMP_DIR = flag("--tmp-dir")
 _BAD_NUMBER = re.compile(r"\bsto[fi]\b")
 
 
-class WhisperLog(PlainLog):
+class WhisperLog(Log):
     def read(self, text: str) -> list[Event]:
         if "whisper_backend_init_gpu: no GPU found" in text:
             return [WarningEvent(code="cpu_fallback", message="whisper-server found no GPU, and runs on the CPU")]

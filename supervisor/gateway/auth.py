@@ -63,7 +63,7 @@ class Auth:
         granted = _level_of(keys, server)
         if server.has_keys and granted < required:
             raise _key_error(granted)
-        if required is Level.CONTROL and config.stands_in_for and not self._loopback:
+        if required is Level.CONTROL and config.standalone_unit and not self._loopback:
             raise ApiError(403, "forbidden", "control is on the Unix socket only; use supervisorctl on that machine")
         if not granted or is_ambient:
             _refuse_foreign_page(request, server)

@@ -21,7 +21,7 @@ class RequestRecord:
         self.event = RequestEvent(
             unit=unit.name,
             model=head.model if head.model in unit.spec.aliases else unit.name,
-            route=request.path[:200].encode(errors="replace").decode(),
+            route=(request.client_path or request.path)[:200].encode(errors="replace").decode(),
             status=CLIENT_LEFT,
             streamed=request.is_streaming,
             start_time=time.time(),

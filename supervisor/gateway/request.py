@@ -63,6 +63,8 @@ class ClientRequest:
     api: Api | None = None
     """None for a route that the gateway does not know."""
     head: Head = field(default_factory=Head)
+    client_path: str | None = None
+    """The path before `api` translated it for the server."""
     uses_tools: bool = False
     """It goes to a route by which the server runs commands or reaches other hosts."""
     is_capped: bool = False
@@ -82,7 +84,7 @@ class ClientRequest:
             target, body = api.request_for_server(self.target, self.body)
             # msgspec does not check the encoding of the strings that it skips.
             head = _decode_head(body if body.isascii() else body.decode())
-        return replace(self, api=api, target=target, body=body, head=head)
+        return replace(self, api=api, target=target, body=body, head=head, client_path=self.path)
 
     @property
     def path(self) -> str:

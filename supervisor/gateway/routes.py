@@ -46,8 +46,8 @@ class Gateway:
             web.get("/v1/models/{name:.+}", self.show_model),
             web.route("*", "/upstream/{rest:.+}", self.upstream),
         ]
-        if self._supervisor.config.stands_in_for:
-            routes.append(web.route("*", "/{rest:(?!control/).*}", self.stand_in))
+        if self._supervisor.config.standalone_unit:
+            routes.append(web.route("*", "/{rest:(?!control/).*}", self.to_standalone_unit))
         return routes
 
     def routes_of_own_port(self, name: str) -> list[web.RouteDef]:
@@ -61,7 +61,7 @@ class Gateway:
 
     def find_unit(self, model: str | None) -> Unit:
         config, units = self._supervisor.config, self._supervisor.world.units
-        if config.stands_in_for or not model:
+        if config.standalone_unit or not model:
             models = [unit for unit in units.values() if not unit.traits.worker_address]
             if len(models) == 1:
                 return models[0]
@@ -109,7 +109,7 @@ class Gateway:
         return await self.pass_through(request, unit, "/" + "/".join(segments[count:]))
 
     @requires(Level.INFERENCE)
-    async def stand_in(self, request: web.Request) -> web.StreamResponse:
+    async def to_standalone_unit(self, request: web.Request) -> web.StreamResponse:
         return await self.pass_through(request, self.find_unit(None), request.rel_url.raw_path)
 
     async def pass_through(self, http: web.Request, unit: Unit, raw_path: str) -> web.StreamResponse:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 import msgspec
 from aiohttp import web
@@ -10,11 +9,6 @@ from aiohttp import web
 from supervisor.gateway.apis.base import Api, ReplyBuilder, Rewrite, StreamEvent
 from supervisor.gateway.client_stream import ClientStream
 from supervisor.gateway.errors import ApiError
-
-
-class Sink(Protocol):
-    async def send(self, events: list[StreamEvent]) -> None: ...
-    async def finish(self) -> web.StreamResponse: ...
 
 
 @dataclass
@@ -49,3 +43,6 @@ class WholeReplySink:
         body = self.api.reply_for_client(msgspec.json.encode(self.last_step(self.builder.whole())))
         ours = {name: value for name, value in self.headers.items() if name.startswith("X-Supervisor-")}
         return web.Response(body=body, headers=ours, content_type="application/json")
+
+
+Sink = StreamSink | WholeReplySink

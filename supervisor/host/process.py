@@ -68,7 +68,7 @@ class Child:
             await self._output_closed.wait()  # a wrapper script exits before its server does
         self.kill()
 
-    async def last_words(self) -> None:
+    async def drain_output(self) -> None:
         """Call after the leader's exit. Kills the rest of the group, and waits until its output has been read."""
         self.kill()
         with anyio.move_on_after(OUTPUT_EOF_TIMEOUT):

@@ -115,7 +115,7 @@ class ProcessRun(Run):
                 tasks.start_soon(self._read_output, child, log)
                 tasks.start_soon(self._flush_when_quiet, log)
                 status = await self._until_exit(child, plan)
-                await child.last_words()
+                await child.drain_output()
                 tasks.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
@@ -123,9 +123,9 @@ class ProcessRun(Run):
         self._report(log, log.close())
         if self.kill_reason or log.crashes.broken:
             self._cache_keeper.discard_save()
-        ending = "SIGABRT" if self._hung_in_abort else describe_exit(status, through_wrapper=self.engine.traits.opaque)
-        crash = self._read_crash(log, ending)
-        return crash if self._told_to_stop.is_set() else await self._workers.blame(crash)
+        ending = describe_exit(status, through_wrapper=self.engine.traits.is_wrapped)
+        crash = self._read_crash(log, "SIGABRT" if self._hung_in_abort else ending)
+        return crash if self._told_to_stop.is_set() else await self._workers.with_lost_worker(crash)
 
     def _read_crash(self, log: Log, ending: str) -> Crash:
         """If we killed the server, its log may know better than we did what was wrong, except about a worker."""
@@ -227,9 +227,8 @@ class ProcessRun(Run):
                 with anyio.move_on_after(0.1):
                     await self._ended.wait()
 
-    def _lacks_a_peer(self) -> bool:
-        crash = self.unit.crashes.last
-        return bool(self._workers.addresses and crash and crash.cause is Cause.UNREACHABLE)
+    def _is_for_want_of_a_peer(self, crash: Crash) -> bool:
+        return bool(self._workers.addresses) and crash.cause is Cause.UNREACHABLE
 
     async def _peer_answers(self) -> bool:
         return not await self._workers.absent()

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.config.reader import check_server, check_tools
-from supervisor.config.tables import ConfigError, blaming
+from supervisor.config.tables import ConfigError, locating_errors
 from supervisor.core.events import ReloadEvent
 from supervisor.core.spec import Config
 from supervisor.runtime.supervisor import Supervisor
@@ -54,7 +54,7 @@ class Reloader:
         for listen in (server.listen, *ports.values()):
             check_server(replace(server, listen=listen), lambda key: f"until the daemon restarts, {key}")
         for name, spec in config.units.items():
-            with blaming(f"until the daemon restarts, the unit {name}"):
+            with locating_errors(f"until the daemon restarts, the unit {name}"):
                 check_tools(spec, server, filter(None, (server.listen, *first.more_addresses, ports.get(name))))
         return replace(config, server=server), needs_restart
 

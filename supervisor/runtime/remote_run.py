@@ -45,9 +45,6 @@ class RemoteRun(Run):
             self.kill_reason = self.kill_reason or trouble
             self._told_to_stop.set()
 
-    def _lacks_a_peer(self) -> bool:
-        return True
-
     async def _peer_answers(self) -> bool:
         async with aclosing(self.engine.connect()) as upstream:
             return not await self.engine.check(upstream)

@@ -55,7 +55,7 @@ class Run:
     async def wait_for_peer(self) -> None:
         """If the unit failed for want of another machine, start it when that is back. The checks are no events."""
         crashes = self.unit.crashes
-        while self._lacks_a_peer():
+        while crashes.last and self._is_for_want_of_a_peer(crashes.last):
             await anyio.sleep(CHECK_PEER_EVERY)
             if self.unit.state is not State.FAILED or self.unit.crashes.count != crashes.count:
                 return
@@ -81,8 +81,8 @@ class Run:
     async def _check_for_death(self) -> None:
         raise NotImplementedError
 
-    def _lacks_a_peer(self) -> bool:
-        raise NotImplementedError
+    def _is_for_want_of_a_peer(self, crash: Crash) -> bool:
+        return True
 
     async def _peer_answers(self) -> bool:
         raise NotImplementedError

@@ -36,7 +36,7 @@ class StallWatch:
     def _has_work(self) -> bool:
         if self._unit.state is State.STARTING:
             # A container downloads and loads where we cannot see it.
-            return not (self._unit.traits.opaque and self._unit.spec.stop_command)
+            return not (self._unit.traits.is_wrapped and self._unit.spec.stop_command)
         return self._unit.is_working
 
     async def _shows_progress(self) -> bool:
@@ -58,7 +58,7 @@ class StallWatch:
             # One batch of a prefill is silent, and keeps the counters waiting too.
             cpu_seconds = (await self._effort()).cpu_seconds - before.cpu_seconds
             is_computing = cpu_seconds > BUSY_SHARE * (current_time() - began)
-            if not loading and (is_computing or self._unit.traits.opaque):
+            if not loading and (is_computing or self._unit.traits.is_wrapped):
                 await anyio.sleep(self._plan.progress.longest_silence())
             tasks.cancel_scope.cancel()
         return found.is_set()

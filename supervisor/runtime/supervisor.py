@@ -160,7 +160,7 @@ class Supervisor:
         kept = {name for name, unit in units.items() if name in blueprints and unit.is_up_to_date(blueprints[name])}
         redefined = [name for name in blueprints if name not in kept]
         for name in redefined:
-            for note in self.engines[name].notes(has_config_file=not config.stands_in_for):
+            for note in self.engines[name].notes(has_config_file=not config.standalone_unit):
                 self.bus.warn("config", note, name)
         self.tell(commands.configure, config, list(blueprints.values()))
         for name in self.engines.keys() - units.keys():

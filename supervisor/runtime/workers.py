@@ -54,7 +54,7 @@ class Workers:
             for address in self.addresses:
                 tasks.start_soon(watch_one, address)
 
-    async def blame(self, crash: Crash) -> Crash:
+    async def with_lost_worker(self, crash: Crash) -> Crash:
         """Once the server is dead: the crash, with the name of the worker that caused it, if one did."""
         lost_connection = any("Remote RPC server" in line for line in crash.evidence)
         if not self.addresses or not (lost_connection or crash.cause is Cause.STALLED):

@@ -151,9 +151,10 @@ def test_what_the_terminal_cannot_show_is_escaped(tmp_path):
     assert ctl("check", tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout.endswith("ok: caf\\xe9\n")
 
 
-def test_status_does_not_load_the_parser(serve):
+def test_status_loads_none_of_the_slow_libraries(serve):
     daemon = serve({"m": llama()})
     shown = ctl("status", "m", "--json", "--url", daemon.url, env=daemon.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert json.loads(shown.stdout)["units"][0]["name"] == "m"
-    assert "supervisor.cli.status" in shown.stderr
-    assert "typer" not in shown.stderr
+    imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"pydantic", "aiohttp", "rich"})

@@ -54,7 +54,11 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.parametrize(
     "mention",
-    [r'ApiError\(\s*\w+,\s*"(\w+)"', r'\bRefusal\("(?!lapsed)(\w+)"', r'(?:bus\.warn\(|_warning\(|WarningEvent\(|code=)"(\w+)"'],
+    [
+        r'ApiError\(\s*\w+,\s*"(\w+)"',
+        r'\bRefusal\("(\w+)"',
+        r'(?:bus\.warn\(|_warning\(|WarningEvent\(|code=)"(\w+)"',
+    ],
     ids=["errors", "refusals", "warnings"],
 )
 def test_every_code_is_in_the_manual(mention):

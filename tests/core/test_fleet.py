@@ -9,7 +9,7 @@ from supervisor.core import decisions as do
 from supervisor.core.crash import Cause
 from supervisor.core.fallback import PromptSize
 from supervisor.core.lifecycle import Move, Reason, State, after, backoff
-from supervisor.core.profile import FULL
+from supervisor.core.profile import FULL, Traits
 from supervisor.core.quantities import MIB
 from supervisor.core.unit import Learned
 from tests.core.rig import LLAMA, Rig
@@ -260,3 +260,14 @@ def test_a_scheduler_that_never_rests_is_cut_off_with_a_warning_and_asked_again_
         with pytest.raises(AssertionError, match="keeps deciding ReadGpus"):
             rig.step()
     assert rig.fleet.tell(12.0, facts.time_passed) == []
+
+
+def test_a_waiting_request_never_gets_a_process_that_kept_the_options_of_a_failed_one():
+    rig = Rig(1000)
+    unit = rig.add("ears", traits=Traits(leaks_options=True))
+    failing, waiting = rig.ask(unit), rig.ask(unit)
+    rig.settle()
+    rig.release(failing, failed=True)
+    assert not rig.grants[waiting]
+    rig.settle()
+    assert (rig.grants[waiting], rig.launches) == (1, ["ears", "ears"])

@@ -9,9 +9,9 @@ import os
 import sys
 from itertools import count
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from msgspec.structs import replace
 
 from supervisor.core import commands, facts
@@ -257,6 +257,8 @@ class Simulation(RuleBasedStateMachine):
         if units := [unit for unit in self.machine.processes if unit.state in RUNNING]:
             self.machine.die(units[pick % len(units)], cause)
 
+    # A long line of these, each with its restarts, would rightly use up the `queue_timeout` of those behind it.
+    @precondition(lambda self: len(self.machine.crashes_server) < 3)
     @rule(name=names, page_load=st.booleans(), cause=st.sampled_from([Cause.CRASH_OTHER, Cause.UNKNOWN, Cause.OOM_KV]))
     def request_that_crashes_its_server(self, name, page_load, cause):
         machine = self.machine
@@ -339,6 +341,7 @@ TestSimulation.settings = settings(
     stateful_step_count=30,
     derandomize=True,
     database=None,
+    phases=[Phase.generate, Phase.shrink] if "SIMULATION_EXAMPLES" in os.environ else [Phase.generate],
     deadline=None,
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),

@@ -159,10 +159,10 @@ def test_an_enclosed_main_has_to_be_given_the_port(command):
 
 
 @pytest.mark.parametrize("how", ["sleep", "forced sleep", "SIGTERM"])
-def test_a_page_load_is_answered_although_comfyui_is_sent_away_while_it_starts(serve, background, tmp_path, how):
+def test_a_page_load_is_answered_if_comfyui_is_sent_away_while_it_starts(serve, simgpu, background, tmp_path, how):
     go_on = tmp_path / "go-on"
     (script := tmp_path / "slow.sh").write_text(f'until [ -e {go_on} ]; do sleep 0.02; done; exec "$@"')
-    daemon = serve({"comfy": {"kind": "comfyui", "command": f"sh {script} {standin('comfyui')}"}})
+    daemon = serve({"comfy": {"kind": "comfyui", "command": f"sh {script} {standin('comfyui')}"}}, simgpu(600))
     page = background(daemon.get, f"{COMFY}/")
     daemon.until("comfy", state="starting")
     if how == "SIGTERM":

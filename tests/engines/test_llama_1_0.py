@@ -117,7 +117,7 @@ def test_the_doctor_knows_what_replaced_a_flag(flag, fix):
 
 def test_the_compute_buffer_holds_no_logits():
     smol = Model(size=8 * GIB - 100 * MIB, layers=30, vocabulary=49152, width=576, feed_forward=1536)
-    assert "about 70 MiB" in large_ubatch(facts("-c 4096 -ub 2048", model=smol, cards=[SMALL], build=BUILD)).evidence
+    assert "about 70 MiB" in large_ubatch(facts("-c 4096 -ub 2048", model=smol, gpus=[SMALL], build=BUILD)).evidence
 
 
 def test_a_full_kv_cache_is_no_reason_to_kill_and_a_caught_exception_is_for_good():

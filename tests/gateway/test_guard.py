@@ -1,4 +1,4 @@
-"""The runaway guard, `params`, cancelling, and each request's account, on the real server."""
+"""The runaway guard, `params`, cancelling, and each request's record, on the real server."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def daemon(tmp_path_factory):
 
 
 def ask(daemon, unit, route, tokens, **fields):
-    """The reply, and its account."""
+    """The reply, and its record."""
     body, limit = APIS[route]
     before = len(daemon.events("request"))
     reply = daemon.post(route, {"model": unit, "temperature": 0, limit: tokens} | body | fields)
@@ -59,12 +59,12 @@ def test_the_account_has_the_servers_own_counts(daemon, route, stream):
     ask(daemon, "plain", route, 1)
     wait_for(lambda: len(daemon.events("perf", unit="plain")) == len(daemon.events("request", unit="plain")))
     before = len(daemon.events("perf"))
-    _, account = ask(daemon, "plain", route, 6, stream=stream)
+    _, record = ask(daemon, "plain", route, 6, stream=stream)
     (perf,) = wait_for(lambda: daemon.events("perf")[before:])
-    assert account["prompt_tokens"] - account["cached_tokens"] == perf["prompt_tokens"]
-    assert account["cached_tokens"] > 0
-    assert account["completion_tokens"] == account["answer_tokens"] == perf["completion_tokens"] == 6
-    assert (account["streamed"], account["context"]) == (stream, 32768)
+    assert record["prompt_tokens"] - record["cached_tokens"] == perf["prompt_tokens"]
+    assert record["cached_tokens"] > 0
+    assert record["completion_tokens"] == record["answer_tokens"] == perf["completion_tokens"] == 6
+    assert (record["streamed"], record["context"]) == (stream, 32768)
 
 
 def test_the_account_tells_loading_from_what_a_crash_cost(serve, background):
@@ -72,20 +72,20 @@ def test_the_account_tells_loading_from_what_a_crash_cost(serve, background):
     reply = background(daemon.chat, "m", max_tokens=2500)
     os.kill(daemon.until("m", in_flight=1)["pid"], signal.SIGKILL)
     assert reply.result().status == 200
-    (account,) = daemon.events("request")
-    parts = [account[f"{part}_seconds"] for part in ("queued", "loading", "recovery", "prefill", "generation")]
-    assert (account["replays"], account["stop_reason"]) == (1, "length")
-    assert account["recovery_seconds"] > 0.2
-    assert account["loading_seconds"] > 0
-    assert sum(parts) == pytest.approx(account["end_time"] - account["start_time"], rel=0.25)
+    (record,) = daemon.events("request")
+    parts = [record[f"{part}_seconds"] for part in ("queued", "loading", "recovery", "prefill", "generation")]
+    assert (record["replays"], record["stop_reason"]) == (1, "length")
+    assert record["recovery_seconds"] > 0.2
+    assert record["loading_seconds"] > 0
+    assert sum(parts) == pytest.approx(record["end_time"] - record["start_time"], rel=0.25)
 
 
 @every_api
 def test_max_tokens_caps_what_asks_for_more_and_leaves_the_rest(daemon, route):
     for asked, given in ((100, 5), (-1, 5), (3, 3), (2.0, 2)):
-        _, account = ask(daemon, "capped", route, asked)
-        assert account["completion_tokens"] == given
-        assert (account["stop_reason"] == "max_tokens") is (given == 5)
+        _, record = ask(daemon, "capped", route, asked)
+        assert record["completion_tokens"] == given
+        assert (record["stop_reason"] == "max_tokens") is (given == 5)
 
 
 @either_way
@@ -102,12 +102,12 @@ def test_a_capped_response_is_incomplete(daemon, stream):
 
 @either_way
 def test_a_grammar_that_forces_endless_repetition_is_stopped_within_300_tokens(daemon, stream):
-    reply, account = ask(
+    reply, record = ask(
         daemon, "looping", "/v1/chat/completions", 5000, stream=stream, grammar='root ::= "the word again " root'
     )
     assert (reply.events[-1] if stream else reply.json)["choices"][0]["finish_reason"] == "length"
-    assert (account["stop_reason"], account["prompt_tokens"] > 0) == ("loop", True)
-    assert account["completion_tokens"] <= 300
+    assert (record["stop_reason"], record["prompt_tokens"] > 0) == ("loop", True)
+    assert record["completion_tokens"] <= 300
     wait_for(lambda: not daemon.get("/upstream/looping/slots").json[0]["is_processing"])
 
 
@@ -159,9 +159,9 @@ def test_a_deadline_gives_each_sdk_a_well_formed_reply(daemon, stream):
         else:
             message = sdk.messages.create(**request)
         assert (message.stop_reason, bool(message.content[0].text)) == ("max_tokens", True)
-    reply, account = ask(daemon, "hurried", "/completion", -1, stream=stream)
+    reply, record = ask(daemon, "hurried", "/completion", -1, stream=stream)
     assert (reply.events[-1] if stream else reply.json)["stop_type"] == "limit"
-    assert account["stop_reason"] == "deadline"
+    assert record["stop_reason"] == "deadline"
 
 
 def test_a_deadline_in_the_prefill_gives_an_empty_answer(daemon):
@@ -175,8 +175,8 @@ def test_a_deadline_in_the_prefill_gives_an_empty_answer(daemon):
 
 def test_params_fill_in_force_and_drop_also_for_each_alias(daemon):
     def settings(model, **fields):
-        reply, account = ask(daemon, model, "/completion", 1, **fields)
-        assert (account["unit"], account["model"]) == ("shaped", model)
+        reply, record = ask(daemon, model, "/completion", 1, **fields)
+        assert (record["unit"], record["model"]) == ("shaped", model)
         return [round(reply.json["generation_settings"][key], 2) for key in ("top_k", "min_p", "seed", "top_p")]
 
     assert settings("shaped", min_p=0.25, seed=5, top_p=0.1) == [7, 0.25, 1, 0.95]

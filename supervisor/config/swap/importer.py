@@ -8,7 +8,7 @@ from supervisor.config.generated import GeneratedConfig, Keys
 from supervisor.config.swap.document import ExpansionBudget, read_document
 from supervisor.config.swap.models import model_keys, peer_units
 from supervisor.config.swap.section import Macros, Section
-from supervisor.config.tables import blaming, problem_with_keys
+from supervisor.config.tables import locating_errors, problem_with_keys
 
 FindUnits = Callable[[list[str], str], list[Keys]]
 
@@ -32,7 +32,7 @@ _REASONS["groups"] = "the matrix is in use"
 
 def import_config(path: Path) -> GeneratedConfig:
     """Raises ConfigError, which names the file and the key."""
-    with blaming(str(path)):
+    with locating_errors(str(path)):
         document = read_document(path)
         if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
             raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')

@@ -66,7 +66,7 @@ class LlamaEngine(Engine):
     def notes(self, *, has_config_file: bool = True) -> list[str]:
         notes = super().notes()
         if not self.launcher:
-            notes.append("a script or container is opaque: it keeps no cache, and is measured by the GPU's change")
+            notes.append("a server inside a script or container keeps no cache, and is measured by the GPU's change")
             if not self.traits.adjustable:
                 notes.append(f"without {PROFILE_ARGS} in the command, it cannot fall back to a smaller profile")
             return notes

@@ -71,8 +71,6 @@ THREADS_BATCH = flag("-tb --threads-batch")
 
 PREDICT = flag("-n --predict --n-predict", "LLAMA_ARG_N_PREDICT")
 SPECULATION = flag("--spec-type", "LLAMA_ARG_SPEC_TYPE")
-GRAMMAR = flag("--grammar --grammar-file -j --json-schema -jf --json-schema-file")
-NO_PREFILL = flag("--no-prefill-assistant", "LLAMA_ARG_NO_PREFILL_ASSISTANT", takes_value=False)
 
 FIT = flag("-fit --fit", "LLAMA_ARG_FIT")
 FIT_TARGET = flag("-fitt --fit-target", "LLAMA_ARG_FIT_TARGET")

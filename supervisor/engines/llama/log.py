@@ -5,10 +5,9 @@ import re
 import msgspec
 
 from supervisor.core.events import Event, PerfEvent, ProgressEvent, WarningEvent
-from supervisor.core.profile import Observed
-from supervisor.engines.crashes import CrashReader
 from supervisor.engines.llama.loading import Load
 from supervisor.engines.llama.timings import Timings, speed
+from supervisor.engines.log import Log
 from supervisor.engines.logline import Author, Framing, decimal, strip_ansi
 
 _MIN_TOKENS_FOR_SPEED = 32
@@ -39,14 +38,9 @@ class _Record(msgspec.Struct):
 _decode_record = msgspec.json.Decoder(_Record).decode
 
 
-class LlamaLog:
-    """Reads the output of one process, in order."""
-
+class LlamaLog(Log):
     def __init__(self) -> None:
-        self.observed = Observed()
-        self.crashes = CrashReader()
-        self.progress = 0
-        """Rises with every line that shows work."""
+        super().__init__()
         self._framing = Framing()
         self._timings = Timings()
         self._load: Load | None = Load(self.observed)
@@ -54,18 +48,16 @@ class LlamaLog:
 
     def feed(self, line: str) -> list[Event]:
         if line.startswith('{"') and (unpacked := _unpack(line)) is not None:
-            return [event for inner in unpacked for event in self._read(inner)]
-        return self._read(line)
+            return [event for inner in unpacked for event in self._feed_plain(inner)]
+        return self._feed_plain(line)
 
     def flush(self) -> list[Event]:
-        """Call when the log falls quiet. Returns the timings that were held in case more rows followed."""
         return self._note_speed(self._timings.flush())
 
     def close(self) -> list[Event]:
-        """Call when the log ends. Returns all held events, including the buffers of a load that failed."""
         return [*self._end_load(completed=False), *self._timings.close()]
 
-    def _read(self, line: str) -> list[Event]:
+    def _feed_plain(self, line: str) -> list[Event]:
         text, author = self._framing.split(strip_ansi(line))
         self.crashes.read(text, author)
         if author is not Author.PROGRAM or not text:

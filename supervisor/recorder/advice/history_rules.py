@@ -6,7 +6,6 @@ from statistics import median
 
 from supervisor.core.diagnosis import is_nearly_full
 from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
-from supervisor.core.lifecycle import Reason
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.engines.llama import flags as f
 from supervisor.recorder.advice.facts import Advice, Facts
@@ -146,10 +145,7 @@ def unused_mmproj(facts: Facts) -> Advice | None:
 
 
 def swap_thrash(facts: Facts) -> Advice | None:
-    stops = (
-        event for event in facts.events_since_change if isinstance(event, StateEvent) and event.state == "stopping"
-    )
-    times = [event.time for event in stops if event.reason is Reason.EVICTED]
+    times = [event.time for event in facts.events_since_change if isinstance(event, StateEvent) and event.is_eviction]
     spans = [last - first for first, last in zip(times, times[THRASH_EVICTIONS - 1 :], strict=False)]
     if not spans or min(spans) > THRASH_WINDOW:
         return None
