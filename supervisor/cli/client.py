@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from supervisor.cli.exits import FAILED, NOT_FOUND, USAGE
+from supervisor.cli.common import FAILED, NOT_FOUND, USAGE
 from supervisor.host.paths import is_trusted, runtime_dirs
 
 CONNECT_TIMEOUT = 5.0

@@ -1,8 +1,11 @@
-"""The options and arguments that commands share."""
+"""What the commands share: exit codes, options and arguments."""
 
-from typing import Annotated
+import sys
+from typing import Annotated, NoReturn
 
 import typer
+
+FAILED, USAGE, UNIT_FAILED, NOT_FOUND = 1, 2, 3, 4
 
 
 def command_line(description: str | None = None) -> typer.Typer:
@@ -13,6 +16,11 @@ def command_line(description: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+def fail(message: str, status: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(status)
 
 
 def _print_version(asked: bool) -> None:

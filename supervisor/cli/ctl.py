@@ -8,18 +8,15 @@ from typing import Annotated, Any, cast
 import typer
 
 from supervisor.cli.client import Client, DaemonError
-from supervisor.cli.common import Version, command_line
-from supervisor.cli.exits import fail
+from supervisor.cli.common import Version, command_line, fail
 
 _VERBS_BY_MODULE = {
-    "status": "status",
-    "verbs": "swap sleep start stop restart reset requests cancel reload logs events",
+    "verbs": "status swap sleep start stop restart reset requests cancel reload logs events mcp",
     "top": "top",
     "lease": "lease",
     "report": "report",
     "doctor": "doctor",
     "trials": "bench tune",
-    "mcp": "mcp",
     "offline": "check import init explain",
 }
 
@@ -46,7 +43,7 @@ def main() -> None:
     for module in needed or _VERBS_BY_MODULE:
         app.add_typer(import_module(f"supervisor.cli.{module}").app)
     parser: Any = typer.main.get_command(app)
-    if needed == ["status"]:
+    if args[:1] == ["status"]:
         context = typer.Context(parser, **parser.context_settings)
         for parameter in (*parser.get_params(context), *parser.commands["status"].get_params(context)):
             _accept_text_as_is(parameter)

@@ -8,8 +8,7 @@ import anyio
 import typer
 from msgspec.structs import replace
 
-from supervisor.cli.common import Version, command_line
-from supervisor.cli.exits import FAILED, USAGE, fail
+from supervisor.cli.common import FAILED, USAGE, Version, command_line, fail
 from supervisor.cli.log import set_up_log
 from supervisor.cli.serve import serve
 from supervisor.config.reader import load_config

@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
+import anyio
+import msgspec
 import typer
 
-from supervisor.cli.common import AsJson
-from supervisor.cli.exits import FAILED
+from supervisor.cli.common import FAILED, AsJson
+from supervisor.cli.offline import load_or_fail, spec_named
 from supervisor.cli.show import Json, print_result, printable
+from supervisor.recorder.advice.gather import examine_commands
 
 app = typer.Typer()
 
@@ -40,12 +43,6 @@ def _paragraph(finding: Json) -> str:
 
 
 def _examine_config(path: Path, unit: str | None) -> Json:
-    import anyio
-    import msgspec
-
-    from supervisor.cli.local_config import load_or_fail, spec_named
-    from supervisor.recorder.advice.gather import examine_commands
-
     config = load_or_fail(path, FAILED)
     specs = [spec_named(config, unit)] if unit else list(config.units.values())
     return {"findings": msgspec.to_builtins(anyio.run(examine_commands, specs))}

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from supervisor.cli.client import Client, DaemonError
-from supervisor.cli.exits import fail
+from supervisor.cli.common import fail
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 
 app = typer.Typer()

@@ -43,16 +43,13 @@ def daemon_sockets(config: Config) -> Iterator[tuple[socket.socket, socket.socke
         if control_path.is_socket():
             with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(str(control_path)) == 0:
-                    raise OSError(
-                        f"another program answers at {control_path}; give this daemon its own [server] socket"
-                    )
+                    raise OSError(f"another program answers at {control_path}; choose another [server] socket")
             control_path.unlink()
         try:
             control.bind(str(control_path))
         except OSError as error:
-            raise OSError(
-                f"cannot make the control socket {control_path}: {error}; set [server] socket or XDG_RUNTIME_DIR"
-            ) from None
+            remedy = "set [server] socket or XDG_RUNTIME_DIR"
+            raise OSError(f"cannot make the control socket {control_path}: {error}; {remedy}") from None
         try:
             control_path.chmod(0o600 if server.socket or "RUNTIME_DIRECTORY" not in os.environ else 0o660)
             yield tcp, control, unit_sockets

@@ -130,9 +130,8 @@ def server(client: Client, *, read_only: bool) -> MCPServer:
         **dict.fromkeys((tools.take_lease, tools.renew_lease), _ADDITIVE),
         tools.release_lease: _DESTRUCTIVE,
     }
-    served = MCPServer(
-        "llama-supervisor", instructions=INSTRUCTIONS, version=version("llama-supervisor"), log_level="WARNING"
-    )
+    name = "llama-supervisor"
+    served = MCPServer(name, instructions=INSTRUCTIONS, version=version(name), log_level="WARNING")
     for tool, hints in offered.items():
         if hints.read_only_hint or not read_only:
             served.add_tool(tool, description=inspect.getdoc(tool), annotations=hints, structured_output=False)

@@ -1,19 +1,25 @@
-"""The verbs that need no daemon."""
+"""The verbs that need no daemon, and the reading of a config for them and others."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import msgspec
 import typer
 
-from supervisor.cli.common import AsJson
-from supervisor.cli.exits import FAILED, USAGE, fail
+from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.show import event_line, print_json, printable
-
-if TYPE_CHECKING:
-    from supervisor.config.generated import GeneratedConfig
+from supervisor.config.discover import discover
+from supervisor.config.generated import GeneratedConfig
+from supervisor.config.reader import load_config
+from supervisor.config.tables import ConfigError
+from supervisor.core.fallback import describe_remedy
+from supervisor.core.spec import Config, UnitSpec
+from supervisor.engines.llama.explain import explain as read
+from supervisor.engines.registry import engine_for
 
 app = typer.Typer()
 
@@ -23,9 +29,6 @@ def check(
     path: Annotated[Path, typer.Argument(help="A TOML file, or a folder of them.")], as_json: AsJson = False
 ) -> None:
     """Validate a config, and print notes on its units."""
-    from supervisor.cli.local_config import load_or_fail
-    from supervisor.engines.registry import engine_for
-
     config = load_or_fail(path, FAILED, as_json=as_json)
     notes = {name: engine_for(spec).notes() for name, spec in config.units.items()}
     if as_json:
@@ -57,22 +60,16 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Print a TOML config with a unit for each model in a folder."""
-    from supervisor.config.discover import discover
-
     _print_config(discover, models_dir, as_json)
 
 
-def _print_config(make: Callable[[Path], "GeneratedConfig"], source: Path, as_json: bool) -> None:
-    from supervisor.cli.local_config import exit_on_config_error
-
-    with exit_on_config_error(FAILED, as_json=as_json):
+def _print_config(make: Callable[[Path], GeneratedConfig], source: Path, as_json: bool) -> None:
+    with _exit_on_config_error(FAILED, as_json=as_json):
         config = make(source)
     for warning in config.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
-        print_json(
-            {"ok": True, "toml": config.as_toml(), "units": list(config.units), "warnings": list(config.warnings)}
-        )
+        print_json({"ok": True, "toml": config.as_toml(), "units": [*config.units], "warnings": [*config.warnings]})
     else:
         sys.stdout.buffer.write(config.as_toml().encode())  # TOML is UTF-8 in any locale
 
@@ -86,11 +83,6 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Read any llama-server log: what killed it, and what would help."""
-    import msgspec
-
-    from supervisor.core.fallback import describe_remedy
-    from supervisor.engines.llama.explain import explain as read
-
     try:
         reading = read(log, ending)
     except ValueError as error:
@@ -107,3 +99,24 @@ def explain(
         print(f"  > {printable(line)}")
     if remedy:
         print(f"remedy: {remedy}")
+
+
+@contextmanager
+def _exit_on_config_error(status: int, *, as_json: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if as_json:
+            print_json({"ok": False, "error": str(error)})
+        fail(printable(str(error)), status)
+
+
+def load_or_fail(path: Path, status: int, *, as_json: bool = False) -> Config:
+    with _exit_on_config_error(status, as_json=as_json):
+        return load_config(path)
+
+
+def spec_named(config: Config, name: str) -> UnitSpec:
+    if not (named := [spec for spec in config.units.values() if name in (spec.name, *spec.aliases)]):
+        fail(f"there is no unit {name!r}; the units are: {', '.join(config.units)}", NOT_FOUND)
+    return named[0]

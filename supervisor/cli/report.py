@@ -8,8 +8,7 @@ from typing import Annotated
 
 import typer
 
-from supervisor.cli.common import AsJson
-from supervisor.cli.exits import USAGE, fail
+from supervisor.cli.common import USAGE, AsJson, fail
 from supervisor.cli.show import Json, print_json, printable, table
 from supervisor.core.quantities import format_duration
 

@@ -16,8 +16,7 @@ from supervisor.config.tables import ConfigError
 from supervisor.control.app import applications
 from supervisor.core.events import Event, StateEvent
 from supervisor.core.spec import Config
-from supervisor.host.lock import locked
-from supervisor.host.paths import default_state_dir
+from supervisor.host.paths import default_state_dir, locked
 from supervisor.host.systemd import Notifier
 from supervisor.recorder.recorder import Recorder
 from supervisor.runtime.bus import Bus

@@ -65,17 +65,8 @@ def _units(units: list[Json]) -> list[Line]:
 
 
 def _requests(requests: list[Json]) -> list[Line]:
-    rows = [
-        (
-            each["id"],
-            _elide_middle(each["unit"]),
-            each["state"],
-            format_duration(each["seconds"]),
-            each["tokens"],
-            each["route"],
-        )
-        for each in requests
-    ]
+    shown = (each | {"unit": _elide_middle(each["unit"]), "for": format_duration(each["seconds"])} for each in requests)
+    rows = [[each[key] for key in ("id", "unit", "state", "for", "tokens", "route")] for each in shown]
     return _table(("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "ROUTE"), rows, [""] * len(rows)) if rows else []
 
 

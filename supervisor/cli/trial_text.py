@@ -53,6 +53,5 @@ def tune_text(result: Json) -> str:
     if result["args"] is None:
         return tried
     winner = shlex.join(result["args"]) or "none; the unit is fastest as configured"
-    return (
-        f"{tried}\n\nflags to add, leaving {format_size(result['headroom_bytes'])} free: {winner}\n\n{result['toml']}"
-    )
+    headroom = format_size(result["headroom_bytes"])
+    return f"{tried}\n\nflags to add, leaving {headroom} free: {winner}\n\n{result['toml']}"

@@ -4,20 +4,29 @@ import os
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
+import anyio
+import msgspec
 import typer
 
 from supervisor.cli.client import Client, DaemonError
-from supervisor.cli.common import AsJson, UnitName
-from supervisor.cli.exits import FAILED, NOT_FOUND, USAGE, fail
+from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, UnitName, fail
 from supervisor.cli.lease import leased
+from supervisor.cli.offline import load_or_fail, spec_named
 from supervisor.cli.show import print_result, printable, progress_line
 from supervisor.cli.trial_text import bench_text, tune_text
-
-if TYPE_CHECKING:
-    from supervisor.core.spec import Config, UnitSpec
+from supervisor.config.shell import read_words
+from supervisor.config.tables import ConfigError
+from supervisor.config.writer import unit_as_toml
+from supervisor.core.spec import Config, UnitSpec
+from supervisor.engines.registry import engine_for
+from supervisor.trials.bench import bench as measure
+from supervisor.trials.trial import TrialError, with_args
+from supervisor.trials.tune import Tuner
+from supervisor.trials.workload import read_workload
 
 app = typer.Typer()
 
@@ -38,23 +47,14 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure a unit, or say whether some flags make it faster."""
-    import msgspec
-
-    from supervisor.config.shell import read_words
-    from supervisor.trials.bench import bench as measure
-    from supervisor.trials.trial import with_args
-    from supervisor.trials.workload import read_workload
-
     try:
         flags = None if versus is None else read_words(versus, os.environ)
         prompts = read_workload(workload) if workload else None
-    except ValueError as error:
+    except (ValueError, ConfigError) as error:
         fail(str(error), USAGE)
     config, spec = _load(path, unit, flags or ())
-    sides = [spec, with_args(spec, flags or ())]
-    result = _run(
-        context.obj, sides, lambda progress: measure(config, spec, flags, prompts, progress, rounds=rounds, quick=quick)
-    )
+    start = partial(measure, config, spec, flags, prompts, rounds=rounds, quick=quick)
+    result = _run(context.obj, [spec, with_args(spec, flags or ())], start)
     print_result(msgspec.to_builtins(result), bench_text, as_json=as_json)
 
 
@@ -73,12 +73,6 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest flags that work. The config file is not changed."""
-    import msgspec
-
-    from supervisor.config.writer import unit_as_toml
-    from supervisor.trials.trial import with_args
-    from supervisor.trials.tune import Tuner
-
     config, spec = _load(path, unit, ["-ub", "512"])
     types = cache_types.replace(",", " ").split()
     result = _run(context.obj, [spec], lambda progress: Tuner(config, spec, progress, tokens, types, quick).tune())
@@ -91,11 +85,8 @@ def tune(
         fail("no flags worked; try a smaller --context, or --cache-types q8_0", FAILED)
 
 
-def _load(path: Path, name: str, flags: Sequence[str]) -> tuple["Config", "UnitSpec"]:
+def _load(path: Path, name: str, flags: Sequence[str]) -> tuple[Config, UnitSpec]:
     """Exits with an error unless `flags` can be added to the unit's command."""
-    from supervisor.cli.local_config import load_or_fail, spec_named
-    from supervisor.trials.trial import with_args
-
     config = load_or_fail(path, USAGE)
     spec = spec_named(config, name)
     try:
@@ -105,11 +96,7 @@ def _load(path: Path, name: str, flags: Sequence[str]) -> tuple["Config", "UnitS
     return config, spec
 
 
-def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str], None]], Awaitable[T]]) -> T:
-    import anyio
-
-    from supervisor.trials.trial import TrialError
-
+def _run(client: Client, specs: list[UnitSpec], start: Callable[[Callable[[str], None]], Awaitable[T]]) -> T:
     outcome: T | TrialError | signal.Signals
 
     async def stop_at_signal(scope: anyio.CancelScope) -> None:
@@ -138,9 +125,7 @@ def _run(client: Client, specs: list["UnitSpec"], start: Callable[[Callable[[str
 
 
 @contextmanager
-def _gpus_leased(client: Client, specs: list["UnitSpec"], progress: Callable[[str], None]) -> Iterator[None]:
-    from supervisor.engines.registry import engine_for
-
+def _gpus_leased(client: Client, specs: list[UnitSpec], progress: Callable[[str], None]) -> Iterator[None]:
     was_named = client.url is not None
     try:
         gpus = client.get("/control/status")["gpus"]

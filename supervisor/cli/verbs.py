@@ -5,25 +5,15 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from supervisor.cli import show
 from supervisor.cli.client import Client, DaemonError, unit_path
-from supervisor.cli.common import AsJson, UnitName
-from supervisor.cli.exits import FAILED, UNIT_FAILED
-from supervisor.cli.show import (
-    Json,
-    activity,
-    event_line,
-    print_json,
-    print_result,
-    printable,
-    progress_line,
-    table,
-    units_table,
-)
-from supervisor.cli.status import units_named
+from supervisor.cli.common import FAILED, NOT_FOUND, UNIT_FAILED, AsJson, UnitName, fail
+from supervisor.cli.show import Json
 
 app = typer.Typer()
 
@@ -38,6 +28,30 @@ _ACTIONS = {
     "restart": "End a unit's process and start it again.",
     "reset": "Forget a unit's reduced profile, footprint and failures.",
 }
+
+
+@app.command()
+def status(
+    context: typer.Context, unit: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
+) -> None:
+    """Show each unit's state, profile, memory and speed, and why."""
+    report = context.obj.get("/control/status")
+    if unit is not None and unit != "all":
+        names = [each["name"] for each in report["units"]]
+        report["units"] = _units_named(report, unit)
+        if not report["units"]:
+            fail(f"there is no unit {unit!r}; the units are: {', '.join(names)}", NOT_FOUND)
+    show.print_result(report, _status_text, as_json=as_json)
+    if any(each["state"] == "failed" for each in report["units"]):
+        raise SystemExit(UNIT_FAILED)
+
+
+def _units_named(report: Json, name: str) -> list[Json]:
+    return [each for each in report["units"] if name in (each["name"], *each["aliases"])]
+
+
+def _status_text(report: Json) -> str:
+    return "\n\n".join(filter(None, [show.units_table(report["units"]), show.gpu_and_lease_lines(report)]))
 
 
 @app.command()
@@ -63,12 +77,13 @@ for _name, _description in _ACTIONS.items():
 @app.command()
 def requests(context: typer.Context, as_json: AsJson = False) -> None:
     """List the requests that are running or waiting."""
-    print_result(context.obj.get("/control/requests"), _requests_table, as_json=as_json)
+    show.print_result(context.obj.get("/control/requests"), _requests_table, as_json=as_json)
 
 
 def _requests_table(result: Json) -> str:
     columns = ("id", "unit", "route", "state", "seconds", "tokens")
-    return table([[name.upper() for name in columns], *([row[name] for name in columns] for row in result["requests"])])
+    rows = ([request[name] for name in columns] for request in result["requests"])
+    return show.table([[name.upper() for name in columns], *rows])
 
 
 @app.command()
@@ -77,13 +92,13 @@ def cancel(
 ) -> None:
     """End a request. Its client gets an error."""
     result = context.obj.call("DELETE", f"/control/requests/{request}")
-    print_result(result, "cancelled request {id} to {unit}".format_map, as_json=as_json)
+    show.print_result(result, "cancelled request {id} to {unit}".format_map, as_json=as_json)
 
 
 @app.command()
 def reload(context: typer.Context, as_json: AsJson = False) -> None:
     """Apply the changed config. Unchanged units keep their process."""
-    print_result(context.obj.call("POST", "/control/reload"), _changes, as_json=as_json)
+    show.print_result(context.obj.call("POST", "/control/reload"), _changes, as_json=as_json)
 
 
 def _changes(result: Json) -> str:
@@ -99,12 +114,12 @@ def logs(
     path = unit_path(unit, "logs")
     if follow:
         for line in context.obj.follow(path, lines=lines, follow="true"):
-            print(json.dumps({"line": line}) if as_json else printable(line), flush=True)
+            print(json.dumps({"line": line}) if as_json else show.printable(line), flush=True)
     elif as_json:
-        print_json(context.obj.get(path, lines=lines))
+        show.print_json(context.obj.get(path, lines=lines))
     else:
         for line in context.obj.get(path, lines=lines)["lines"]:
-            print(printable(line))
+            print(show.printable(line))
 
 
 @app.command()
@@ -122,12 +137,12 @@ def events(
         for line in context.obj.follow("/control/events", **query):
             if line.startswith("data: "):
                 data = line.removeprefix("data: ")
-                print(data if as_json else event_line(json.loads(data)), flush=True)
+                print(data if as_json else show.event_line(json.loads(data)), flush=True)
     elif as_json:
-        print_json(context.obj.get("/control/events", **query))
+        show.print_json(context.obj.get("/control/events", **query))
     else:
         for event in context.obj.get("/control/events", **query)["events"]:
-            print(event_line(event))
+            print(show.event_line(event))
 
 
 def _act(client: Client, unit: str, action: str, options: dict[str, object], as_json: bool) -> None:
@@ -138,12 +153,12 @@ def _act(client: Client, unit: str, action: str, options: dict[str, object], as_
         if error.exit_status == FAILED and any(each["state"] == "failed" for each in _units_now(client, unit)):
             error.exit_status = UNIT_FAILED
         raise
-    print_result(result, lambda reply: units_table(reply.get("units", [reply])), as_json=as_json)
+    show.print_result(result, lambda reply: show.units_table(reply.get("units", [reply])), as_json=as_json)
 
 
 def _units_now(client: Client, unit: str) -> list[Json]:
     with suppress(DaemonError):
-        return units_named(client.get("/control/status"), unit)
+        return _units_named(client.get("/control/status"), unit)
     return []
 
 
@@ -154,16 +169,29 @@ def _live_line(client: Client, unit: str) -> Iterator[None]:
         yield
         return
     done = threading.Event()
-    with progress_line() as show:
-        show(unit)
+    with show.progress_line() as update:
+        update(unit)
 
         def refresh() -> None:
             while not done.wait(0.2):
                 for now in _units_now(client, unit):
-                    show(f"{unit}: {now['state']} {now['seconds_in_state']:.0f} s, {activity(now)}")
+                    update(f"{unit}: {now['state']} {now['seconds_in_state']:.0f} s, {show.activity(now)}")
 
         threading.Thread(target=refresh, daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+
+@app.command()
+def mcp(
+    context: typer.Context,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Leave out the tools that change anything.")] = False,
+) -> None:
+    """Serve status, swap, sleep, leases, events, report and advice to an MCP client, on stdin and stdout."""
+    if not find_spec("mcp"):
+        fail("this needs the MCP SDK; install llama-supervisor with its extra, as llama-supervisor[mcp]", FAILED)
+    from supervisor.cli.mcp_tools import server
+
+    server(context.obj, read_only=read_only).run()

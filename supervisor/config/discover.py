@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from supervisor.config.generated import GeneratedConfig
-from supervisor.config.tables import locating_errors
+from supervisor.config.tables import errors_in
 from supervisor.host.gguf import Header, as_part, read_header
 
 MAX_FOLDERS = 20_000
@@ -37,7 +37,7 @@ class _File:
 def discover(folder: Path) -> GeneratedConfig:
     """Raises ConfigError."""
     config = GeneratedConfig()
-    with locating_errors(str(folder)):
+    with errors_in(str(folder)):
         if not folder.is_dir():
             raise ValueError("it is not a folder")
         root = folder.absolute()

@@ -10,16 +10,9 @@ from typing import Any
 import tomli
 from msgspec.structs import replace
 
+from supervisor.config.secrets import problem_with_keys
 from supervisor.config.shell import expand_home
-from supervisor.config.tables import (
-    ConfigError,
-    convert,
-    expect_table,
-    keys_of,
-    locating_errors,
-    problem_with_keys,
-    reject_unknown,
-)
+from supervisor.config.tables import ConfigError, convert, errors_in, expect_table, keys_of, reject_unknown
 from supervisor.config.units import build_unit, read_unit_keys
 from supervisor.core.spec import Config, GpuSpec, ServerSpec, UnitSpec
 from supervisor.engines.llama.engine import LlamaEngine
@@ -51,14 +44,14 @@ def load_config(path: Path, listen: str | None = None) -> Config:
     server = ServerSpec(**tables["server"])
     if listen:
         server = replace(server, listen=listen)
-        with locating_errors("--listen"):
+        with errors_in("--listen"):
             _check_address(listen, server)
     check_server(server, lambda key: f"{origins.get(('server', key), path)}: [server] {key}")
     for name, unit in units.items():
         if unit.listen is not None:
-            with locating_errors(f"{places[name]} listen"):
+            with errors_in(f"{places[name]} listen"):
                 _check_address(unit.listen, server)
-        with locating_errors(places[name]):
+        with errors_in(places[name]):
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
     return Config(units, server, GpuSpec(**tables["gpu"]))
 
@@ -66,9 +59,8 @@ def load_config(path: Path, listen: str | None = None) -> Config:
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
     """Raises ValueError if tools are exposed with no key. llama-server's own check sees only its private socket."""
     exposed = next((address for address in addresses if not is_loopback(split_address(address)[0])), None)
-    runs_llama = unit.kind == "llama" or (
-        unit.kind == "generic" and re.search("llama[-_ ]serve", " ".join(unit.command))
-    )
+    names_llama = re.search("llama[-_ ]serve", " ".join(unit.command))
+    runs_llama = unit.kind == "llama" or (unit.kind == "generic" and names_llama)
     if exposed and not server.has_keys and runs_llama and LlamaEngine(unit).offers_unguarded_tools():
         raise ValueError(
             f"its tools (--agent, --tools or MCP) can run commands, and {exposed} can be reached from other machines "
@@ -77,12 +69,11 @@ def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], ke
 
 
 def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
-    with locating_errors(place_of("listen")):
+    with errors_in(place_of("listen")):
         _check_address(server.listen, server)
     if bool(server.tls_cert) != bool(server.tls_key):
-        raise ConfigError(
-            f"{place_of('tls_cert' if server.tls_cert else 'tls_key')}: TLS needs a certificate and a key"
-        )
+        given = "tls_cert" if server.tls_cert else "tls_key"
+        raise ConfigError(f"{place_of(given)}: TLS needs a certificate and a key")
     if not server.max_body:
         raise ConfigError(f'{place_of("max_body")}: 0 would refuse every request; write a size such as "64MiB"')
     if not server.keep_alive:
@@ -116,13 +107,13 @@ def is_loopback(host: str) -> bool:
 def _read_file(file: Path) -> dict[str, dict[str, Any]]:
     """Returns each table's typed keys. [units] stays raw, since it needs the [defaults] of every file."""
     folder = file.absolute().parent
-    with locating_errors(str(file)):
+    with errors_in(str(file)):
         document = _parse(file)
         reject_unknown(document, ("server", "gpu", "defaults", "units"), "table")
     tables = {name: _read_settings(document.get(name, {}), f"{file}: [{name}]", name, folder) for name in _SETTINGS}
     defaults = read_unit_keys(document.get("defaults", {}), {}, f"{file}: [defaults]", folder)
     tables["defaults"] = {key: value for key, value in defaults.items() if value != {}}
-    with locating_errors(f"{file}: [units]"):
+    with errors_in(f"{file}: [units]"):
         tables["units"] = expect_table(document.get("units", {}))
     return tables
 
@@ -132,8 +123,6 @@ def _parse(file: Path) -> dict[str, Any]:
         if file.stat().st_size > LARGEST_FILE:
             raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB, so it is not a config file")
         return tomli.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ValueError(error.strerror) from None
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
@@ -147,12 +136,12 @@ def _parse(file: Path) -> dict[str, Any]:
 
 def _read_settings(table: object, place: str, name: str, folder: Path) -> dict[str, Any]:
     hints = keys_of(_SETTINGS[name])
-    with locating_errors(place):
+    with errors_in(place):
         given = expect_table(table)
         reject_unknown(given, hints)
     fields = {}
     for key, value in given.items():
-        with locating_errors(f"{place} {key}"):
+        with errors_in(f"{place} {key}"):
             typed = convert(value, hints[key])
             fields[key] = str(folder / expand_home(typed)) if key in _PATH_KEYS else typed
     return fields

@@ -1,4 +1,4 @@
-"""Keeps a unit's secrets out of what is shown of it."""
+"""Checks keys, and keeps a unit's secrets out of what is shown of it."""
 
 import os
 import re
@@ -45,3 +45,8 @@ def with_references(secrets: dict[str, str], text: str) -> str:
     longest_first = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
     # Whole words only: a key such as "llama" must not be found in the path of the program.
     return re.sub(rf"(?<![\w/.-])(?:{longest_first})(?![\w/.-])", lambda found: f"${{env.{secrets[found[0]]}}}", text)
+
+
+def problem_with_keys(keys: Sequence[str]) -> str | None:
+    is_sendable = all(key == key.strip() and key.isprintable() for key in keys)
+    return None if is_sendable else "no client can send a key with a line break, or a blank at its end"

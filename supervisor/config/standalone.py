@@ -6,19 +6,18 @@ from pathlib import Path
 
 from supervisor.config.reader import check_server, check_tools, split_address
 from supervisor.config.shell import Script, read_script
-from supervisor.config.tables import ConfigError, locating_errors
+from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core.spec import PORT, Config, ServerSpec, UnitSpec
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.engine import NO_TUNNEL, LlamaEngine
-from supervisor.host.lock import is_used_by_another_daemon
-from supervisor.host.paths import default_state_dir
+from supervisor.host.paths import default_state_dir, is_used_by_another_daemon
 
 OLD_DEFAULT_PORT = 8080
 """llama-server's default before 1.0. Also used for a script or a container, whose port is not known."""
 
 
 def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
-    with locating_errors("the command"):
+    with errors_in("the command"):
         script = read_script(argv[0], os.environ) if len(argv) == 1 and " " in argv[0] else _split_variables(argv)
         command, cwd = tuple(script.argv), str(Path.cwd() / (script.cwd or "."))
         engine = LlamaEngine(UnitSpec("", command=command, env=script.env, cwd=cwd))

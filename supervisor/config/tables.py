@@ -24,12 +24,12 @@ class ConfigError(Exception):
 
 
 @contextmanager
-def locating_errors(place: str) -> Iterator[None]:
-    """Turns a ValueError into a ConfigError that starts with `place`, such as a file and a key."""
+def errors_in(place: str) -> Iterator[None]:
+    """Turns a ValueError or OSError into a ConfigError that starts with `place`, such as a file and a key."""
     try:
         yield
-    except ValueError as error:
-        raise ConfigError(f"{place}: {error}") from None
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"{place}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def reject_unknown(keys: Iterable[str], valid: Iterable[str], what: str = "key") -> None:
@@ -49,11 +49,6 @@ def expect_table(value: object) -> dict[str, Any]:
 
 def as_text(value: object) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def problem_with_keys(keys: Iterable[str]) -> str | None:
-    is_sendable = all(key == key.strip() and key.isprintable() for key in keys)
-    return None if is_sendable else "no client can send a key with a line break, or a blank at its end"
 
 
 @functools.cache

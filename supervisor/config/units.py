@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from supervisor.config.shell import Script, expand_home, read_script, read_words
-from supervisor.config.tables import as_text, convert, expect_table, keys_of, locating_errors, reject_unknown
+from supervisor.config.tables import as_text, convert, errors_in, expect_table, keys_of, reject_unknown
 from supervisor.core.spec import ANY_ANSWER, PORT, Params, UnitSpec
 from supervisor.engines.registry import ENGINES, engine_for
 
@@ -18,7 +18,7 @@ _URL = re.compile(rf"https?://(?:{_HOST})(?::\d+)?(?:/[\w./~%:+-]*)?", re.ASCII)
 def read_unit_keys(table: object, defaults: dict[str, Any], place: str, folder: Path) -> dict[str, Any]:
     """The keys that a table itself sets, typed. A relative path starts at `folder`."""
     hints = keys_of(UnitSpec)
-    with locating_errors(place):
+    with errors_in(place):
         given = expect_table(table)
         for key, value in given.items():
             if key not in hints and isinstance(value, dict) and "command" in value:
@@ -31,14 +31,14 @@ def read_unit_keys(table: object, defaults: dict[str, Any], place: str, folder: 
         return folder / expand_home((defaults | fields).get("cwd", "."))
 
     for key in sorted(given, key=lambda key: key not in ("env", "cwd")):
-        with locating_errors(f"{place} {key}"):
+        with errors_in(f"{place} {key}"):
             value = given[key]
             environ = os.environ | {"PWD": str(here())} | defaults.get("env", {}) | fields.get("env", {})
             if key == "command":
                 script = read_script(value, environ) if isinstance(value, str) else Script(_words(value, environ))
                 value = script.argv
             fields[key] = convert(_normalise(key, value, environ), hints[key])
-    with locating_errors(f"{place} command"):
+    with errors_in(f"{place} command"):
         fields["env"] = fields.get("env", {}) | convert(script.env, hints["env"])
         if "cwd" in fields or script.cwd:
             fields["cwd"] = str(here() / convert(str(script.cwd or "."), str))
@@ -52,7 +52,7 @@ def build_unit(name: str, table: object, defaults: dict[str, Any], place: str, f
     aliases = dict.fromkeys((*keys.get("aliases", ()), *keys.get("alias_params", ())))
     keys |= {"kind": kind, "aliases": tuple(alias for alias in aliases if alias != name)}
     spec = UnitSpec(name, **keys | {"env": defaults.get("env", {}) | fields["env"]})
-    with locating_errors(place):
+    with errors_in(place):
         if not name.strip() or not name.isprintable() or name == "all":
             raise ValueError('a unit needs a printable name, other than "all"')
         _check_command_and_url(spec)
@@ -64,7 +64,7 @@ def build_unit(name: str, table: object, defaults: dict[str, Any], place: str, f
         names = ["full", *(fallback.name for fallback in spec.fallbacks or ())]
         if len(set(names)) < len(names):
             raise ValueError('each of the fallbacks needs a name of its own, other than "full"')
-    with locating_errors(f"{place} command"):
+    with errors_in(f"{place} command"):
         engine_for(spec)
     return spec
 
@@ -74,9 +74,8 @@ def _check_command_and_url(spec: UnitSpec) -> None:
     if is_remote and (spec.command or not spec.url):
         raise ValueError('a remote unit needs the key "url", and has no "command"')
     if not is_remote and not (spec.command and spec.command[0]):
-        raise ValueError(
-            'the key "command" is missing or empty' + '; for another machine, add kind = "remote"' * bool(spec.url)
-        )
+        hint = '; for another machine, add kind = "remote"' if spec.url else ""
+        raise ValueError(f'the key "command" is missing or empty{hint}')
     url = spec.url.replace(PORT, "1") if spec.url and spec.command else spec.url
     if url and not (_URL.fullmatch(url) and urlsplit(url).port != 0):
         raise ValueError('url must look like "http://host:8080", with any key in api_key instead')

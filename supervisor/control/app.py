@@ -32,10 +32,8 @@ def applications(
         return app
 
     config, gateway = supervisor.config, Gateway(supervisor)
-    units = UnitRoutes(supervisor, reloader)
-    endpoints = endpoints_of(
-        units, WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor), HistoryRoutes(supervisor, recorder)
-    )
+    units, history = UnitRoutes(supervisor, reloader), HistoryRoutes(supervisor, recorder)
+    endpoints = endpoints_of(units, WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor), history)
     routes = [
         *(each.route() for each in endpoints),
         web.get("/health", units.health),
@@ -49,7 +47,7 @@ def applications(
     main = with_auth(config.server.listen, routes)
     more = {address: with_auth(address, routes) for address in config.more_addresses}
     return main, more | {
-        spec.listen: with_auth(spec.listen, gateway.routes_of_own_port(spec.name))
+        spec.listen: with_auth(spec.listen, gateway.direct_routes(spec.name))
         for spec in config.units.values()
         if spec.listen
     }

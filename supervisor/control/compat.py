@@ -8,12 +8,12 @@ from aiohttp import web
 from yarl import URL
 
 from supervisor.config.secrets import masked
-from supervisor.control.inputs import unit_named
+from supervisor.control.endpoint import unit_named
 from supervisor.control.watching import stream
 from supervisor.core.events import Event
 from supervisor.core.lifecycle import ALIVE, SERVING, State
 from supervisor.core.unit import Unit
-from supervisor.gateway.auth import Level, no_links, requires
+from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.routes import Gateway
 from supervisor.runtime import operations
@@ -49,7 +49,7 @@ class CompatRoutes:
         units = sorted(self._local_units(), key=lambda unit: unit.name)
         return json_response({"running": [_as_running(unit) for unit in units if unit.state in ALIVE]})
 
-    @no_links
+    @requires(Level.CONTROL, may_be_linked=False)
     async def unload(self, request: web.Request) -> web.Response:
         name = request.match_info.get("name")
         units = [unit_named(self._supervisor, name)] if name else self._local_units()

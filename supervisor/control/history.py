@@ -10,8 +10,7 @@ from typing import Annotated, TypeVar
 import anyio
 from msgspec import Meta, Struct
 
-from supervisor.control.endpoint import endpoint
-from supervisor.control.inputs import unit_named
+from supervisor.control.endpoint import endpoint, unit_named
 from supervisor.core.quantities import Duration, parse_duration
 from supervisor.gateway.errors import ApiError
 from supervisor.recorder.advice.gather import examine

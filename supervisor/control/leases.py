@@ -4,8 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from supervisor.control.endpoint import endpoint
-from supervisor.control.inputs import bad_request
+from supervisor.control.endpoint import bad_request, endpoint
 from supervisor.core import commands
 from supervisor.core.claim import Refusal
 from supervisor.core.quantities import parse_duration, parse_size

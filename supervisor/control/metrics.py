@@ -16,6 +16,7 @@ from supervisor.runtime.supervisor import Supervisor
 
 PREFIX = "llama_supervisor"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+TOKEN_KINDS = ("prompt", "cached", "completion", "thinking", "draft")
 SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 T = TypeVar("T")
@@ -39,8 +40,6 @@ class Metrics(Collector):
         self._first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival to its output.")
         self._queued = self._histogram("request_queued_seconds", "A request's wait for its turn.")
         self._loading = self._histogram("request_loading_seconds", "A request's wait for a load, if it had one.")
-        for event in supervisor.bus.history.after(0):
-            self._count(event)
         supervisor.bus.listen(self._count)
 
     @requires(Level.INFERENCE)
@@ -92,14 +91,8 @@ class Metrics(Collector):
             self._first_token.labels(unit).observe(max(request.first_token_time - request.start_time, 0))
         # The figures below are the server's, and a counter raises on a negative one.
         self._generating.labels(unit).inc(max(request.generation_seconds or 0, 0))
-        for kind, tokens in (
-            ("prompt", request.prompt_tokens),
-            ("cached", request.cached_tokens),
-            ("completion", request.completion_tokens),
-            ("thinking", request.thinking_tokens),
-            ("draft", request.draft_tokens),
-            ("draft_accepted", request.draft_accepted),
-        ):
+        counts = {kind: getattr(request, f"{kind}_tokens") for kind in TOKEN_KINDS}
+        for kind, tokens in (counts | {"draft_accepted": request.draft_accepted}).items():
             if tokens and tokens > 0:
                 self._tokens.labels(unit, kind).inc(tokens)
 

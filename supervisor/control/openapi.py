@@ -9,8 +9,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from supervisor.control.endpoint import Endpoint
-from supervisor.control.inputs import parsers
+from supervisor.control.endpoint import Endpoint, parsers
 from supervisor.core.quantities import parse_size
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.auth import Level, requires
@@ -61,9 +60,8 @@ def openapi_route(endpoints: list[Endpoint]) -> web.RouteDef:
 
 
 def document(endpoints: list[Endpoint]) -> Json:
-    (error, *replies), schemas = msgspec.json.schema_components(
-        [Error, *(each.reply for each in endpoints)], ref_template="#/components/schemas/{name}"
-    )
+    types = [Error, *(each.reply for each in endpoints)]
+    (error, *replies), schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     for schema in schemas.values():
         if "properties" in schema:
             schema["required"] = list(schema["properties"])  # a reply has even the fields that have a default

@@ -6,8 +6,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from supervisor.config.tables import ConfigError
-from supervisor.control.endpoint import endpoint
-from supervisor.control.inputs import UnitName, unit_named
+from supervisor.control.endpoint import UnitName, endpoint, unit_named
 from supervisor.core.quantities import parse_duration
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import ApiError, json_response
@@ -26,9 +25,6 @@ def _hold(given: object) -> float:
 class ActionArguments(Struct):
     force: Annotated[bool, Meta(description="Do not wait for running work, which gets an error.")] = False
     hold: Annotated[float | None, _hold, Meta(description="For swap: how long nothing may evict the unit.")] = None
-
-    def options(self) -> Options:
-        return Options(self.force, self.hold or 0.0)
 
 
 class UnitRoutes:
@@ -106,10 +102,10 @@ class UnitRoutes:
 
     async def _act(self, action: Action, name: str, given: ActionArguments) -> UnitStatus:
         supervisor, unit = self._supervisor, unit_named(self._supervisor, name)
-        await operations.perform(action, supervisor, [unit], given.options())
+        await operations.perform(action, supervisor, [unit], Options(given.force, given.hold or 0.0))
         return unit_status(supervisor, unit)
 
     async def _act_on_all(self, action: Action, given: ActionArguments) -> Status:
         supervisor = self._supervisor
-        await operations.perform(action, supervisor, supervisor.world.units.values(), given.options())
+        await operations.perform(action, supervisor, supervisor.world.units.values(), Options(given.force))
         return status(supervisor)

@@ -10,8 +10,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from supervisor.config.tables import reject_unknown
-from supervisor.control.endpoint import endpoint
-from supervisor.control.inputs import UnitName, bad_request, unit_named
+from supervisor.control.endpoint import UnitName, bad_request, endpoint, unit_named
 from supervisor.core.events import Event
 from supervisor.gateway.client_stream import ClientLeftError, ClientStream
 from supervisor.gateway.errors import ApiError
@@ -123,17 +122,11 @@ async def stream(
     request: web.Request, content_type: str, chunks: AsyncIterator[bytes], heartbeat: bytes = b""
 ) -> web.StreamResponse:
     client = ClientStream(request)
-
-    async def beat() -> None:
-        with suppress(ClientLeftError):
-            while heartbeat:
-                await anyio.sleep(HEARTBEAT)
-                await client.write(heartbeat)
-
     async with anyio.create_task_group() as tasks:
         with suppress(ClientLeftError):
             await client.open(200, {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"})
-            tasks.start_soon(beat)
+            if heartbeat:
+                tasks.start_soon(client.keep_alive, HEARTBEAT, heartbeat, dict)
             async for chunk in chunks:
                 await client.write(chunk)
         tasks.cancel_scope.cancel()

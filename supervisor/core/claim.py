@@ -35,7 +35,7 @@ class Interruption(Struct, frozen=True):
 
     crash: Crash
     remedy: str
-    remedy_is_new: bool
+    next_start_differs: bool
     ran_alone: bool
     backoff: float
 
@@ -59,4 +59,4 @@ class Claim:
     @property
     def is_suspect(self) -> bool:
         """Whether it may be the request that crashes the server. Suspects run alone, so that only the culprit fails."""
-        return any(not (each.remedy_is_new or each.ran_alone) for each in self.interruptions)
+        return any(not (each.next_start_differs or each.ran_alone) for each in self.interruptions)

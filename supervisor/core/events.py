@@ -114,7 +114,7 @@ class ProgressEvent(Event, tag="progress", kw_only=True):
     fraction: float | None = None
 
 
-class BufferEvent(Event, tag="buffer", kw_only=True):
+class BufferEvent(Event, tag="buffer"):
     kind: Literal["model", "kv", "compute", "output"]
     device: str
     size_bytes: int
@@ -126,7 +126,7 @@ class JobEvent(Event, tag="job", kw_only=True):
     seconds: float
 
 
-class CacheEvent(Event, tag="cache", kw_only=True):
+class CacheEvent(Event, tag="cache"):
     action: str
     conversations: int
     tokens: int
@@ -134,7 +134,7 @@ class CacheEvent(Event, tag="cache", kw_only=True):
     seconds: float
 
 
-class ReloadEvent(Event, tag="reload", kw_only=True):
+class ReloadEvent(Event, tag="reload"):
     added: list[str]
     changed: list[str]
     removed: list[str]

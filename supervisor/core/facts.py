@@ -44,7 +44,7 @@ def request_ended(step: Step, claim: Claim, *, failed: bool = False) -> None:
         unit.requests = replace(unit.requests, last_used=step.now)
         if unit.traits.elastic:
             step.update_process(unit, jobs=JobState.HAS_JOBS)  # until its queue is seen to be empty
-        if unit.traits.leaks_options and failed:
+        if unit.traits.keeps_failed_options and failed:
             commands.restart(step, unit)
     step.remove_claims(unit, (claim,))
     _readmit_neighbours(unit)

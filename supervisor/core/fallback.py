@@ -83,7 +83,7 @@ class CrashContext:
         return Remedy(Action.REDUCE, text, replace(self.profile, **changes))
 
 
-RemedyStep = Callable[[CrashContext], Remedy | None]
+RemedyRule = Callable[[CrashContext], Remedy | None]
 
 
 def choose_remedy(case: CrashContext) -> Remedy:
@@ -96,7 +96,7 @@ def choose_remedy(case: CrashContext) -> Remedy:
     if crash.lacked_local_gpu_memory and case.evictable:
         return Remedy(Action.CLEAR_GPU, f"put {case.evictable} to sleep and retry unchanged")
     if not case.traits.adjustable or (case.profile.on_cpu and crash.lacked_local_gpu_memory):
-        steps: tuple[RemedyStep, ...] = ()
+        steps: tuple[RemedyRule, ...] = ()
     elif case.spec.fallbacks is not None:
         steps = (_next_listed,) if crash.cause.is_oom or crash.detail is Detail.GPU_TIMEOUT else ()
     else:
@@ -106,7 +106,7 @@ def choose_remedy(case: CrashContext) -> Remedy:
     return _give_up(case) if crash.cause.is_oom else Remedy(Action.RESTART, _without_steps(crash))
 
 
-def _steps(crash: Crash) -> tuple[RemedyStep, ...]:
+def _steps(crash: Crash) -> tuple[RemedyRule, ...]:
     steps = _STEPS.get(crash.detail or crash.cause, ())
     gpu_only = (_raise_fit_target, _move_mmproj, _move_draft, _lower_expert_cache, _offload, _run_on_cpu)
     return tuple(step for step in steps if crash.on_gpu or step not in gpu_only)
@@ -234,9 +234,9 @@ def _who_holds_it(case: CrashContext) -> str:
     return "".join(f"; {name} holds {format_size(size)}" for name, size in holders)
 
 
-_MOVE_OFF_THE_GPU: tuple[RemedyStep, ...] = (_offload, _run_on_cpu)
-_SHRINK_CONTEXT: tuple[RemedyStep, ...] = (_lower_expert_cache, _lower_context, *_MOVE_OFF_THE_GPU)
-_STEPS: dict[Cause | Detail, tuple[RemedyStep, ...]] = {
+_MOVE_OFF_THE_GPU: tuple[RemedyRule, ...] = (_offload, _run_on_cpu)
+_SHRINK_CONTEXT: tuple[RemedyRule, ...] = (_lower_expert_cache, _lower_context, *_MOVE_OFF_THE_GPU)
+_STEPS: dict[Cause | Detail, tuple[RemedyRule, ...]] = {
     Cause.OOM_COMPUTE: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
     Cause.OOM_RUNTIME: (_raise_fit_target, _halve_ubatch, *_SHRINK_CONTEXT),
     Cause.OOM_MMPROJ: (_raise_fit_target, _move_mmproj, _halve_ubatch, *_SHRINK_CONTEXT),
@@ -257,7 +257,7 @@ _WITHOUT_STEPS: dict[Cause | Detail, str] = {
     Detail.IMAGE_TOO_LARGE: "an image must fit one micro-batch; raise -ub and -b, or lower --image-max-tokens",
 }
 
-_ADVICE: dict[RemedyStep, str] = {
+_ADVICE: dict[RemedyRule, str] = {
     _raise_fit_target: "if --fit left layers on the CPU or cut the context, raise --fit-target",
     _move_mmproj: "add --no-mmproj-offload",
     _move_draft: "keep the draft model on the CPU with -devd none, or use a smaller one",

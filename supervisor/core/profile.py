@@ -67,7 +67,7 @@ class Traits(Struct, frozen=True):
     """The GPUs that the command confines itself to, by index or by the start of a UUID."""
     elastic: bool = False
     """The server queues jobs, takes all free GPU memory for them, and can release most of it without stopping."""
-    leaks_options: bool = False
+    keeps_failed_options: bool = False
     """A request that fails or is abandoned leaves its options to the next one, until the process is replaced."""
     loses_last_lines: bool = False
     """The server may exit before its log has said why."""

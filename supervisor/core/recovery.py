@@ -19,7 +19,7 @@ REPLY_ROOM = 64
 
 
 def process_exited(step: Step, unit: Unit, crash: Crash) -> None:
-    """`crash` is how the process's log reads. It counts as a crash unless the unit was `stopping`."""
+    """`crash` is the cause found in the process's log. The exit counts as a crash unless the unit was `stopping`."""
     process, was_stopping = unit.process, unit.state is State.STOPPING
     assert process
     if step.now - process.ready_at >= (0 if was_stopping else HEALTHY_AFTER):
@@ -43,7 +43,7 @@ class BrokenReply(Struct, frozen=True):
     """Why another attempt could not go on from what the client has been sent."""
 
 
-def refuse_retry(claim: Claim, reply: BrokenReply) -> Refusal | None:
+def why_not_retry(claim: Claim, reply: BrokenReply) -> Refusal | None:
     """The one place that decides whether a request is tried again. None means that it is."""
     if claim.refusal:
         return claim.refusal
@@ -54,8 +54,8 @@ def refuse_retry(claim: Claim, reply: BrokenReply) -> Refusal | None:
     last = claim.interruptions[-1]
     if reply.cannot_continue:
         return Refusal(last.crash.cause, f"{claim.unit} died while answering: {last.crash}{note}")
-    unchanged_restarts = sum(not each.remedy_is_new for each in claim.interruptions)
-    if last.ran_alone and not last.remedy_is_new and unchanged_restarts > _retries(last.crash):
+    unchanged_restarts = sum(not each.next_start_differs for each in claim.interruptions)
+    if last.ran_alone and not last.next_start_differs and unchanged_restarts > _retries(last.crash):
         message = f"{claim.unit} crashed each time it ran this request: {last.crash}; {last.remedy}"
         return Refusal(last.crash.cause, message, last.backoff)
     return None
@@ -136,5 +136,5 @@ def _context(world: World, unit: Unit, process: Process, crash: Crash, now: floa
 def _pressure(world: World, unit: Unit, process: Process, crash: Crash) -> Pressure | None:
     if process.free_at_launch is None or not crash.lacked_local_gpu_memory:
         return None
-    twentieth = room.capacity(world, unit) // 20
-    return Pressure(process.free_at_launch, min(crash.failed_bytes or twentieth, twentieth))
+    five_percent = room.capacity(world, unit) // 20
+    return Pressure(process.free_at_launch, min(crash.failed_bytes or five_percent, five_percent))

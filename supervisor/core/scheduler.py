@@ -89,7 +89,7 @@ def _refusal_for_all(world: World, unit: Unit, now: float) -> Refusal | None:
 
 def _admissible(unit: Unit) -> tuple[Claim, ...]:
     def runs_alone(claim: Claim) -> bool:
-        return unit.traits.leaks_options or claim.is_suspect
+        return unit.traits.keeps_failed_options or claim.is_suspect
 
     waiting, running = unit.requests.waiting, unit.requests.running
     if unit.state not in SERVING:

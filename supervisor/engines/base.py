@@ -14,7 +14,7 @@ from supervisor.core.spec import ANY_ANSWER, PORT, PROFILE_ARGS, UnitSpec
 from supervisor.core.unit import Definition
 from supervisor.engines.command import ServerCommand
 from supervisor.engines.log import Log
-from supervisor.engines.plan import LaunchPlan
+from supervisor.engines.plan import JobQueue, LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 from supervisor.host.stamps import fingerprint, stamps
@@ -51,6 +51,9 @@ class Engine:
     """Reads one unit's spec, and does not change after that. Raises ValueError for a spec that it cannot run."""
 
     program: str | None = None
+    """The name of the server's binary. A command that runs it directly can be given more flags."""
+    log_reader = Log
+    jobs: JobQueue | None = None
     health = "/health"
     default_stall = math.inf
     is_remote = False
@@ -118,7 +121,13 @@ class Engine:
 
     async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         """`socket` is a private path that the server may listen on."""
-        return self.plan_on_a_port(self.spec.command, Log(), self.command.fallback_args(profile))
+        fallback_args = self.command.fallback_args(profile)
+        argv = self.argv(fallback_args, socket.parent) if self.takes_our_address else self.spec.command
+        return self.plan_on_a_port(argv, self.log_reader(), fallback_args)
+
+    def argv(self, fallback_args: Sequence[str], temporary_folder: Path) -> Sequence[str]:
+        """The command with our flags added, for one that runs the server directly."""
+        return (*self.spec.command, *fallback_args)
 
     def plan_on_a_port(
         self, argv: Sequence[str], log: Log, profile_args: Sequence[str] = (), env: Mapping[str, str] | None = None
@@ -142,6 +151,7 @@ class Engine:
         return Access.PASSIVE if is_passive and method in ("GET", "HEAD") else Access.WORK
 
     def error_in(self, status: int, body: bytes) -> UpstreamError | None:
+        """Set for a reply that is not to reach the client as it is."""
         return None
 
     def reason_to_kill(self, log: Log) -> Crash | None:

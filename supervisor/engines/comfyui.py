@@ -1,21 +1,18 @@
 """ComfyUI. A submission returns at once and the work goes on in its queue, so the queue says when it is busy."""
 
-import dataclasses
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from supervisor.core.events import Event, JobEvent, WarningEvent
-from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
+from supervisor.engines.command import ENCLOSURES
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
-from supervisor.engines.launcher import ENCLOSURES
 from supervisor.engines.log import Log
-from supervisor.engines.plan import LaunchPlan
-from supervisor.host.cache_dir import CacheDir
 from supervisor.host.upstream import Upstream, dig
 
 CUDA_DEVICE = flag("--cuda-device")
@@ -35,8 +32,19 @@ class ComfyLog(Log):
         return []
 
 
+class ComfyQueue:
+    async def count_jobs(self, upstream: Upstream) -> int | None:
+        _, answer = await upstream.ask("/prompt")
+        left = dig(answer, "exec_info", "queue_remaining")
+        return left if isinstance(left, int) else None
+
+    async def release_memory(self, upstream: Upstream) -> None:
+        await upstream.ask("/free", {"unload_models": True, "free_memory": True})
+
+
 class ComfyEngine(Engine):
     health = "/prompt"
+    log_reader, jobs = ComfyLog, ComfyQueue()
     serves_any_api = False
     no_inference = "{0} takes jobs at /upstream/{0}/prompt"
 
@@ -54,10 +62,8 @@ class ComfyEngine(Engine):
     def takes_our_address(self) -> bool:
         return self._runs_main
 
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
-        argv = [*self.spec.command, *(("--listen", "127.0.0.1", "--port", PORT) if self._runs_main else ())]
-        plan = self.plan_on_a_port(argv, ComfyLog(), self.command.fallback_args(profile))
-        return dataclasses.replace(plan, jobs=ComfyQueue())
+    def argv(self, fallback_args: Sequence[str], temporary_folder: Path) -> Sequence[str]:
+        return (*self.spec.command, "--listen", "127.0.0.1", "--port", PORT)
 
     def access(self, method: str, path: str) -> Access:
         """The method matters: an open tab polls GET /prompt, and must not wake anything."""
@@ -66,13 +72,3 @@ class ComfyEngine(Engine):
             return Access.WORK
         opens = path in ("/", "/index.html") if method == "GET" else method == "POST" and path.startswith("/upload/")
         return Access.PAGE_LOAD if opens else Access.PASSIVE
-
-
-class ComfyQueue:
-    async def count_jobs(self, upstream: Upstream) -> int | None:
-        _, answer = await upstream.ask("/prompt")
-        left = dig(answer, "exec_info", "queue_remaining")
-        return left if isinstance(left, int) else None
-
-    async def release_memory(self, upstream: Upstream) -> None:
-        await upstream.ask("/free", {"unload_models": True, "free_memory": True})

@@ -263,9 +263,8 @@ class CrashReader:
 
     def _crash(self, cause: Cause, ending: str | None, findings: list[Finding]) -> Crash:
         if cause is Cause.CONFIG_ERROR:
-            found_its_file = any(
-                "error loading model: " in each.text and "failed to load" not in each.text for each in findings
-            )
+            texts = (finding.text for finding in findings)
+            found_its_file = any("error loading model: " in text and "failed to load" not in text for text in texts)
             download = [self._failed_download] if self._failed_download and not found_its_file else []
             return Crash(cause, ending, choose_evidence(download + findings))
         # The program survived any load error that came before the fatal one.

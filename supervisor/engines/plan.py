@@ -5,10 +5,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
-from supervisor.engines.cache_keeper import CacheKeeper
+from supervisor.core.events import Event
 from supervisor.engines.log import Log
 from supervisor.host.process import Command
 from supervisor.host.upstream import Upstream
+
+
+@dataclass(frozen=True)
+class CachedRequest:
+    """A request that left something in the cache. It is held in memory only."""
+
+    conversation: int
+    path: str
+    body: bytes
+    tokens: int
+    """The tokens of prompt and answer; 0 if the reply did not end."""
+    cached_tokens: int | None = None
+    sets_adapters: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,35 @@ class Capabilities:
 
     def is_private(self, path: str) -> bool:
         return any(fnmatchcase(path, pattern) for pattern in self.private_routes)
+
+
+class CacheKeeper:
+    """Carries a prompt cache from one process to the next. This one keeps nothing.
+
+    The calls come in this order, and any may be the last before `close`.
+    """
+
+    async def open(self) -> list[Event]:
+        """Called while the server loads."""
+        return []
+
+    async def restore(self, upstream: Upstream) -> list[Event]:
+        """Called before the server counts as ready."""
+        return []
+
+    def note(self, request: CachedRequest) -> list[Event]:
+        return []
+
+    async def save(self, upstream: Upstream) -> list[Event]:
+        """Called when the server has drained, before it is stopped."""
+        return []
+
+    def discard_save(self) -> None:
+        """The server turned out to have been broken, so what `save` got from it may be wrong."""
+
+    async def close(self) -> list[Event]:
+        """Called once the server is gone."""
+        return []
 
 
 class JobQueue(Protocol):
@@ -55,4 +97,3 @@ class LaunchPlan:
     capabilities: Capabilities = field(default_factory=Capabilities)
     cache_keeper: CacheKeeper = field(default_factory=CacheKeeper)
     progress: ProgressProbe = field(default_factory=ProgressProbe)
-    jobs: JobQueue | None = None

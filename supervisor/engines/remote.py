@@ -42,14 +42,13 @@ class RemoteEngine(Engine):
 
     async def check(self, upstream: Upstream) -> Crash | None:
         """None if the other machine answers as it should."""
-        with anyio.move_on_after(ANSWER_WITHIN):
-            return await self._check(upstream)
-        return self._unreachable(f"has not answered within {ANSWER_WITHIN:g} s")
-
-    async def _check(self, upstream: Upstream) -> Crash | None:
-        if self.spec.health == ANY_ANSWER:
-            return None if await self.is_ready(upstream) else self._unreachable("is not there")
-        status, _ = await upstream.ask(self.spec.health or self.health)
+        path = self.spec.health or self.health
+        with anyio.move_on_after(ANSWER_WITHIN) as waiting:
+            status, _ = await upstream.ask("/" if path == ANY_ANSWER else path)
+        if waiting.cancelled_caught:
+            return self._unreachable(f"has not answered within {ANSWER_WITHIN:g} s")
+        if status and path == ANY_ANSWER:
+            return None
         if status in (401, 403):
             return Crash(Cause.CONFIG_ERROR, evidence=(self._refusal(status),))
         return None if 0 < status < 500 else self._unreachable(f"answers HTTP {status}" if status else "is not there")

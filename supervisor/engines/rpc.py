@@ -1,20 +1,15 @@
 """llama.cpp's RPC worker, which lends its GPUs to a llama-server that has --rpc. It speaks no HTTP."""
 
 import math
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
+from supervisor.engines.command import find_program
 from supervisor.engines.flags import Flags, flag
-from supervisor.engines.launcher import find_program
-from supervisor.engines.log import Log
-from supervisor.engines.plan import LaunchPlan
-from supervisor.host.cache_dir import CacheDir
 from supervisor.host.rpc import is_listening
 from supervisor.host.upstream import Upstream
 
@@ -50,10 +45,6 @@ class RpcEngine(Engine):
     def notes(self, *, has_config_file: bool = True) -> list[str]:
         exposure = f"an RPC worker has no authentication: whoever can reach {self._address} can run code as this user"
         return super().notes() + ([] if self._address.startswith("127.") else [exposure])
-
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
-        args = self.command.fallback_args(profile)
-        return self.plan_on_a_port([*self.spec.command, *(args if self.command.launcher else ())], Log(), args)
 
     async def is_ready(self, upstream: Upstream) -> bool:
         return await is_listening(self._address)

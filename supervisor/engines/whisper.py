@@ -1,19 +1,17 @@
 """whisper.cpp's server, behind OpenAI's transcription route."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from supervisor.core.events import Event, WarningEvent
-from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import Log
-from supervisor.engines.plan import LaunchPlan
-from supervisor.host.cache_dir import CacheDir
 
 ROUTE = "/v1/audio/transcriptions"
 SET_BY_US = (flag("--host"), flag("--port"), flag("--inference-path"), flag("--request-path"))
@@ -38,12 +36,13 @@ class _Failure(msgspec.Struct):
 
 class WhisperEngine(Engine):
     program = "whisper-server"
+    log_reader = WhisperLog
     serves_any_api = False
 
     def __init__(self, spec: UnitSpec) -> None:
         super().__init__(spec)
         self.flags = Flags(self.command.args)
-        self.traits = replace(self.traits, leaks_options=True)
+        self.traits = replace(self.traits, keeps_failed_options=True)
         if self.flags.has(NO_GPU):
             self.traits = replace(self.traits, gpus=())
 
@@ -54,15 +53,13 @@ class WhisperEngine(Engine):
         for_scripts = [f"the script has to pass --inference-path {ROUTE}"]
         return super().notes() + ([] if self.command.launcher else for_scripts)
 
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
-        if not self.command.launcher:
-            return self.plan_on_a_port(self.spec.command, WhisperLog(), self.command.fallback_args(profile))
-        flags = self.flags.without(*SET_BY_US).plus(*self.command.fallback_args(profile))
+    def argv(self, fallback_args: Sequence[str], temporary_folder: Path) -> Sequence[str]:
+        flags = self.flags.without(*SET_BY_US).plus(*fallback_args)
         flags = flags.plus("--host", "127.0.0.1", "--port", PORT, "--inference-path", ROUTE)
         if flags.has(CONVERT) and not flags.has(TMP_DIR):
             # It would write uploads to its working folder, which is read-only under systemd.
-            flags = flags.plus("--tmp-dir", str(socket.parent))
-        return self.plan_on_a_port([*self.command.launcher, *flags.args], WhisperLog())
+            flags = flags.plus("--tmp-dir", str(temporary_folder))
+        return (*self.command.launcher, *flags.args)
 
     def access(self, method: str, path: str) -> Access:
         """/load swaps in any file on the machine, and ends the process if that is no model."""

@@ -26,20 +26,14 @@ class Level(IntEnum):
     CONTROL = 2
 
 
-def requires(level: Level) -> Callable[[H], H]:
-    """Marks a handler. One without a mark is a control route."""
+def requires(level: Level, *, may_be_linked: bool = True) -> Callable[[H], H]:
+    """Marks a handler; one without a mark is a control route. A GET that changes something may not be linked to."""
 
     def mark(handler: H) -> H:
-        vars(handler)["level"] = level
+        vars(handler).update(level=level, may_be_linked=may_be_linked)
         return handler
 
     return mark
-
-
-def no_links(handler: H) -> H:
-    """Marks a GET that changes something, so that another site may not even link to it."""
-    vars(handler)["is_page"] = False
-    return handler
 
 
 class Auth:
@@ -132,7 +126,7 @@ def _refuse_foreign_page(request: web.Request, server: ServerSpec) -> None:
     if origin := headers.get("Origin"):
         if not _is_welcome(origin, request, server):
             raise _refusal(f"a web page at {origin}", "allowed_origins", origin)
-    elif not getattr(request.match_info.handler, "is_page", True):
+    elif not getattr(request.match_info.handler, "may_be_linked", True):
         # Over plain HTTP beyond loopback, a browser sends no Sec-Fetch-Site.
         source = "/".join(headers.get("Referer", "").split("/")[:3])
         is_foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site") or source

@@ -1,14 +1,17 @@
-"""The client's end of a streamed reply."""
+"""The client's end of a streamed reply: the connection, and the two ways in which events go to it."""
 
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import anyio
+import msgspec
 from aiohttp import web
 
-from supervisor.gateway.apis.base import Api
-from supervisor.gateway.recording import Recording
+from supervisor.gateway.apis.base import Api, ReplyBuilder, Rewrite, StreamEvent
+from supervisor.gateway.errors import ApiError
+from supervisor.gateway.resume_buffer import ResumeBuffer
 
 CLIENT_LEFT = 499
 CHECKS_PER_SILENCE = 3
@@ -22,10 +25,10 @@ class ClientLeftError(Exception):
 
 class ClientStream:
     def __init__(
-        self, request: web.Request, write_timeout: float = math.inf, recording: Recording | None = None
+        self, request: web.Request, write_timeout: float = math.inf, resume_buffer: ResumeBuffer | None = None
     ) -> None:
-        """A client that reads nothing for `write_timeout` is dropped. `recording` gets a copy of all that is sent."""
-        self._recording = recording
+        """A client that reads nothing for `write_timeout` is dropped. `resume_buffer` gets a copy of what is sent."""
+        self._resume_buffer = resume_buffer
         self._client_has_left = False
         self._write_timeout = write_timeout
         self._request = request
@@ -56,8 +59,8 @@ class ClientStream:
     async def write(self, data: bytes) -> None:
         assert self.response is not None
         self._writes += 1
-        if self._recording:
-            self._recording.append(data)
+        if self._resume_buffer:
+            self._resume_buffer.append(data)
         if self._client_has_left:
             return
         transport = self._request.transport
@@ -73,7 +76,7 @@ class ClientStream:
             self._lose_client(error)
 
     def _lose_client(self, error: OSError) -> None:
-        if not (self._recording and self._recording.is_resumable):
+        if not (self._resume_buffer and self._resume_buffer.is_resumable):
             raise ClientLeftError from error
         self._client_has_left = True
 
@@ -84,16 +87,16 @@ class ClientStream:
                 await response.prepare(self._request)
                 await response.write_eof()
 
-    async def keep_alive(self, silence: float, api: Api, headers: Callable[[], dict[str, str]]) -> None:
-        """Sends comments once nothing has been written for `silence`."""
+    async def keep_alive(self, silence: float, comment: bytes, headers: Callable[[], dict[str, str]]) -> None:
+        """Sends the comment once nothing has been written for `silence`, after `headers` if they are still to go."""
         quiet_checks, seen = 0, 0
         with suppress(ClientLeftError):
             while True:
                 await anyio.sleep(silence / CHECKS_PER_SILENCE)
                 quiet_checks = quiet_checks + 1 if seen == self._writes else 0
                 if quiet_checks >= CHECKS_PER_SILENCE and not self.is_raw:
-                    await self.open(200, headers(), api.stream_type)
-                    await self.write(api.keep_alive)
+                    await self.open(200, headers())
+                    await self.write(comment)
                 seen = self._writes
 
     def cut(self) -> web.StreamResponse:
@@ -102,3 +105,40 @@ class ClientStream:
             transport.close()
         assert self.response is not None
         return self.response
+
+
+@dataclass
+class StreamSink:
+    api: Api
+    headers: Mapping[str, str]
+    client: ClientStream
+
+    async def send(self, events: list[StreamEvent]) -> None:
+        await self.client.open(200, self.headers, self.api.stream_type)
+        await self.client.write(b"".join(map(self.api.event_for_client, events)))
+
+    async def finish(self) -> web.StreamResponse:
+        return await self.client.open(200, self.headers, self.api.stream_type)
+
+
+@dataclass
+class WholeReplySink:
+    """For a client that wants one reply, from a server that was asked for a stream so that guards can watch it."""
+
+    api: Api
+    headers: Mapping[str, str]
+    builder: ReplyBuilder
+    last_step: Rewrite
+
+    async def send(self, events: list[StreamEvent]) -> None:
+        for event in events:
+            if event.error is not None:
+                raise ApiError.from_server(500, event.error)
+
+    async def finish(self) -> web.StreamResponse:
+        body = self.api.reply_for_client(msgspec.json.encode(self.last_step(self.builder.whole())))
+        ours = {name: value for name, value in self.headers.items() if name.startswith("X-Supervisor-")}
+        return web.Response(body=body, headers=ours, content_type="application/json")
+
+
+Sink = StreamSink | WholeReplySink

@@ -4,16 +4,15 @@ from typing import Any
 
 import msgspec
 
-from supervisor.gateway.apis.base import Api, limit_in
+from supervisor.gateway.apis.base import Api, Json, limit_in
 from supervisor.gateway.apis.openai import first_choice
-from supervisor.gateway.apis.usage import Json
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.source import BrokenReplyError
 from supervisor.gateway.transcript import Transcript
 from supervisor.host.upstream import dig
 from supervisor.runtime.run import Run
 
-_RESTARTING_KEYS = ("grammar", "json_schema", "echo", "input_suffix", "input_prefix", "t_max_predict_ms")
+_UNCONTINUABLE_KEYS = ("grammar", "json_schema", "echo", "input_suffix", "input_prefix", "t_max_predict_ms")
 """What these ask for would begin again from its start."""
 _DEFAULT_GRAMMAR = "generation_settings/grammar"
 _MARK = "[end of the answer so far]"
@@ -26,12 +25,12 @@ class CannotContinueError(Exception):
 def why_not_continuable(request: ClientRequest, sent: Transcript, run: Run) -> str | None:
     """What the request and the answer so far show, before there is a new server to ask."""
     if not (request.api and request.api.prompt_key and run.capabilities.continues_answers):
-        return "only llama-server's chat and completion routes can do that"
+        return "only llama-server's chat and completion routes can continue an answer"
     if not (sent.is_all_text and sent.answer):
         return "it stopped inside reasoning or a tool call"
     fields = request.fields()
     prompt = fields.get(request.api.prompt_key)
-    obstacles = {key: bool(fields.get(key)) for key in _RESTARTING_KEYS} | {
+    obstacles = {key: bool(fields.get(key)) for key in _UNCONTINUABLE_KEYS} | {
         "several answers": (fields.get("n") or fields.get("n_cmpl") or 1) != 1,
         "response_format": dig(fields, "response_format", "type") not in (None, "text"),
         "tool_choice": fields.get("tool_choice") not in (None, "auto", "none"),
@@ -100,8 +99,8 @@ class Continuation:
         return event
 
     async def _messages_with(self, answer: str, thinking: str) -> list[Json]:
-        if (thinking or self._request.get("tools")) and not await self._is_recent_build():
-            raise CannotContinueError("this build of llama.cpp cannot do that with reasoning or tools")
+        if (thinking or self._request.get("tools")) and not await self._knows_continue_final_message():
+            raise CannotContinueError("this build of llama.cpp cannot continue an answer with reasoning or tools")
         marked = self._request | {"messages": _with_answer(self._request["messages"], answer + _MARK, thinking)}
         if not (await self._ask("/apply-template", marked))["prompt"].endswith(_MARK):
             raise CannotContinueError("the server has assistant prefill turned off")
@@ -111,7 +110,7 @@ class Continuation:
         """As tokens where it can be, so that the prompt keeps its own. An older build may take only text."""
         prompt, tokens = self._request["prompt"], await self._answer_tokens(answer)
         if isinstance(prompt, str):
-            return [prompt, *tokens] if tokens and await self._is_recent_build() else prompt + answer
+            return [prompt, *tokens] if tokens and await self._knows_continue_final_message() else prompt + answer
         if not tokens:
             raise CannotContinueError("the tokenizer does not give the answer so far back unchanged")
         return [*prompt, *tokens]
@@ -124,7 +123,7 @@ class Continuation:
                 return tokens
         return []
 
-    async def _is_recent_build(self) -> bool:
+    async def _knows_continue_final_message(self) -> bool:
         """Builds that know `continue_final_message` refuse this. They also continue after reasoning and with tools."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         contradiction = {"messages": messages, "continue_final_message": True, "add_generation_prompt": True}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import anyio
@@ -12,18 +13,24 @@ from msgspec.structs import replace
 
 from supervisor.core.claim import Claim, RefusedError
 from supervisor.core.loops import LoopWatch
-from supervisor.core.recovery import BrokenReply, refuse_retry
+from supervisor.core.recovery import BrokenReply, why_not_retry
 from supervisor.core.unit import Unit
 from supervisor.gateway import headers, source
 from supervisor.gateway.apis.base import EVENT_STREAM, Api, Rewrite, StreamEvent
-from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, ClientStream
+from supervisor.gateway.client_stream import (
+    CLIENT_LEFT,
+    ClientLeftError,
+    ClientStream,
+    Sink,
+    StreamSink,
+    WholeReplySink,
+)
 from supervisor.gateway.continuation import CannotContinueError, Continuation, why_not_continuable
 from supervisor.gateway.errors import ApiError
 from supervisor.gateway.passthrough import refuse_if_private, relay_bytes, relay_websocket
 from supervisor.gateway.record import RequestRecord
-from supervisor.gateway.recording import Recording
 from supervisor.gateway.request import ClientRequest
-from supervisor.gateway.sinks import Sink, StreamSink, WholeReplySink
+from supervisor.gateway.resume_buffer import ResumeBuffer
 from supervisor.gateway.transcript import Transcript
 from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run
@@ -46,13 +53,13 @@ class RequestStatus(Struct):
 
 class Exchange:
     def __init__(
-        self, number: str, supervisor: Supervisor, unit: Unit, request: ClientRequest, recording: Recording | None
+        self, number: str, supervisor: Supervisor, unit: Unit, request: ClientRequest, buffer: ResumeBuffer | None
     ) -> None:
-        self.id, self.recording = number, recording
+        self.id, self.resume_buffer = number, buffer
         self._supervisor, self._unit, self._request = supervisor, unit, request
         self._api = request.api or Api()
         self._claim = Claim(unit.name, anyio.current_time(), request.prompt_size)
-        self._client = ClientStream(request.http, supervisor.config.server.queue_timeout, recording)
+        self._client = ClientStream(request.http, supervisor.config.server.queue_timeout, buffer)
         self._record = RequestRecord(unit, request)
         self._transcript = self._new_transcript()
         self._cancel_or_deadline = anyio.CancelScope()
@@ -75,9 +82,10 @@ class Exchange:
             self._supervisor.bus.publish(self._record.close(self._transcript))
 
     async def _outcome_with_keep_alive(self) -> web.StreamResponse | ApiError:
-        silence = self._supervisor.config.server.keep_alive
+        silence, content_type = self._supervisor.config.server.keep_alive, {"Content-Type": self._api.stream_type}
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._client.keep_alive, silence, self._api, lambda: headers.unit_and_profile(self._unit))
+            keep_alive = partial(self._client.keep_alive, silence, self._api.keep_alive)
+            tasks.start_soon(keep_alive, lambda: headers.unit_and_profile(self._unit) | content_type)
             outcome = await self._outcome()
             tasks.cancel_scope.cancel()
         return outcome
@@ -112,7 +120,7 @@ class Exchange:
             finally:
                 self._record.note_cached(run, self._transcript)
             self._record.end_attempt(is_lost=not self._client_has_output)
-            if refusal := refuse_retry(self._claim, broken):
+            if refusal := why_not_retry(self._claim, broken):
                 raise RefusedError(refusal)
             if not self._client_has_output:
                 self._transcript = self._new_transcript()
@@ -124,8 +132,8 @@ class Exchange:
         outgoing = headers.for_server(request, self._supervisor.config.server, run)
         if request.is_websocket:
             return await relay_websocket(request, run.upstream, outgoing)
-        if self.recording:
-            await self.recording.check_resumable(run.upstream)
+        if self.resume_buffer:
+            await self.resume_buffer.check_resumable(run.upstream)
         if self._client_has_output:
             continuation = Continuation(self._api, request.fields(), self._transcript, run)
             body, rewrite = await continuation.request_for_the_rest(), continuation.rewrite
@@ -189,7 +197,7 @@ class Exchange:
 
     @property
     def _client_has_output(self) -> bool:
-        return bool(self._transcript.deltas) and not self._request.after_assembly
+        return bool(self._transcript.deltas) and not self._request.finish_whole_reply
 
     def _why_not_continuable(self, run: Run) -> str | None:
         if self._client.is_raw:
@@ -203,6 +211,6 @@ class Exchange:
         return Transcript(self._api.builder(spec.name), LoopWatch() if spec.loop_guard else None)
 
     def _sink(self, outgoing: Mapping[str, str]) -> Sink:
-        if self._request.after_assembly and self._transcript.builder:
-            return WholeReplySink(self._api, outgoing, self._transcript.builder, self._request.after_assembly)
+        if self._request.finish_whole_reply and self._transcript.builder:
+            return WholeReplySink(self._api, outgoing, self._transcript.builder, self._request.finish_whole_reply)
         return StreamSink(self._api, outgoing, self._client)

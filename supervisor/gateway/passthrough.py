@@ -57,9 +57,8 @@ async def relay_websocket(
         server = await upstream.open_websocket(request.target, outgoing, offered)
     except aiohttp.WSServerHandshakeError as error:
         raise ApiError(max(error.status, 400), "upstream_error", "the server refused the WebSocket") from None
-    client = web.WebSocketResponse(
-        protocols=[server.protocol] if server.protocol else [], max_msg_size=LARGEST_MESSAGE, compress=False
-    )
+    agreed = [server.protocol] if server.protocol else []
+    client = web.WebSocketResponse(protocols=agreed, max_msg_size=LARGEST_MESSAGE, compress=False)
     async with server:
         await client.prepare(request.http)
         async with anyio.create_task_group() as tasks:

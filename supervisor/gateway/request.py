@@ -40,9 +40,8 @@ class Head(msgspec.Struct):
         """The same for every turn of one conversation: a checksum of how it opens."""
         turns = self.messages or self.input
         if not isinstance(turns, list):
-            return zlib.crc32(
-                turns[:OPENING_BYTES].encode() if isinstance(turns, str) else memoryview(self.prompt)[:OPENING_BYTES]
-            )
+            text = turns[:OPENING_BYTES].encode() if isinstance(turns, str) else memoryview(self.prompt)[:OPENING_BYTES]
+            return zlib.crc32(text)
         checksum = 0
         for message in turns[:3]:
             checksum = zlib.crc32(message, checksum)
@@ -70,7 +69,7 @@ class ClientRequest:
     is_capped: bool = False
     """The unit's `max_tokens` is lower than what the client asked for."""
     rewrite: Rewrite | None = None
-    after_assembly: Rewrite | None = None
+    finish_whole_reply: Rewrite | None = None
     """Set if the server is asked for a stream, which is assembled because the client wants the reply whole."""
 
     def in_api(self, api: Api) -> "ClientRequest":

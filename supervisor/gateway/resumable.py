@@ -19,8 +19,8 @@ from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, Clien
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.headers import CONVERSATION_ID
-from supervisor.gateway.recording import OffsetLostError, Recording
 from supervisor.gateway.request import ClientRequest, as_bad_json
+from supervisor.gateway.resume_buffer import OffsetLostError, ResumeBuffer
 from supervisor.runtime.supervisor import Supervisor
 
 KEPT_FOR = 300.0
@@ -37,7 +37,7 @@ class _Key(NamedTuple):
 
 @dataclass
 class _Stream:
-    recording: Recording
+    resume_buffer: ResumeBuffer
     cancel: Callable[[], None]
     expiry: anyio.CancelScope
 
@@ -63,10 +63,10 @@ class ResumableStreams:
     async def answer(
         self, unit: Unit, request: ClientRequest, exchange: Exchange, work: Callable[[], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        key, recording = _key(unit, request, request.http.headers[CONVERSATION_ID]), exchange.recording
-        assert recording
+        key, resume_buffer = _key(unit, request, request.http.headers[CONVERSATION_ID]), exchange.resume_buffer
+        assert resume_buffer
         self._discard(key)
-        stream = self._streams[key] = _Stream(recording, exchange.cancel, anyio.CancelScope())
+        stream = self._streams[key] = _Stream(resume_buffer, exchange.cancel, anyio.CancelScope())
         working = anyio.CancelScope()
 
         async def work_then_keep() -> web.StreamResponse:
@@ -75,18 +75,18 @@ class ResumableStreams:
                     return await work()
                 return web.Response(status=CLIENT_LEFT)
             finally:
-                recording.end()
+                resume_buffer.end()
                 self._supervisor.tasks.start_soon(self._keep, key, stream)
 
         try:
             return await self._supervisor.run_to_end(work_then_keep, ApiError)
         finally:
-            if not recording.is_resumable:
+            if not resume_buffer.is_resumable:
                 working.cancel()
 
     async def _keep(self, key: _Key, stream: _Stream) -> None:
-        if stream.recording.is_resumable and stream.recording.size:
-            ended = [other for other, each in self._streams.items() if each.recording.ended_at and other != key]
+        if stream.resume_buffer.is_resumable and stream.resume_buffer.size:
+            ended = [other for other, each in self._streams.items() if each.resume_buffer.ended_at and other != key]
             for oldest in ended[: max(len(ended) + 1 - MOST_ENDED, 0)]:
                 self._discard(oldest)
             with stream.expiry:
@@ -97,21 +97,21 @@ class ResumableStreams:
     def _discard(self, key: _Key) -> None:
         if stream := self._streams.pop(key, None):
             stream.expiry.cancel()
-            if stream.recording.is_resumable and stream.recording.ended_at is None:
+            if stream.resume_buffer.is_resumable and stream.resume_buffer.ended_at is None:
                 stream.cancel()
 
     async def _resume(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
         stream, start = self._streams.get(_asked_for(unit, request)), request.http.query.get("from") or "0"
-        if not (stream and stream.recording.is_resumable):
+        if not (stream and stream.resume_buffer.is_resumable):
             raise ApiError(404, "stream_not_found", "there is no such stream; it may have expired")
-        recording = stream.recording
-        if not (start.isascii() and start.isdigit() and len(start) < 20 and int(start) >= recording.oldest):
-            raise ApiError(400, "invalid_request", f"`from` must be a byte offset of {recording.oldest} or more")
+        resume_buffer = stream.resume_buffer
+        if not (start.isascii() and start.isdigit() and len(start) < 20 and int(start) >= resume_buffer.oldest):
+            raise ApiError(400, "invalid_request", f"`from` must be a byte offset of {resume_buffer.oldest} or more")
         client = ClientStream(request.http, self._supervisor.config.server.queue_timeout)
         with suppress(ClientLeftError):
             await client.open(200, {}, EVENT_STREAM)
             try:
-                async for data in recording.follow(int(start)):
+                async for data in resume_buffer.follow(int(start)):
                     await client.write(data)
             except OffsetLostError:
                 client.cut()
@@ -127,9 +127,9 @@ class ResumableStreams:
             wanted = set(msgspec.json.decode(request.body, type=_Lookup).conversation_ids)
         return json_response(
             [
-                _describe(key.conversation, stream.recording)
+                _describe(key.conversation, stream.resume_buffer)
                 for key, stream in self._streams.items()
-                if stream.recording.is_resumable and key == _key(unit, request, key.conversation)
+                if stream.resume_buffer.is_resumable and key == _key(unit, request, key.conversation)
                 # The web UI adds "::MODEL" to a conversation's id.
                 if key.conversation in wanted or key.conversation.partition("::")[0] in wanted
             ]
@@ -148,11 +148,11 @@ def _asked_for(unit: Unit, request: ClientRequest) -> _Key:
     return _key(unit, request, conversation)
 
 
-def _describe(conversation: str, recording: Recording) -> dict[str, object]:
+def _describe(conversation: str, resume_buffer: ResumeBuffer) -> dict[str, object]:
     return {
         "conversation_id": conversation,
-        "is_done": recording.ended_at is not None,
-        "total_bytes": recording.size,
-        "started_at": int(recording.started_at),
-        "completed_at": int(recording.ended_at or 0),
+        "is_done": resume_buffer.ended_at is not None,
+        "total_bytes": resume_buffer.size,
+        "started_at": int(resume_buffer.started_at),
+        "completed_at": int(resume_buffer.ended_at or 0),
     }

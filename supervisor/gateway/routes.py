@@ -21,9 +21,9 @@ from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.headers import CONVERSATION_ID
 from supervisor.gateway.passthrough import relay_once
-from supervisor.gateway.recording import Recording
 from supervisor.gateway.request import ClientRequest, normal_path, read_body
 from supervisor.gateway.resumable import ResumableStreams
+from supervisor.gateway.resume_buffer import ResumeBuffer
 from supervisor.gateway.shaping import shaped
 from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
@@ -46,18 +46,17 @@ class Gateway:
             web.get("/v1/models/{name:.+}", self.show_model),
             web.route("*", "/upstream/{rest:.+}", self.upstream),
         ]
-        if self._supervisor.config.standalone_unit:
-            routes.append(web.route("*", "/{rest:(?!control/).*}", self.to_standalone_unit))
-        return routes
+        standalone = self._supervisor.config.standalone_unit
+        return routes + (self.direct_routes(standalone, "(?!control/).*") if standalone else [])
 
-    def routes_of_own_port(self, name: str) -> list[web.RouteDef]:
-        """For clients that cannot use a sub-path."""
+    def direct_routes(self, name: str, paths: str = ".*") -> list[web.RouteDef]:
+        """Sends these paths to one unit as they are, for clients that cannot use a sub-path."""
 
         @requires(Level.INFERENCE)
         async def direct(request: web.Request) -> web.StreamResponse:
             return await self.pass_through(request, self.find_unit(name), request.rel_url.raw_path)
 
-        return [web.route("*", "/{rest:.*}", direct)]
+        return [web.route("*", f"/{{rest:{paths}}}", direct)]
 
     def find_unit(self, model: str | None) -> Unit:
         config, units = self._supervisor.config, self._supervisor.world.units
@@ -108,10 +107,6 @@ class Gateway:
             raise web.HTTPPermanentRedirect(f"./{segments[-1]}/{query and '?'}{query}")
         return await self.pass_through(request, unit, "/" + "/".join(segments[count:]))
 
-    @requires(Level.INFERENCE)
-    async def to_standalone_unit(self, request: web.Request) -> web.StreamResponse:
-        return await self.pass_through(request, self.find_unit(None), request.rel_url.raw_path)
-
     async def pass_through(self, http: web.Request, unit: Unit, raw_path: str) -> web.StreamResponse:
         supervisor, server, path = self._supervisor, self._supervisor.config.server, normal_path(raw_path)
         run = supervisor.runs.get(unit.name)
@@ -144,11 +139,11 @@ class Gateway:
         engine = self._supervisor.engines.get(unit.name) or engine_for(unit.spec)
         may_resume = engine.has_resumable_streams and request.wants_events and request.http.headers.get(CONVERSATION_ID)
         request = shaped(request, unit.spec, is_remote=engine.is_remote)
-        exchange = Exchange(next(self._ids), self._supervisor, unit, request, Recording() if may_resume else None)
-        work = partial(self._while_listed, exchange)
+        exchange = Exchange(next(self._ids), self._supervisor, unit, request, ResumeBuffer() if may_resume else None)
+        work = partial(self._answer_and_track, exchange)
         return await (self._resumable.answer(unit, request, exchange, work) if may_resume else work())
 
-    async def _while_listed(self, exchange: Exchange) -> web.StreamResponse:
+    async def _answer_and_track(self, exchange: Exchange) -> web.StreamResponse:
         self.exchanges[exchange.id] = exchange
         try:
             return await exchange.answer()

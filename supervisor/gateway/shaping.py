@@ -6,8 +6,7 @@ import msgspec
 from yarl import URL
 
 from supervisor.core.spec import Params, UnitSpec
-from supervisor.gateway.apis.base import limit_in
-from supervisor.gateway.apis.usage import Json
+from supervisor.gateway.apis.base import Json, limit_in
 from supervisor.gateway.request import ClientRequest, form_field
 
 
@@ -30,7 +29,7 @@ def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> Client
         request = replace(request, is_capped=True, rewrite=api.rewrite_at_limit(spec.max_tokens))
     # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
     if api.builder and spec.has_stream_guard and not request.is_streaming:
-        request = replace(request, after_assembly=api.ask_for_stream(fields))
+        request = replace(request, finish_whole_reply=api.ask_for_stream(fields))
     return replace(request, body=msgspec.json.encode(fields))
 
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import ClientResponse
 
-from supervisor.gateway.apis.base import ODD_SHAPE, Api, Rewrite, StreamEvent
-from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.apis.base import ODD_SHAPE, Api, Json, Rewrite, StreamEvent, Usage
 from supervisor.gateway.errors import ApiError
 from supervisor.gateway.sse import EventParser, HoldBack
 from supervisor.host.upstream import Unreachable
@@ -77,7 +76,7 @@ def read_usage(body: bytes, api: Api, usage: Usage) -> None:
 
 def _raise_if_killed(run: Run) -> None:
     if run.kill_reason:
-        raise BrokenReplyError("the server was found to be broken")
+        raise BrokenReplyError(f"the server was killed: {run.kill_reason}")
 
 
 def _raise_if_failed(run: Run, status: int, body: bytes) -> None:

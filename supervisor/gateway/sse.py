@@ -4,8 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from supervisor.gateway.apis.base import ODD_SHAPE, Api, Delta, Rewrite, StreamEvent, encode_event
-from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.apis.base import ODD_SHAPE, Api, Delta, Json, Rewrite, StreamEvent, Usage, encode_event
 
 LONGEST_EVENT = 16 << 20
 MOST_HELD = 100

@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from supervisor.core.loops import LoopWatch
-from supervisor.gateway.apis.base import ODD_SHAPE, ReplyBuilder, StreamEvent
-from supervisor.gateway.apis.usage import Json
+from supervisor.gateway.apis.base import ODD_SHAPE, Json, ReplyBuilder, StreamEvent
 
 MOST_DELTAS_KEPT = 1 << 20
 

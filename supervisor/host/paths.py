@@ -1,7 +1,10 @@
 """Where the daemon keeps things. The CLI imports this too, so it must import quickly."""
 
+import fcntl
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 APP = "llama-supervisor"
@@ -47,3 +50,28 @@ def write_atomically(path: Path, content: bytes) -> None:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(state_dir: Path) -> Iterator[None]:
+    """Raises OSError if another daemon uses the folder."""
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (state_dir / "lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise OSError(f"another llama-supervisor (pid {lock.read().strip()}) is using {state_dir}") from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def is_used_by_another_daemon(state_dir: Path) -> bool:
+    try:
+        with (state_dir / "lock").open() as lock:
+            if lock.read().strip() != str(os.getpid()):
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

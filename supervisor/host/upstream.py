@@ -43,22 +43,16 @@ class Upstream:
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> aiohttp.ClientResponse:
         """`target` is a path and query, already encoded. Our key is added unless `headers` has an Authorization."""
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError("the server is being stopped")
-        reply = await self._session.request(
-            method, self._url(target), headers=self._with_key(headers), data=body or None, allow_redirects=False
-        )
+        url, headers = self._prepare(target, headers)
+        reply = await self._session.request(method, url, headers=headers, data=body or None, allow_redirects=False)
         self._replies.add(reply)
         return reply
 
     async def open_websocket(
         self, target: str, headers: Mapping[str, str], protocols: list[str]
     ) -> aiohttp.ClientWebSocketResponse:
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError("the server is being stopped")
-        return await self._session.ws_connect(
-            self._url(target), headers=self._with_key(headers), protocols=protocols, max_msg_size=LARGEST_MESSAGE
-        )
+        url, headers = self._prepare(target, headers)
+        return await self._session.ws_connect(url, headers=headers, protocols=protocols, max_msg_size=LARGEST_MESSAGE)
 
     async def ask(self, target: str, body: object = None) -> tuple[int, Any]:
         """GET, or POST `body` as JSON. The status is 0 if nothing answered; the content is None if it is not JSON."""
@@ -83,14 +77,13 @@ class Upstream:
                 reply.close()
         await self._session.close()
 
-    def _url(self, target: str) -> URL:
-        return URL(self._base + target, encoded=True)
-
-    def _with_key(self, headers: Mapping[str, str]) -> CIMultiDict[str]:
+    def _prepare(self, target: str, headers: Mapping[str, str]) -> tuple[URL, CIMultiDict[str]]:
+        if self._session.closed:
+            raise aiohttp.ClientConnectionError("the server is being stopped")
         merged = CIMultiDict(headers)
         if self._key:
             merged.setdefault("Authorization", f"Bearer {self._key}")
-        return merged
+        return URL(self._base + target, encoded=True), merged
 
 
 def fresh_port() -> int:

@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from supervisor.recorder.schema import MIGRATIONS
 
@@ -13,11 +12,8 @@ LOCK_TIMEOUT = 0.25
 PRUNED_AT_ONCE = 5000
 WAL_SHARE_OF_SIZE = 1 / 8
 _CORRUPTION_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-class Row(NamedTuple):
-    table: str
-    values: dict[str, object]
+Row = tuple[str, dict[str, object]]
+"""A table, and the values of one new row by column."""
 
 
 class Database:

@@ -24,6 +24,7 @@ BATCH_SECONDS = 0.3
 RETRY_SECONDS = 2.0
 SAMPLE_INTERVAL = 1.0
 UNCHANGED_SAMPLE_INTERVAL = 10.0
+_SAMPLED_FIGURES = ("total_bytes", "free_bytes", "utilisation", "temperature", "power_watts")
 
 
 class Recorder:
@@ -39,8 +40,6 @@ class Recorder:
         self._arrived = Signal()
         self._writing = anyio.Lock()
         self._failing = False
-        for event in self._bus.history.after(0):
-            self._on_event(event)
         self._bus.listen(self._on_event)
 
     async def keep_recording(self) -> None:
@@ -76,7 +75,7 @@ class Recorder:
             self._add("events", {"time": event.time, "type": event.type, "unit": event.unit, "data": _json(event)})
 
     def _add(self, table: str, values: dict[str, object]) -> None:
-        self._backlog.append(Row(table, {name: _storable(value) for name, value in values.items()}))
+        self._backlog.append((table, {name: _storable(value) for name, value in values.items()}))
         self._arrived.fire()
 
     def _add_requests_up_to(self, last_id: int) -> None:
@@ -119,10 +118,9 @@ class Recorder:
         async with self._writing:
             server, batch = self._supervisor.config.server, list(self._backlog)
             self._backlog.clear()
+            oldest = time.time() - server.history_age
             try:
-                aside = await anyio.to_thread.run_sync(
-                    self._database.write, batch, time.time() - server.history_age, server.history_size
-                )
+                aside = await anyio.to_thread.run_sync(self._database.write, batch, oldest, server.history_size)
             except (sqlite3.Error, OSError) as error:
                 self._backlog = deque([*batch, *self._backlog], maxlen=BACKLOG)
                 if not self._failing:
@@ -145,17 +143,9 @@ def _is_same_task(request: RequestEvent, perf: PerfEvent) -> bool:
 
 def _sample(gpu: GpuStatus) -> dict[str, object]:
     holders = [{"name": each.name, "kind": each.kind, "memory_bytes": each.memory_bytes} for each in gpu.holders]
-    return {
-        "time": time.time(),
-        "gpu": gpu.index,
-        "total_bytes": gpu.total_bytes,
-        "free_bytes": gpu.free_bytes,
-        "utilisation": gpu.utilisation,
-        "temperature": gpu.temperature,
-        "power_watts": gpu.power_watts,
-        "throttled": ",".join(gpu.throttled),
-        "holders": _json(holders),
-    }
+    figures = {name: getattr(gpu, name) for name in _SAMPLED_FIGURES}
+    lists = {"throttled": ",".join(gpu.throttled), "holders": _json(holders)}
+    return {"time": time.time(), "gpu": gpu.index, **figures, **lists}
 
 
 def _json(content: object) -> str:

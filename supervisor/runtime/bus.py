@@ -16,7 +16,9 @@ class Bus:
         self._listeners: list[Callable[[Event], None]] = []
 
     def listen(self, listener: Callable[[Event], None]) -> None:
-        """A listener runs inside `publish`, so it must not block."""
+        """A listener runs inside `publish`, so it must not block. It gets the events so far at once."""
+        for event in self.history.after(0):
+            listener(event)
         self._listeners.append(listener)
 
     def publish(self, event: Event, unit: str | None = None) -> None:

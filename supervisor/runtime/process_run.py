@@ -17,10 +17,9 @@ from supervisor.core.fleet import Tell
 from supervisor.core.quantities import format_duration
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine, UpstreamError
-from supervisor.engines.cache_keeper import CachedRequest, CacheKeeper
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
-from supervisor.engines.plan import LaunchPlan
+from supervisor.engines.plan import CachedRequest, CacheKeeper, LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.process import Child, describe_exit, spawn
 from supervisor.host.upstream import Upstream
@@ -164,7 +163,7 @@ class ProcessRun(Run):
             await self._around.gpu_sampler.read()
         self._tell(facts.process_ready, self.unit)
         tasks.start_soon(self._workers.watch, self._kill)
-        if jobs := plan.jobs:
+        if jobs := self.engine.jobs:
             tasks.start_soon(keep_counting_jobs, self.unit, jobs, self.upstream, self._tell)
             tasks.start_soon(release_memory_when_asked, self.unit, jobs, self.upstream, self._tell, self._release_asked)
 

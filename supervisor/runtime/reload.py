@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.config.reader import check_server, check_tools
-from supervisor.config.tables import ConfigError, locating_errors
+from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core.events import ReloadEvent
 from supervisor.core.spec import Config
 from supervisor.runtime.supervisor import Supervisor
@@ -47,14 +47,13 @@ class Reloader:
         kept = {key: getattr(first.server, key) for key in FIXED_AT_START}
         needs_restart = [f"server.{key}" for key, value in kept.items() if getattr(config.server, key) != value]
         ports = {name: spec.listen for name, spec in first.units.items() if spec.listen}
-        needs_restart += [
-            f"units.{name}.listen" for name in config.units if config.units[name].listen != ports.get(name)
-        ]
+        moved = [name for name, spec in config.units.items() if spec.listen != ports.get(name)]
+        needs_restart += [f"units.{name}.listen" for name in moved]
         server = replace(config.server, **kept)
         for listen in (server.listen, *ports.values()):
             check_server(replace(server, listen=listen), lambda key: f"until the daemon restarts, {key}")
         for name, spec in config.units.items():
-            with locating_errors(f"until the daemon restarts, the unit {name}"):
+            with errors_in(f"until the daemon restarts, the unit {name}"):
                 check_tools(spec, server, filter(None, (server.listen, *first.more_addresses, ports.get(name))))
         return replace(config, server=server), needs_restart
 
@@ -63,6 +62,5 @@ class Reloader:
         redefined = self._supervisor.configure(config)
         added, removed = [name for name in new if name not in old], [name for name in old if name not in new]
         changed = [name for name in new if name in old and (new[name] != old[name] or name in redefined)]
-        event = ReloadEvent(added=added, changed=changed, removed=removed, needs_restart=needs_restart)
-        self._supervisor.bus.publish(event)
+        self._supervisor.bus.publish(ReloadEvent(added, changed, removed, needs_restart))
         return Reloaded(added, changed, removed, needs_restart)

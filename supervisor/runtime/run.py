@@ -8,8 +8,7 @@ from supervisor.core.fleet import Tell
 from supervisor.core.lifecycle import State
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine, UpstreamError
-from supervisor.engines.cache_keeper import CachedRequest
-from supervisor.engines.plan import Capabilities
+from supervisor.engines.plan import CachedRequest, Capabilities
 from supervisor.host.upstream import Upstream
 
 CHECK_PEER_EVERY = 2.0
@@ -36,8 +35,8 @@ class Run:
     def is_over(self) -> bool:
         return self._ended.is_set() or self._told_to_stop.is_set()
 
-    async def live(self) -> Crash:
-        """Returns when the server is gone, with how its end reads."""
+    async def until_gone(self) -> Crash:
+        """Returns when the server is gone, with the cause that its log and its exit show."""
         crash = await self._live()
         self._ended.set()
         return crash
@@ -53,7 +52,7 @@ class Run:
         return self.is_over
 
     async def wait_for_peer(self) -> None:
-        """If the unit failed for want of another machine, start it when that is back. The checks are no events."""
+        """If the unit failed for want of another machine, start it when that is back. Checks publish no event."""
         crashes = self.unit.crashes
         while crashes.last and self._is_for_want_of_a_peer(crashes.last):
             await anyio.sleep(CHECK_PEER_EVERY)

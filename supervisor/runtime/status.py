@@ -176,18 +176,8 @@ def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
         Holding(holder.name, "unit", size) if isinstance(holder, Unit) else Holding(str(holder), "lease", size)
         for holder, size in held.items()
     ]
-    return GpuStatus(
-        gpu,
-        reading.uuid,
-        reading.name,
-        reading.total,
-        reading.free,
-        reading.utilisation,
-        reading.temperature,
-        reading.power_watts,
-        reading.throttled,
-        ours + outsiders,
-    )
+    telemetry = reading.utilisation, reading.temperature, reading.power_watts, reading.throttled
+    return GpuStatus(gpu, reading.uuid, reading.name, reading.total, reading.free, *telemetry, ours + outsiders)
 
 
 def status(supervisor: Supervisor) -> Status:

@@ -86,7 +86,7 @@ class Supervisor:
             case do.Launch(unit):
                 self._unfinished_runs += 1
                 self.runs[unit.name] = self._new_run(unit)
-                self.tasks.start_soon(self._supervise, self.runs[unit.name])
+                self.tasks.start_soon(self._report_exit, self.runs[unit.name])
             case do.Terminate(unit):
                 self.runs[unit.name].stop(save_cache=not unit.target.force)
             case do.ReleaseMemory(unit):
@@ -189,8 +189,8 @@ class Supervisor:
         around = Surroundings(self.bus, self.gpu_sampler, self.output[unit.name], next(self._socket_paths), cache_dir)
         return ProcessRun(unit, engine, self.tell, around)
 
-    async def _supervise(self, run: Run) -> None:
-        crash = await run.live()
+    async def _report_exit(self, run: Run) -> None:
+        crash = await run.until_gone()
         del self.runs[run.unit.name]
         self.tell(recovery.process_exited, run.unit, crash)
         await run.clean_up()

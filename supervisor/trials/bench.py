@@ -107,16 +107,10 @@ async def _run_pass(prompts: list[Prompt], step: str, progress: Progress, server
 
 
 def _summarise(args: list[str], passes: list[_Pass]) -> Side:
-    def most(sizes: Sequence[int | None]) -> int | None:
-        return max((size for size in sizes if size is not None), default=None)
-
-    return Side(
-        args,
-        most([each.idle for each in passes]),
-        most([each.peak for each in passes]),
-        most([each.steady for each in passes]),
-        [_summarise_kind(kind, [each.answers[kind] for each in passes]) for kind in passes[0].answers],
-    )
+    readings = zip(*((each.idle, each.peak, each.steady) for each in passes), strict=True)
+    idle, peak, steady = (max((size for size in sizes if size is not None), default=None) for sizes in readings)
+    kinds = [_summarise_kind(kind, [each.answers[kind] for each in passes]) for kind in passes[0].answers]
+    return Side(args, idle, peak, steady, kinds)
 
 
 def _summarise_kind(kind: str, rounds: list[list[Answer]]) -> KindResult:

@@ -26,6 +26,7 @@ from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
 
 SEED = 42
+REPEATABLE: dict[str, object] = {"seed": SEED, "temperature": 0, "cache_prompt": False}
 SAMPLE_EVERY = 0.2
 T = TypeVar("T")
 Progress = Callable[[str], None]
@@ -84,13 +85,7 @@ class Server:
         return len((await self._ask("/tokenize", {"content": text}))["tokens"])
 
     async def chat(self, messages: Sequence[object], max_tokens: int, **fields: object) -> Answer:
-        request = {
-            "messages": messages,
-            "max_tokens": max_tokens,
-            "seed": SEED,
-            "temperature": 0,
-            "cache_prompt": False,
-        }
+        request = {"messages": messages, "max_tokens": max_tokens} | REPEATABLE
         began = current_time()
         reply = await self._ask("/v1/chat/completions", request | fields)
         timings = reply["timings"]

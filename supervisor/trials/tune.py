@@ -1,7 +1,9 @@
 """`tune`: the fastest flags that hold, found by changing one thing at a time."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
 from msgspec import Struct
@@ -10,7 +12,8 @@ from supervisor.core.quantities import MIB, format_size
 from supervisor.core.spec import Config, Fallback, UnitSpec
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.engine import LlamaEngine
-from supervisor.trials.placement import fitted_placement
+from supervisor.engines.llama.flags import LlamaFlags
+from supervisor.host.process import Command, output_of
 from supervisor.trials.trial import Gpus, Progress, Server, TrialError, trial, usable_gpus, with_args
 from supervisor.trials.workload import TEMPLATE_ROOM, document, user_message
 
@@ -21,6 +24,11 @@ MIN_SPEEDUP = 0.03
 SCRATCH_PER_TOKEN = 128 << 10
 """What a micro-batch takes during a prefill, beyond the compute buffer that fit allows for. Doubled if too little."""
 PLACEMENT_TRIES = 3
+# It rejects the flags that only the server has, so it gets just those that affect memory.
+_MEMORY_FLAGS = (
+    *(f.MODEL, f.HF_REPO, f.CONTEXT, f.BATCH, f.UBATCH, f.PARALLEL, f.DEVICE),
+    *(f.FLASH_ATTENTION, f.CACHE_TYPE_K, f.CACHE_TYPE_V, f.SPLIT_MODE),
+)
 
 
 class Attempt(Struct):
@@ -107,7 +115,7 @@ class Tuner:
     async def _place(self, args: list[str], scratch: int) -> bool:
         for _ in range(PLACEMENT_TRIES):
             spec = with_args(self.spec, self._with_context(args))
-            self.progress("user_message llama-fit-params")
+            self.progress("asking llama-fit-params")
             placement = await fitted_placement(spec, self._headroom + scratch, self._gpus.confining_env)
             if placement is None:
                 return False
@@ -125,10 +133,8 @@ class Tuner:
 
     async def _confirmed_winner(self) -> Attempt | None:
         """Scratch memory also grows as the context fills, so the winner has to get through all of it."""
-        ranked = sorted(
-            (each for each in self.tried if each.is_ok), key=lambda each: (each is not self._best, each.seconds)
-        )
-        for candidate in ranked:
+        working = [attempt for attempt in self.tried if attempt.is_ok]
+        for candidate in sorted(working, key=lambda attempt: (attempt is not self._best, attempt.seconds)):
             if self.quick or (await self._attempt(candidate.args, full_context=True)).is_ok:
                 return candidate
         return None
@@ -138,16 +144,11 @@ class Tuner:
         if known and not full_context:
             return known  # timed again, it could only win by chance
         shown = _without_repeats(args)
-        self.progress(
-            f"{'filling the context with' if full_context else 'trying'} {' '.join(shown) or 'the unit as configured'}"
-        )
+        doing = "filling the context with" if full_context else "trying"
+        self.progress(f"{doing} {' '.join(shown) or 'the unit as configured'}")
         attempt = Attempt(shown, "ok", "with the context full" if full_context else "")
-
-        async def work(server: Server) -> None:
-            await self._measure(server, attempt, full_context=full_context)
-
         try:
-            await trial(self.config, self.spec, self._with_context(args), work)
+            await trial(self.config, self.spec, self._with_context(args), partial(self._measure, attempt, full_context))
         except TrialError as error:
             attempt.result, attempt.detail = error.crash.cause if error.crash else "refused", str(error)
         attempt.args = _without_repeats(self._with_context(args))
@@ -157,7 +158,7 @@ class Tuner:
             self._best = attempt
         return attempt
 
-    async def _measure(self, server: Server, attempt: Attempt, *, full_context: bool) -> None:
+    async def _measure(self, attempt: Attempt, full_context: bool, server: Server) -> None:
         if server.context < self._asked_context:
             raise TrialError(f"it serves a context of {server.context}, not the {self._asked_context} asked for")
         self.context = self.context or server.context
@@ -172,10 +173,8 @@ class Tuner:
         await server.memory()
 
         per_prompt_token = answer.first_token_seconds / answer.prompt_tokens
-        attempt.prefill_tps, attempt.generation_tps = (
-            round(1 / per_prompt_token, 1),
-            round(1 / answer.seconds_per_token, 1),
-        )
+        attempt.prefill_tps = round(1 / per_prompt_token, 1)
+        attempt.generation_tps = round(1 / answer.seconds_per_token, 1)
         attempt.seconds = round(TYPICAL_PROMPT * per_prompt_token + TYPICAL_ANSWER * answer.seconds_per_token, 3)
         attempt.peak_vram_bytes, attempt.free_vram_bytes = server.peak_bytes, server.least_free_bytes
         if server.least_free_bytes is not None and server.least_free_bytes < self._headroom:
@@ -216,3 +215,16 @@ class Tuner:
 def _without_repeats(args: list[str]) -> list[str]:
     """Keeps the last value of each flag. `args` must alternate flags and values."""
     return [word for pair in dict(zip(args[::2], args[1::2], strict=True)).items() for word in pair]
+
+
+async def fitted_placement(spec: UnitSpec, leave_free: int, confining_env: Mapping[str, str]) -> list[str] | None:
+    """`-ngl`, and `-ts` and `-ot` where needed. None if the tool is not beside the server, or finds no way."""
+    engine = LlamaEngine(spec)
+    server = engine.command.locate(engine.command.executable) if engine.launcher else None
+    if not server or not (tool := server.resolve().with_name("llama-fit-params")).exists():
+        return None
+    given = [word for each in _MEMORY_FLAGS if (value := engine.flags.value(each)) for word in (each.name, value)]
+    env = dict(engine.flags.without(*f.PLACEMENT).env) | dict(confining_env) | spec.env
+    output = await output_of(Command([str(tool), *given, "--fit-target", str(leave_free // MIB)], env, spec.cwd))
+    answers = [line for line in output.splitlines() if line.startswith("-c ")]
+    return list(LlamaFlags(shlex.split(answers[-1])).without(f.CONTEXT).args) if answers else None

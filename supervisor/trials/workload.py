@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core.spec import Positive
 from supervisor.trials.trial import SEED, Answer, Server
 
@@ -72,35 +73,30 @@ async def standard_workload(server: Server, context: int, *, quick: bool) -> lis
         history = [*history, {"role": "assistant", "content": answer}]
     log = await document(server, min(room // 2, 192 if quick else 4096))
     full_log = await document(server, min(room, 512) if quick else room)
+    about_the_log = f"Here is a log.\n{full_log}\nWhat was done on day 2?"
     return [
         Prompt("chat", (user_message("Suggest three names for a bakery, with a line about each."),), short),
         Prompt("reasoning", (user_message(_PUZZLE),), long),
         Prompt("document", (user_message(f"{log}\nCopy out this log word for word, from day 1."),), long),
         Prompt("multi_turn", tuple(turns), short // 2),
-        Prompt(
-            "near_limit", (user_message(f"Here is a log.\n{full_log}\nWhat was done on day 2?"),), min(short // 2, long)
-        ),
+        Prompt("near_limit", (user_message(about_the_log),), min(short // 2, long)),
     ]
 
 
 def read_workload(path: Path) -> list[Prompt]:
-    """Raises ValueError, which names the line."""
-    try:
+    """Raises ConfigError, which names the line."""
+    with errors_in(str(path)):
         if path.stat().st_size > LARGEST_FILE:
             raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MiB")
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
     prompts = []
     for number, text in enumerate(lines, 1):
-        try:
-            if text.strip():
+        if text.strip():
+            with errors_in(f"{path}, line {number}"):
                 line = msgspec.json.decode(text, type=_Line)
                 if not (messages := line.messages or (line.prompt and user_message(line.prompt))):
                     raise ValueError('it needs "prompt" or "messages"')
                 prompts.append(Prompt(line.kind, (messages,), line.max_tokens))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
     if not prompts:
-        raise ValueError(f'{path} has no prompt; write one object a line, such as {{"prompt": "Hello"}}')
+        raise ConfigError(f'{path} has no prompt; write one object a line, such as {{"prompt": "Hello"}}')
     return prompts

@@ -157,7 +157,7 @@ class Rig:
             self.measure()
         self.tell(recovery.process_exited, unit, crash)
         for claim in broken:
-            if (refusal := recovery.refuse_retry(claim, SERVER_DIED)) and claim not in self.refusals:
+            if (refusal := recovery.why_not_retry(claim, SERVER_DIED)) and claim not in self.refusals:
                 self._refuse(claim, refusal)
         self.step()
 

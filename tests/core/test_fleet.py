@@ -264,7 +264,7 @@ def test_a_scheduler_that_never_rests_is_cut_off_with_a_warning_and_asked_again_
 
 def test_a_waiting_request_never_gets_a_process_that_kept_the_options_of_a_failed_one():
     rig = Rig(1000)
-    unit = rig.add("ears", traits=Traits(leaks_options=True))
+    unit = rig.add("ears", traits=Traits(keeps_failed_options=True))
     failing, waiting = rig.ask(unit), rig.ask(unit)
     rig.settle()
     rig.release(failing, failed=True)

@@ -4,17 +4,17 @@ import pytest
 
 from supervisor.core.claim import SHUTTING_DOWN, Claim, Interruption, Refusal
 from supervisor.core.crash import Cause, Crash
-from supervisor.core.recovery import BrokenReply, refuse_retry
+from supervisor.core.recovery import BrokenReply, why_not_retry
 
 
-def interruption(cause=Cause.KILLED, *, remedy_is_new=False, ran_alone=True):
-    return Interruption(Crash(cause, "1"), "restart unchanged", remedy_is_new, ran_alone, backoff=4.0)
+def interruption(cause=Cause.KILLED, *, next_start_differs=False, ran_alone=True):
+    return Interruption(Crash(cause, "1"), "restart unchanged", next_start_differs, ran_alone, backoff=4.0)
 
 
 ALONE = interruption()
 TOGETHER = interruption(ran_alone=False)
 UNKNOWN = interruption(Cause.UNKNOWN)
-REMEDIED = interruption(Cause.OOM_RUNTIME, remedy_is_new=True)
+REMEDIED = interruption(Cause.OOM_RUNTIME, next_start_differs=True)
 
 DIED = BrokenReply("reset", server_died=True)
 DIED_IN_A_TOOL_CALL = BrokenReply("reset", server_died=True, cannot_continue="a tool call was under way")
@@ -46,18 +46,18 @@ CASES = {
 
 @pytest.mark.parametrize(("interruptions", "reply", "code"), CASES.values(), ids=CASES.keys())
 def test_whether_a_request_is_tried_again(interruptions, reply, code):
-    refusal = refuse_retry(Claim("m", 0.0, interruptions=interruptions), reply)
+    refusal = why_not_retry(Claim("m", 0.0, interruptions=interruptions), reply)
     assert (refusal and refusal.code) == code
 
 
 @pytest.mark.parametrize("reply", [DIED, DIED_IN_A_TOOL_CALL, BROKE_OFF, BROKE_OFF_AGAIN])
 def test_a_refusal_by_the_fleet_stands(reply):
-    assert refuse_retry(Claim("m", 0.0, interruptions=(ALONE,), refusal=SHUTTING_DOWN), reply) is SHUTTING_DOWN
+    assert why_not_retry(Claim("m", 0.0, interruptions=(ALONE,), refusal=SHUTTING_DOWN), reply) is SHUTTING_DOWN
 
 
 def test_a_request_that_crashes_the_server_each_time_is_told_the_crash_and_the_backoff():
     message = "m crashed each time it ran this request: killed (exit 1); restart unchanged"
-    assert refuse_retry(Claim("m", 0.0, interruptions=(ALONE, ALONE)), DIED) == Refusal("killed", message, 4.0)
+    assert why_not_retry(Claim("m", 0.0, interruptions=(ALONE, ALONE)), DIED) == Refusal("killed", message, 4.0)
 
 
 @pytest.mark.parametrize(
@@ -68,5 +68,5 @@ def test_a_request_that_crashes_the_server_each_time_is_told_the_crash_and_the_b
     ],
 )
 def test_a_refusal_says_why_the_answer_cannot_be_continued(reply, opening):
-    refusal = refuse_retry(Claim("m", 0.0, interruptions=(ALONE,)), reply)
+    refusal = why_not_retry(Claim("m", 0.0, interruptions=(ALONE,)), reply)
     assert refusal.message == f"{opening} (the answer cannot be continued: a tool call was under way)"

@@ -13,7 +13,7 @@ from supervisor.core.spec import UnitSpec
 from supervisor.engines.llama.build import read_help
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.engines.llama.faults import fault_in
-from supervisor.host.lock import locked
+from supervisor.host.paths import locked
 from supervisor.recorder.advice.command_rules import large_ubatch, rejected_flags
 from supervisor.recorder.advice.facts import Model
 from tests.engines.test_llama_log import LISTENING, of_type, read, warnings

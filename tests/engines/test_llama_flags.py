@@ -2,7 +2,7 @@ import pytest
 
 from supervisor.core.profile import Profile, Traits
 from supervisor.core.quantities import MIB
-from supervisor.engines.launcher import find_program
+from supervisor.engines.command import find_program
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import read_help
 from supervisor.engines.llama.flags import LlamaFlags

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from supervisor.gateway.recording import LARGEST_RECORDING, Recording
+from supervisor.gateway.resume_buffer import LARGEST_BUFFER, ResumeBuffer
 from tests.support import tools
 from tests.support.daemon import ENDLESS, Reply, chat_body, llama, standin, wait_for
 
@@ -100,7 +100,7 @@ def test_on_a_build_without_them_the_header_changes_nothing(serve):
 
 
 def test_a_recording_keeps_its_end():
-    recording = Recording()
+    recording = ResumeBuffer()
     for _ in range(3):
-        recording.append(bytes(LARGEST_RECORDING // 2))
-    assert (recording.oldest, recording.size) == (LARGEST_RECORDING // 2, LARGEST_RECORDING * 3 // 2)
+        recording.append(bytes(LARGEST_BUFFER // 2))
+    assert (recording.oldest, recording.size) == (LARGEST_BUFFER // 2, LARGEST_BUFFER * 3 // 2)

@@ -14,7 +14,7 @@ from supervisor.engines.llama.build import read_help
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.recorder.advice.facts import Facts, GpuSample, Model
-from supervisor.recorder.advice.model import model_of
+from supervisor.recorder.advice.gather import model_of
 from supervisor.recorder.advice.rules import MACHINE_RULES, UNIT_RULES, judge
 
 BIG, SMALL = Reading(0, "GPU-a", "Big", 24 * GIB, GIB), Reading(1, "GPU-b", "Small", 8 * GIB, GIB)

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from supervisor.recorder.database import Database, Row
+from supervisor.recorder.database import Database
 from supervisor.recorder.schema import FILE_NAME, MIGRATIONS, reading
 from tests.support.daemon import ROOT, Daemon, chat_body, llama, wait_for
 
@@ -168,8 +168,8 @@ def test_the_files_stay_within_their_size_and_samples_give_way_first(tmp_path):
     size, path = 1 << 20, tmp_path / FILE_NAME
     with closing(Database(path)) as database:
         for second in range(1000):
-            samples = [Row("gpu_samples", {"time": second, "gpu": gpu, "holders": "x" * 300}) for gpu in range(20)]
-            database.write([*samples, Row("requests", {"start_time": second})], 0, size)
+            samples = [("gpu_samples", {"time": second, "gpu": gpu, "holders": "x" * 300}) for gpu in range(20)]
+            database.write([*samples, ("requests", {"start_time": second})], 0, size)
             assert sum(file.stat().st_size for file in tmp_path.iterdir()) < size * 1.2
     with reading(path) as connection:
         assert connection.execute("SELECT count(*) FROM requests").fetchone() == (1000,)

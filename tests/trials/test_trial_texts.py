@@ -2,6 +2,7 @@ import tomllib
 
 import pytest
 
+from supervisor.config.tables import ConfigError
 from supervisor.config.writer import unit_as_toml
 from supervisor.core.spec import UnitSpec
 from supervisor.trials.trial import with_args
@@ -19,7 +20,7 @@ from supervisor.trials.workload import read_workload
 )
 def test_a_bad_line_is_named(tmp_path, line, problem):
     (path := tmp_path / "own.jsonl").write_bytes(f'{{"prompt": "a\u2028b"}}\r\n\r\n{line}\r\n'.encode())
-    with pytest.raises(ValueError, match=f"line 3: .*{problem}"):
+    with pytest.raises(ConfigError, match=f"line 3: .*{problem}"):
         read_workload(path)
 
 

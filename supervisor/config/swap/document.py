@@ -35,8 +35,6 @@ def read_document(path: Path) -> Any:
             raise ValueError(f"it is larger than {LARGEST_FILE >> 10} KiB, so it is not a config file")
         root = yaml.compose(content, yaml.BaseLoader)
         return root and _to_python(root, ExpansionBudget("anchors"))
-    except OSError as error:
-        raise ValueError(error.strerror) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"line {line} is not valid YAML: {error.problem}") from None

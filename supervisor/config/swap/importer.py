@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from supervisor.config.generated import GeneratedConfig, Keys
+from supervisor.config.secrets import problem_with_keys
 from supervisor.config.swap.document import ExpansionBudget, read_document
 from supervisor.config.swap.models import model_keys, peer_units
 from supervisor.config.swap.section import Macros, Section
-from supervisor.config.tables import locating_errors, problem_with_keys
+from supervisor.config.tables import errors_in
 
 FindUnits = Callable[[list[str], str], list[Keys]]
 
@@ -32,7 +33,7 @@ _REASONS["groups"] = "the matrix is in use"
 
 def import_config(path: Path) -> GeneratedConfig:
     """Raises ConfigError, which names the file and the key."""
-    with locating_errors(str(path)):
+    with errors_in(str(path)):
         document = read_document(path)
         if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
             raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')

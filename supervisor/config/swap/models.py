@@ -10,7 +10,7 @@ from supervisor.config.swap.document import MAX_DEPTH
 from supervisor.config.swap.section import Section
 from supervisor.config.tables import VARIABLE
 from supervisor.core.spec import ANY_ANSWER
-from supervisor.engines.launcher import find_program
+from supervisor.engines.command import find_program
 
 Warn = Callable[[str], None]
 
@@ -100,13 +100,10 @@ def _filters(filters: Section, warn: Warn) -> Keys:
         fields = {key: value for key, value in fields.items() if key.removesuffix("?") not in _CLIENT_ONLY_FIELDS}
         for key in (key for key in strip if "." in key):
             warn(f"{filters.place}: {key} will not be stripped, since only a top-level field can be")
-        return _without_empty(
-            {
-                "strip": [key for key in strip if key not in _CLIENT_ONLY_FIELDS],
-                "default": _nested({key[:-1]: value for key, value in fields.items() if key.endswith("?")}),
-                "set": _nested({key: value for key, value in fields.items() if not key.endswith("?")}),
-            }
-        )
+        stripped = [key for key in strip if key not in _CLIENT_ONLY_FIELDS]
+        defaults = {key[:-1]: value for key, value in fields.items() if key.endswith("?")}
+        forced = {key: value for key, value in fields.items() if not key.endswith("?")}
+        return _without_empty({"strip": stripped, "default": _nested(defaults), "set": _nested(forced)})
 
     strip = f"{filters.text('stripParams')} {filters.text('strip_params')}".replace(",", " ").split()
     return {

@@ -1,5 +1,6 @@
-"""Warm swap: which conversations are saved and restored, and whether that is worth it."""
+"""Warm swap: which conversations are saved and restored, what a saved one is valid for, and whether it is worth it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,9 +12,13 @@ from anyio import current_time, to_thread
 from supervisor.core.events import CacheEvent, Event, WarningEvent
 from supervisor.core.profile import Observed
 from supervisor.core.quantities import MIB, format_size
-from supervisor.engines.cache_keeper import CachedRequest, CacheKeeper
+from supervisor.engines.base import Engine
+from supervisor.engines.llama import flags as f
+from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.slots import SlotError, Slots
+from supervisor.engines.plan import CachedRequest, CacheKeeper
 from supervisor.host.cache_dir import CacheDir, Manifest, Saved
+from supervisor.host.stamps import exact_stamps, fingerprint
 from supervisor.host.upstream import Upstream, dig
 
 MAX_CONVERSATIONS = 4
@@ -32,17 +37,15 @@ IO_PASSES = 3
 T = TypeVar("T")
 _cache_dir_locks: defaultdict[CacheDir, anyio.Lock] = defaultdict(anyio.Lock)
 """A unit's next process may be loading while the files of its last are still being checksummed."""
+IRRELEVANT_TO_CACHE = (
+    *(f.CONTEXT, f.BATCH, f.UBATCH, f.THREADS, f.THREADS_BATCH, f.CACHE_RAM, f.FIT, f.FIT_TARGET, *f.PLACEMENT),
+    *(f.ALIAS, f.API_KEY, f.VERBOSITY),
+)
 
 
 class LlamaCacheKeeper(CacheKeeper):
     def __init__(
-        self,
-        cache_dir: CacheDir,
-        observed: Observed,
-        key_of: Callable[[object], str],
-        *,
-        shares_cells: bool,
-        stall: float,
+        self, cache_dir: CacheDir, observed: Observed, key_of: Callable[[object], str], shares_cells: bool, stall: float
     ) -> None:
         """`key_of` takes the server's /props."""
         self._cache_dir, self._observed, self._key_of, self._shares_cells = cache_dir, observed, key_of, shares_cells
@@ -58,7 +61,7 @@ class LlamaCacheKeeper(CacheKeeper):
         async with _cache_dir_locks[self._cache_dir]:
             self._manifest, faults = await to_thread.run_sync(self._cache_dir.open)
         self._changed = bool(faults)
-        return [_warning("cache_damaged", f"a saved cache is dropped, because {fault}") for fault in faults]
+        return [WarningEvent("cache_damaged", f"a saved cache is dropped, because {fault}") for fault in faults]
 
     async def restore(self, upstream: Upstream) -> list[Event]:
         assert self._manifest
@@ -66,7 +69,7 @@ class LlamaCacheKeeper(CacheKeeper):
         if self._manifest.key != (key := self._key_of(props)):
             self._changed |= bool(self._manifest.saved)
             self._manifest = Manifest(1, key)
-        manifest, slots, events = self._manifest, Slots(upstream), []
+        manifest, slots, events = self._manifest, Slots(upstream), list[Event]()
         assignments = self._assign_slots(manifest.saved, dig(props, "total_slots") or 1)
         # If a file kills the server, the next one must not be given it.
         usable, manifest.saved, changed, self._changed = manifest.saved, [], self._changed, True
@@ -79,7 +82,7 @@ class LlamaCacheKeeper(CacheKeeper):
                 restored.append(saved)
             except SlotError as error:
                 usable.remove(saved)
-                events.append(_warning("cache_refused", f"a conversation starts cold; the server says: {error}"))
+                events.append(WarningEvent("cache_refused", f"a conversation starts cold; the server says: {error}"))
         manifest.saved, self._changed = usable, changed or bool(events)
         self._restored = {saved.conversation for saved in restored}
         return events + _report("restored", restored, began)
@@ -112,7 +115,7 @@ class LlamaCacheKeeper(CacheKeeper):
             return []
         self._manifest.saved = []
         message = f"{unused} restored caches were not reused, as with hybrid and sliding-window models; saving is off"
-        return [_warning("cache_useless", message)]
+        return [WarningEvent("cache_useless", message)]
 
     async def save(self, upstream: Upstream) -> list[Event]:
         manifest, tokens = self._manifest, sum(map(_length, self._requests))
@@ -124,8 +127,7 @@ class LlamaCacheKeeper(CacheKeeper):
         if tokens * manifest.keeping_seconds_per_token > max(prefill_time, NEGLIGIBLE_SECONDS):
             manifest.keeping_seconds_per_token /= 2  # one slow save must not rule out all later ones
             self._changed = True
-            count = len(self._requests)
-            return [CacheEvent(action="skipped", conversations=count, tokens=tokens, size_bytes=0, seconds=0)]
+            return [CacheEvent("skipped", len(self._requests), tokens, size_bytes=0, seconds=0)]
         began, fresh = current_time(), list[Saved]()
         self._changed = True
         try:
@@ -134,7 +136,7 @@ class LlamaCacheKeeper(CacheKeeper):
             events: list[Event] = []
         except (SlotError, OSError) as error:
             reason = "saving took longer than a prefill would" if isinstance(error, TimeoutError) else error
-            events = [_warning("cache_not_saved", f"a conversation will start cold: {reason}")]
+            events = [WarningEvent("cache_not_saved", f"a conversation will start cold: {reason}")]
         renewed = {saved.conversation for saved in fresh}
         older = [saved for saved in manifest.saved if saved.conversation not in renewed]
         manifest.saved = _worth_keeping(fresh + older, lambda saved: saved.tokens)
@@ -180,7 +182,7 @@ class LlamaCacheKeeper(CacheKeeper):
             try:
                 await to_thread.run_sync(self._cache_dir.close, self._manifest)
             except OSError as error:
-                return [_warning("cache_not_saved", f"conversations will start cold: {error}")]
+                return [WarningEvent("cache_not_saved", f"conversations will start cold: {error}")]
         return []
 
 
@@ -203,10 +205,22 @@ def _worth_keeping(newest_first: Sequence[T], length: Callable[[T], int]) -> lis
 
 def _report(action: str, files: list[Saved], began: float) -> list[Event]:
     tokens, size = sum(saved.tokens for saved in files), sum(saved.size for saved in files)
-    seconds = round(current_time() - began, 3)
-    event = CacheEvent(action=action, conversations=len(files), tokens=tokens, size_bytes=size, seconds=seconds)
-    return [event] if files else []
+    return [CacheEvent(action, len(files), tokens, size, round(current_time() - began, 3))] if files else []
 
 
-def _warning(code: str, message: str) -> Event:
-    return WarningEvent(code=code, message=message)
+def cache_key(engine: Engine, flags: LlamaFlags) -> Callable[[object], str]:
+    """Stamps the files before the server loads them, and completes the key from its /props afterwards.
+
+    The server takes a cache made with other weights without a word, so nearly every flag and file counts.
+    """
+    relevant, resolve = flags.without(*IRRELEVANT_TO_CACHE), engine.command.resolve
+    variables = sorted(item for item in relevant.env.items() if item[0].startswith("LLAMA_ARG_"))
+    words = [part for word in (*relevant.args, *dict(variables).values()) for part in re.split("[,:]", word)]
+    files = exact_stamps([*engine.files(), *(resolve(word) for word in words if word.endswith(".gguf"))])
+
+    def with_props(props: object) -> str:
+        # With -hf, only the server knows the file.
+        downloaded = [] if flags.has(f.MODEL) else exact_stamps([resolve(dig(props, "model_path") or "")])
+        return fingerprint(relevant.args, variables, files, downloaded, dig(props, "build_info"))
+
+    return with_props

@@ -12,20 +12,18 @@ from supervisor.core.fallback import CONTEXT_STEP
 from supervisor.core.profile import Observed, Profile
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.engines.base import Access, Engine, UpstreamError
-from supervisor.engines.cache_keeper import CacheKeeper
+from supervisor.engines.command import CONTAINER_RUNTIMES
 from supervisor.engines.flags import OFF
-from supervisor.engines.launcher import CONTAINER_RUNTIMES
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import Build, probe, probe_blocking
-from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper
-from supervisor.engines.llama.cache_key import cache_key
+from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper, cache_key
 from supervisor.engines.llama.config_files import existing_config_files, read_config_files
 from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.slots import Slots
 from supervisor.engines.log import Log
-from supervisor.engines.plan import Capabilities, LaunchPlan, ProgressProbe
+from supervisor.engines.plan import CacheKeeper, Capabilities, LaunchPlan, ProgressProbe
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.gguf import parts_of
 from supervisor.host.process import Command
@@ -157,9 +155,8 @@ class LlamaEngine(Engine):
         # The server takes the blanks, byte order mark and carriage returns of a key file for part of the key.
         key_env = {} if self.flags.has(f.API_KEY) else dict(zip(f.API_KEY.variables, self.keys(), strict=False))
         plan = self.plan_on_a_port([*self.launcher, *flags.args], log, env={**flags.env, **key_env})
-        return replace(
-            plan, address=socket if private else plan.address, capabilities=capabilities, cache_keeper=keeper
-        )
+        address = socket if private else plan.address
+        return replace(plan, address=address, capabilities=capabilities, cache_keeper=keeper)
 
     def access(self, method: str, path: str) -> Access:
         if _capabilities(self.flags, hides_slots=_hides_slots(self.flags)).is_private(path):
@@ -186,9 +183,7 @@ class LlamaEngine(Engine):
             return [WarningEvent(code="cpu_offload", message=message)] if not self.traits.workers else []
         if profile.context and (observed.served_context or 0) >= profile.context + CONTEXT_STEP:
             message = f"the profile asks for a context of {profile.context}, but the server has {context}"
-            return [
-                WarningEvent(code="profile_ignored", message=f"{message}; put {PROFILE_ARGS} after its other flags")
-            ]
+            return [WarningEvent("profile_ignored", f"{message}; put {PROFILE_ARGS} after its other flags")]
         return []
 
 

@@ -52,9 +52,7 @@ class Load:
 
     def report(self, *, completed: bool) -> list[Event]:
         """The real buffers, and whatever will make this run slower than its command suggests."""
-        events: list[Event] = [
-            BufferEvent(kind=kind, device=device, size_bytes=size) for (_, kind, device), size in self._buffers.items()
-        ]
+        events: list[Event] = [BufferEvent(kind, device, size) for (_, kind, device), size in self._buffers.items()]
         # One backend may log an error although another has a GPU, which --fit then found too small to use.
         if self._gpu_error and not (self._has_gpu or self._gpu_listed or self._fit_placed_layers):
             message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_error})"
@@ -66,16 +64,11 @@ class Load:
             events.append(WarningEvent(code="flash_attention_off", message=message))
         if completed:
             self._observed.projected_shortage = None
-            events += self._missing_features()
-        return events
-
-    def _missing_features(self) -> list[Event]:
-        events: list[Event] = []
-        if failure := self._speculation_failure:
+        if completed and (failure := self._speculation_failure):
             self._observed.speculation_off = True
             message = f"the server runs without its draft model or MTP, and so more slowly ({failure})"
             events.append(WarningEvent(code="speculation_off", message=message))
-        if missing := self._observed.missing_worker:
+        if completed and (missing := self._observed.missing_worker):
             events.append(WarningEvent(code="worker_missing", message=f"{missing.evidence[0]}, so it is not used"))
         return events
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from supervisor.engines.cache_keeper import CachedRequest
+from supervisor.engines.plan import CachedRequest
 from supervisor.host.upstream import Upstream, dig
 
 _ONE_TOKEN = {"stream": False, "n": 1, "n_predict": 1, "max_tokens": 1, "max_output_tokens": 1}

@@ -1,7 +1,16 @@
 """llama-server's own completion API."""
 
-from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend
-from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.apis.base import (
+    Api,
+    Delta,
+    Json,
+    ReplyBuilder,
+    Rewrite,
+    StreamEvent,
+    Usage,
+    encode_event,
+    extend,
+)
 from supervisor.host.upstream import dig
 
 _STOP_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}

@@ -94,7 +94,6 @@ class Sensor:
 def _identify(pid: int) -> GpuProcess | None:
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
-        return GpuProcess(
-            process.name(), frozenset({pid, os.getpgid(pid), *(parent.pid for parent in process.parents())})
-        )
+        ancestors = (parent.pid for parent in process.parents())
+        return GpuProcess(process.name(), frozenset({pid, os.getpgid(pid), *ancestors}))
     return None

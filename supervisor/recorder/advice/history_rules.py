@@ -64,10 +64,8 @@ def vram_nearly_full(facts: Facts) -> Advice | None:
 
 
 def kv_cache_full(facts: Facts) -> Advice | None:
-    times = sum(
-        isinstance(event, WarningEvent) and event.code == "kv_cache_full" for event in facts.events_since_change
-    )
-    if not times:
+    codes = [event.code for event in facts.events_since_change if isinstance(event, WarningEvent)]
+    if not (times := codes.count("kv_cache_full")):
         return None
     return Advice(
         "Requests that run together fill the KV cache, so the server halves its batch and may fail them all.",

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 from supervisor.host.upstream import Upstream
 from supervisor.runtime.feed import Signal
 
-LARGEST_RECORDING = 4 << 20
+LARGEST_BUFFER = 4 << 20
 
 
 class OffsetLostError(Exception):
-    """The reader is further behind than the recording reaches back."""
+    """The reader is further behind than the buffer reaches back."""
 
 
-class Recording:
+class ResumeBuffer:
     """Offsets count from the first byte of the reply's body, keep-alive comments included."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Recording:
 
     def append(self, data: bytes) -> None:
         self._data += data
-        if (excess := len(self._data) - LARGEST_RECORDING) > 0:
+        if (excess := len(self._data) - LARGEST_BUFFER) > 0:
             del self._data[:excess]
             self.oldest += excess
         self._changed.fire()
