@@ -26,11 +26,7 @@ def doctor(
     """Find what slows the units down, and the flag to change."""
     unit = None if unit == "all" else unit
     report = _examine_config(config, unit) if config else context.obj.get("/control/advice", unit=unit, since=since)
-    print_result(report, _text, as_json=as_json)
-
-
-def _text(report: Json) -> str:
-    return "\n\n".join(map(_paragraph, report["findings"])) or "no findings"
+    print_result(report, lambda _: "\n\n".join(map(_paragraph, report["findings"])) or "no findings", as_json=as_json)
 
 
 def _paragraph(finding: Json) -> str:

@@ -45,10 +45,8 @@ def check(
 def import_(file: Annotated[Path, typer.Argument(help="llama-swap's config.yaml.")], as_json: AsJson = False) -> None:
     """Print the TOML config that matches one of llama-swap."""
     if not find_spec("yaml"):
-        fail(
-            "reading YAML needs PyYAML; install llama-supervisor with its extra, as in `pipx install '.[import]'`",
-            FAILED,
-        )
+        extra = "install llama-supervisor with its extra, as in `pipx install '.[import]'`"
+        fail(f"reading YAML needs PyYAML; {extra}", FAILED)
     from supervisor.config.swap.importer import import_config
 
     _print_config(import_config, file, as_json)

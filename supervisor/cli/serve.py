@@ -20,7 +20,7 @@ from supervisor.host.paths import default_state_dir, locked
 from supervisor.host.systemd import Notifier
 from supervisor.recorder.recorder import Recorder
 from supervisor.runtime.bus import Bus
-from supervisor.runtime.reload import Reloader
+from supervisor.runtime.operations import Reloader
 from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
 

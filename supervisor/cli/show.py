@@ -76,7 +76,7 @@ def activity(unit: Json) -> str:
     return f"waiting for {unit['waiting_for']}" if unit["waiting_for"] else unit["last_line"] or unit["why"]
 
 
-def gpu_and_lease_lines(report: Json) -> str:
+def status_text(report: Json) -> str:
     lines = []
     for gpu in report["gpus"]:
         holders = ", ".join(map(_holder_text, gpu["holders"]))
@@ -85,7 +85,7 @@ def gpu_and_lease_lines(report: Json) -> str:
     for lease in report["leases"]:
         size = format_size(lease["memory_bytes"]) if lease["memory_bytes"] is not None else "all"
         lines.append(f"lease {lease['id']} {lease['state']}: {size} of GPU {lease['gpu']} {lease['note']}".rstrip())
-    return "\n".join(map(printable, lines))
+    return "\n\n".join(filter(None, [units_table(report["units"]), "\n".join(map(printable, lines))]))
 
 
 def _holder_text(holder: Json) -> str:

@@ -41,17 +41,13 @@ def status(
         report["units"] = _units_named(report, unit)
         if not report["units"]:
             fail(f"there is no unit {unit!r}; the units are: {', '.join(names)}", NOT_FOUND)
-    show.print_result(report, _status_text, as_json=as_json)
+    show.print_result(report, show.status_text, as_json=as_json)
     if any(each["state"] == "failed" for each in report["units"]):
         raise SystemExit(UNIT_FAILED)
 
 
 def _units_named(report: Json, name: str) -> list[Json]:
     return [each for each in report["units"] if name in (each["name"], *each["aliases"])]
-
-
-def _status_text(report: Json) -> str:
-    return "\n\n".join(filter(None, [show.units_table(report["units"]), show.gpu_and_lease_lines(report)]))
 
 
 @app.command()

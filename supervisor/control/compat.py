@@ -23,7 +23,6 @@ from supervisor.runtime.supervisor import Supervisor
 
 _LLAMA_SWAP_STATES = {State.STARTING: "starting", State.READY: "ready"}
 _SOURCES: dict[str, type] = {"": object, "proxy": Event, "upstream": str}
-_TEXT = "text/plain; charset=utf-8"
 
 
 class CompatRoutes:
@@ -71,7 +70,7 @@ class CompatRoutes:
                 wanted = (item for item in items if isinstance(item, _SOURCES.get(source, str)))
                 yield "".join(map(_as_line, wanted)).encode()
 
-        return await stream(request, _TEXT, lines())
+        return await stream(request, "text/plain; charset=utf-8", lines())
 
     @requires(Level.INFERENCE)
     async def props(self, request: web.Request) -> web.StreamResponse:

@@ -12,8 +12,7 @@ from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.runtime import operations
 from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
-from supervisor.runtime.operations import Action, Options
-from supervisor.runtime.reload import Reloaded, Reloader
+from supervisor.runtime.operations import Action, Options, Reloaded, Reloader
 from supervisor.runtime.status import Status, UnitStatus, status, unit_status
 from supervisor.runtime.supervisor import Supervisor
 

@@ -68,7 +68,9 @@ def swap(step: Step, unit: Unit, hold: float, *, force: bool = False) -> None:
     for other in room.evicted_by_swap(world, unit):
         sleep(step, other, force=force, why=making_room_for(unit.name))
         other.target = replace(other.target, restart=other.restart_after_eviction)
-    unit.target = replace(unit.target, held_until=step.now + hold, swapped_in=True)
+    # The unit loads even if the eviction takes longer than the operator's own request may wait.
+    restart = unit.target.restart if unit.state in RUNNING else RestartPolicy.NOW
+    unit.target = replace(unit.target, held_until=step.now + hold, swapped_in=True, restart=restart)
 
 
 def configure(step: Step, config: Config, blueprints: Sequence[Blueprint]) -> None:

@@ -157,9 +157,8 @@ def _lower_context(case: CrashContext) -> Remedy | None:
 
 def _cannot_fit(case: CrashContext, context: int) -> bool:
     crash = case.crash
-    if crash.cause is not Cause.OOM_KV or not crash.lacked_local_gpu_memory:
-        return False
-    if crash.failed_bytes is None or case.free is None:
+    lacked_kv_memory = crash.cause is Cause.OOM_KV and crash.lacked_local_gpu_memory
+    if not lacked_kv_memory or crash.failed_bytes is None or case.free is None:
         return False
     return crash.failed_bytes * context // case.context > case.free - case.observed.gpu_weights
 

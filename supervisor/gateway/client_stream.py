@@ -48,7 +48,8 @@ class ClientStream:
         if self.response is None:
             self.response = web.StreamResponse(status=status, headers=headers)
             self.response.headers["X-Accel-Buffering"] = "no"
-            self.response.headers.update({"Content-Type": content_type} if content_type else {})
+            if not self.response.headers.get("Content-Type", "").startswith(content_type):  # it may name a charset
+                self.response.headers["Content-Type"] = content_type
             self.response.content_length = length
             try:
                 await self.response.prepare(self._request)

@@ -30,11 +30,12 @@ def why_not_continuable(request: ClientRequest, sent: Transcript, run: Run) -> s
         return "it stopped inside reasoning or a tool call"
     fields = request.fields()
     prompt = fields.get(request.api.prompt_key)
+    is_one_prompt = isinstance(prompt, str | list) and request.head.prompt_count() == 1
     obstacles = {key: bool(fields.get(key)) for key in _UNCONTINUABLE_KEYS} | {
         "several answers": (fields.get("n") or fields.get("n_cmpl") or 1) != 1,
         "response_format": dig(fields, "response_format", "type") not in (None, "text"),
         "tool_choice": fields.get("tool_choice") not in (None, "auto", "none"),
-        "a prompt in parts": not (_can_prefill if request.api.prompt_key == "messages" else _is_one_prompt)(prompt),
+        "a prompt in parts": not (_can_prefill(prompt) if request.api.prompt_key == "messages" else is_one_prompt),
     }
     return next((f"the request has {obstacle}" for obstacle, is_there in obstacles.items() if is_there), None)
 
@@ -154,11 +155,6 @@ def _remove_token(event: Json, choice: Json, delta: Json) -> None:
         choice["finish_reason"] = "length"
     if event.get("stop"):
         event.update(stop_type="limit", stopping_word="")
-
-
-def _is_one_prompt(prompt: object) -> bool:
-    """A list is one prompt if there is a token id in it, and otherwise several."""
-    return isinstance(prompt, str) or (isinstance(prompt, list) and any(isinstance(part, int) for part in prompt))
 
 
 def _can_prefill(messages: Any) -> bool:

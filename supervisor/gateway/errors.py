@@ -14,12 +14,7 @@ from supervisor.gateway.apis.base import Api
 from supervisor.host.upstream import dig
 
 _STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409, "upstream_error": 502}
-_TYPE_OF_STATUS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _WAITING_PAGE = """<!doctype html>
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
 <title>Not available</title>
@@ -53,7 +48,7 @@ class ApiError(Exception):
         return cls(403, "forbidden", f"{path} would change {unit} behind the supervisor's back")
 
     def body(self, api: Api) -> dict[str, object]:
-        kind = _TYPE_OF_STATUS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         # A message may quote a header or a path, which need not be UTF-8.
         message = self.message.encode(errors="replace").decode()
         return api.error_body(self.status, {"message": message, "type": kind, "code": self.code})

@@ -146,7 +146,8 @@ class Exchange:
 
     async def _relay_events(self, run: Run, reply: ClientResponse, rewrite: Rewrite | None) -> web.StreamResponse:
         sink, transcript = self._sink(headers.for_client(reply, run)), self._transcript
-        async for events in source.read_events(run, reply, self._api, self._record.usage, rewrite):
+        prompts = self._request.head.prompt_count()
+        async for events in source.read_events(run, reply, self._api, prompts, self._record.usage, rewrite):
             await self._pass_on(events, sink)
             if transcript.is_looping and not transcript.is_complete:
                 self._record.event.stop_reason = "loop"

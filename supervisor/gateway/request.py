@@ -4,7 +4,7 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from email.message import Message
 from email.parser import BytesHeaderParser
@@ -15,7 +15,7 @@ import msgspec
 from aiohttp import web
 
 from supervisor.core.fallback import PromptSize
-from supervisor.gateway.apis.base import Api, Rewrite
+from supervisor.gateway.apis.base import ODD_SHAPE, Api, Rewrite
 from supervisor.gateway.errors import ApiError
 
 MOST_FORM_PARTS = 100
@@ -48,6 +48,12 @@ class Head(msgspec.Struct):
             if b'"user"' in bytes(memoryview(message)[:40]) + bytes(memoryview(message)[-40:]):
                 break
         return checksum
+
+    def prompt_count(self) -> int:
+        """A list is one prompt if there is a token id in it, and otherwise several."""
+        is_list = bytes(memoryview(self.prompt)[:1]) == b"["
+        parts = msgspec.json.decode(self.prompt, type=list[msgspec.Raw]) if is_list else []
+        return 1 if not parts or any(bytes(part).isdigit() for part in parts) else len(parts)
 
 
 _decode_head = msgspec.json.Decoder(Head).decode
@@ -110,7 +116,10 @@ class ClientRequest:
             return msgspec.json.decode(self.body, type=dict)
 
     def prompt_size(self) -> PromptSize:
-        return self.api.prompt_size(self.body) if self.api else PromptSize()
+        """Never raises, because it is called while a crash is dealt with."""
+        with suppress(*ODD_SHAPE, RecursionError):
+            return self.api.prompt_size(self.body) if self.api else PromptSize()
+        return PromptSize()
 
 
 def normal_path(raw_path: str) -> str:

@@ -28,6 +28,9 @@ from supervisor.gateway.shaping import shaped
 from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
 
+PAGE_LOAD_HOLDS_FOR = 3.0
+"""Seconds. No stall watch covers a page, so a server that never sends it must not hold up a sleep or a shutdown."""
+
 
 class Gateway:
     def __init__(self, supervisor: Supervisor) -> None:
@@ -85,7 +88,8 @@ class Gateway:
         request, engines = await self._read(http, http.rel_url.raw_path), self._supervisor.engines
         if request.body:
             request = request.in_api(Upload() if http.content_type.startswith("multipart/") else Api())
-        generic = [name for name, engine in engines.items() if engine.serves_any_api and not engine.is_remote]
+        configured = self._supervisor.config.units
+        generic = [name for name in configured if engines[name].serves_any_api and not engines[name].is_remote]
         only_one = generic[0] if len(generic) == 1 else None
         unit = self.find_unit(request.head.model or http.query.get("model") or only_one)
         if not engines[unit.name].serves_any_api:
@@ -124,7 +128,9 @@ class Gateway:
             return await self._answer(unit, request.in_api(api) if api else request)
         if access is Access.PAGE_LOAD:
             with supervisor.holding(Claim(unit.name, anyio.current_time(), page_load=True)) as claim:
-                return await relay_once(await supervisor.run_for(claim), request, server)
+                run = await supervisor.run_for(claim)
+                supervisor.tasks.start_soon(supervisor.end_after, claim, PAGE_LOAD_HOLDS_FOR)
+                return await relay_once(run, request, server)
         if unit.state not in SERVING or not (run := supervisor.runs.get(unit.name)):
             raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and this request does not wake it")
         if unit.observed.self_sleeping and path in run.capabilities.woken_by:

@@ -7,13 +7,14 @@ import json
 import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, quantiles
 from typing import Any, Literal
 
 from msgspec import Struct
 
 By = Literal["model", "profile", "flags", "mtp"]
+Rows = Sequence[sqlite3.Row]
 
 SLOWEST_SHOWN = 10
 SAMPLE_SIZE = 20_000
@@ -81,12 +82,6 @@ class Report(Struct):
     slowest: list[dict[str, Any]]
 
 
-class _Sample(Struct):
-    is_partial: bool
-    first_token_seconds: list[float] = []
-    tokens_per_second: list[float] = []
-
-
 def report(connection: sqlite3.Connection, start: float, name: str | None, by: By) -> Report:
     """Covers the requests since `start`; with `name`, only those to that unit or alias. Blocks."""
     connection.row_factory = sqlite3.Row
@@ -99,22 +94,14 @@ def report(connection: sqlite3.Connection, start: float, name: str | None, by: B
     for (model, key), members in kinds.items():
         count = sum(kind["requests"] for kind in members)
         share = min(max(SAMPLE_SIZE / len(kinds), SMALLEST_SAMPLE) / count, 1.0)
-        groups.append(_group(model, key, members, _sample(connection, members, start, share)))
+        samples = [connection.execute(_SAMPLE, {**kind, **chosen, "share": share}).fetchone() for kind in members]
+        groups.append(_group(model, key, members, samples, is_sampled=share < 1))
     groups.sort(key=lambda group: (group.model or "", -group.requests))
     slowest = [_breakdown(row) for row in connection.execute(_SLOWEST, chosen)]
     return Report(by, sum(group.requests for group in groups), groups, slowest)
 
 
-def _sample(connection: sqlite3.Connection, kinds: Sequence[sqlite3.Row], start: float, share: float) -> _Sample:
-    sample = _Sample(is_partial=share < 1)
-    for kind in kinds:
-        columns = connection.execute(_SAMPLE, {**kind, "start": start, "share": share}).fetchone()
-        for values, column in zip((sample.first_token_seconds, sample.tokens_per_second), columns, strict=True):
-            values += (value for value in json.loads(column) if value is not None)
-    return sample
-
-
-def _group(model: str | None, key: str | None, kinds: Sequence[sqlite3.Row], sample: _Sample) -> Group:
+def _group(model: str | None, key: str | None, kinds: Rows, samples: Rows, *, is_sampled: bool) -> Group:
     total = {name: sum(kind[name] for kind in kinds) for name in ("requests", *_SUMMED)}
     failed = [kind for kind in kinds if (kind["status"] or 0) >= 400 or kind["stop_reason"] == "error"]
     stop_reasons: Counter[str] = Counter()
@@ -130,9 +117,9 @@ def _group(model: str | None, key: str | None, kinds: Sequence[sqlite3.Row], sam
         key=key,
         requests=total["requests"],
         errors=sum(kind["requests"] for kind in failed),
-        sampled=sample.is_partial,
-        first_token_seconds=_distribution(sample.first_token_seconds),
-        tokens_per_second=_distribution(sample.tokens_per_second),
+        sampled=is_sampled,
+        first_token_seconds=_distribution(sample[0] for sample in samples),
+        tokens_per_second=_distribution(sample[1] for sample in samples),
         prompt_tokens=int(total["prompt_tokens"]),
         completion_tokens=int(total["completion_tokens"]),
         cache_hit_rate=ratio("cached_tokens", "prompt_tokens"),
@@ -143,7 +130,8 @@ def _group(model: str | None, key: str | None, kinds: Sequence[sqlite3.Row], sam
     )
 
 
-def _distribution(values: list[float]) -> Distribution:
+def _distribution(json_arrays: Iterable[str]) -> Distribution:
+    values = [value for array in json_arrays for value in json.loads(array) if value is not None]
     if not values:
         return Distribution()
     cuts = quantiles(values, n=20, method="inclusive") if len(values) > 1 else values * 19

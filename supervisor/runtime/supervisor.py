@@ -143,6 +143,10 @@ class Supervisor:
             self.tell(facts.request_ended, claim, failed=failed)
             del self._claims[claim]
 
+    async def end_after(self, claim: Claim, seconds: float) -> None:
+        await anyio.sleep(seconds)
+        self.tell(facts.request_ended, claim)
+
     async def run_for(self, claim: Claim) -> Run:
         """Waits until the claim is granted; after a crash, until it is granted again. Raises RefusedError."""
         while not claim.refusal:

@@ -1,3 +1,4 @@
+import json
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ from supervisor.core.fallback import Action, CrashContext, PromptSize, choose_re
 from supervisor.core.profile import FULL, Observed, Profile, Traits
 from supervisor.core.quantities import GIB, MIB
 from supervisor.core.spec import Fallback, UnitSpec
+from supervisor.gateway.apis.openai import Chat
 
 TRAITS = Traits(adjustable=True, context=32768, ubatch=1024, cache_ram=8 * GIB)
 
@@ -173,3 +175,8 @@ def test_a_remembered_micro_batch_that_an_image_overflows_is_raised_again():
     assert (
         choose_remedy(CrashContext(crash, UnitSpec("m"), traits, remedy.profile, Observed())).action is Action.RESTART
     )
+
+
+@pytest.mark.parametrize("text", ["слово " * 10_000, "7" * 20_000], ids=["escaped letters", "digits"])
+def test_a_prompt_of_20_000_tokens_keeps_its_room_however_it_is_spelt(text):
+    assert context_after_a_kv_crash(Chat().prompt_size(json.dumps({"prompt": text}).encode())) > 20_000

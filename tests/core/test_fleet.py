@@ -235,7 +235,7 @@ def test_a_unit_evicted_by_a_swap_says_for_whom(busy, force, states):
     for claim in claims:
         rig.release(claim)
     rig.settle()
-    moves = [(event.unit, event.state, event.reason, event.why) for event in rig.events]
+    moves = [(event.unit, event.state, event.reason, event.why) for event in rig.events if event.unit == "old"]
     assert moves == [("old", state, Reason.EVICTED, "making room for new") for state in states]
 
 
@@ -271,3 +271,18 @@ def test_a_waiting_request_never_gets_a_process_that_kept_the_options_of_a_faile
     assert not rig.grants[waiting]
     rig.settle()
     assert (rig.grants[waiting], rig.launches) == (1, ["ears", "ears"])
+
+
+def test_a_swap_loads_its_unit_although_the_drain_outlasts_the_queue_timeout():
+    rig = Rig(1000, queue_timeout=5)
+    old, new = rig.add("old"), rig.add("new")
+    work = rig.ask(old)
+    rig.settle()
+    swapping = rig.ask(new, urgent=True)
+    rig.act(commands.swap, new, hold=0)
+    rig.step(6)
+    assert rig.refusals[swapping].code == "queue_timeout"
+    rig.step()
+    rig.release(work)
+    rig.settle()
+    assert rig.loaded == {"new"}

@@ -293,8 +293,9 @@ class Simulation(RuleBasedStateMachine):
             blueprint = machine.blueprint(unit.latest.definition.spec, unit.traits)
             machine.tell(commands.redefine, unit, replace(blueprint, learned=Learned()), force=force)
         elif verb in ("swap", "hold"):
-            machine.tell(commands.swap, unit, 25 * (verb == "hold"), force=force)
+            machine.tell(commands.enable, unit)
             machine.claims.append(machine.ask(unit, urgent=True))
+            machine.tell(commands.swap, unit, 25 * (verb == "hold"), force=force)
         else:
             machine.tell(getattr(commands, verb), unit, force=force)
         machine.step()

@@ -1,6 +1,8 @@
 """A ComfyUI stand-in and the real llama-server, on a simulated card that cannot hold a render beside the model."""
 
 import asyncio
+import os
+import signal
 import time
 
 import aiohttp
@@ -176,3 +178,12 @@ def test_a_page_load_is_answered_if_comfyui_is_sent_away_while_it_starts(serve, 
     assert b"ComfyUI" in page.result(60).body
     sent_away.result(60)
     assert daemon.stop() == 0
+
+
+def test_a_page_that_never_comes_does_not_keep_comfyui_awake(studio):
+    daemon = studio()
+    assert daemon.get(f"{COMFY}/").status == 200
+    os.kill(daemon.until("comfy", in_flight=0)["pid"], signal.SIGSTOP)
+    with daemon.unanswered("GET", f"{COMFY}/"):
+        daemon.get("/health")  # by its end, the daemon has read the request before it
+        assert daemon.act("comfy", "sleep").json["state"] == "asleep"

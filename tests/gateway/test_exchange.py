@@ -4,6 +4,10 @@ import signal
 
 import pytest
 
+from supervisor.gateway.apis import ROUTES
+from supervisor.gateway.apis.base import Usage, encode_event
+from supervisor.gateway.request import ClientRequest
+from supervisor.gateway.source import EventParser, HoldBack
 from tests.support.daemon import ENDLESS, chat_body, llama, standin, wait_for
 
 CHAT = "/v1/chat/completions"
@@ -63,6 +67,7 @@ def test_chunks_with_a_null_error_are_passed_on_as_they_come(serve):
     with daemon.open("POST", CHAT, chat_body("a", "null errors", stream=True)) as reply:
         first = json.loads(reply.readline().removeprefix(b"data: "))
     assert first["choices"][0]["delta"] == {"content": "Well"}
+    assert reply.headers["Content-Type"] == "text/event-stream; charset=utf-8"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -76,3 +81,42 @@ def test_a_stream_that_a_live_server_ends_early_is_an_error_for_the_client_and_t
     (request,) = wait_for(lambda: daemon.events("request"))
     assert (request["status"], request["error"]) == (502, "upstream_error")
     assert not daemon.events("crash")
+
+
+def choice(index, finish_reason=None):
+    return {"choices": [{"index": index, "text": "a", "finish_reason": finish_reason}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "prompts", "events"),
+    [
+        ("/completion", 2, [{"index": 0, "stop": True}, {"index": 1, "stop": True}]),
+        ("/completion", 1, [{"index": 1, "content": "a", "stop": False}, {"stop": True}, {"index": 1, "stop": True}]),
+        ("/completions", 1, [choice(0), choice(0, "stop")]),
+        ("/v1/completions", 1, [choice(0), choice(1), choice(0, "stop"), choice(1, "stop")]),
+    ],
+    ids=["two prompts", "two answers", "OpenAI's shape", "two choices"],
+)
+def test_a_stream_is_whole_only_when_each_of_its_answers_has_ended(route, prompts, events):
+    parser, hold_back, is_whole = EventParser(ROUTES[route], Usage()), HoldBack(prompts, can_continue=True), []
+    for event in events:
+        hold_back.release(*parser.feed(encode_event(event).sse))
+        is_whole.append(hold_back.has_ended or not hold_back.unfinished)
+    assert is_whole == [False] * (len(events) - 1) + [True]
+
+
+def test_each_of_several_prompts_is_answered_and_a_death_between_them_is_an_error(serve):
+    daemon = serve({"a": llama("-np 1 -c 32768")})
+    body = {"prompt": ["a", "b"], "stream": True, "n_predict": 3, "ignore_eos": True}
+    assert sorted(event["index"] for event in daemon.post("/completion", body).events if event["stop"]) == [0, 1]
+    with daemon.open("POST", "/completion", body | {"prompt": ["a", "cat " * 30000]}) as reply:
+        assert reply.readline().startswith(b"data: ")
+        os.kill(daemon.unit("a")["pid"], signal.SIGKILL)
+        last = json.loads(reply.read().rpartition(b"data: ")[2])
+    assert last["error"]["code"] == "killed"
+
+
+@pytest.mark.parametrize("text", [b"[" * 5000 + b"]" * 5000, b'"\\ud800"'], ids=["nested", "half a character"])
+def test_a_prompt_that_cannot_be_measured_after_a_crash_counts_as_empty(text):
+    request = ClientRequest(None, "/v1/embeddings", b'{"input": %s}' % text, ROUTES["/v1/embeddings"])
+    assert request.prompt_size().most_tokens == 0

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from supervisor.recorder.database import Database, Row
+from supervisor.recorder.database import Database
 from supervisor.recorder.report import SAMPLE_SIZE, report
 from supervisor.recorder.schema import FILE_NAME, reading
 from tests.support.daemon import Daemon, llama
@@ -19,7 +19,7 @@ def request(wait, speed, age=3600, **columns):
     times = {"start_time": start, "first_token_time": start + wait, "end_time": start + wait + 100 / speed}
     tokens = {"prompt_tokens": 200, "cached_tokens": 50, "completion_tokens": 100}
     split = {"thinking_tokens": 80, "answer_tokens": 20, "generation_seconds": 100 / speed}
-    return Row("requests", usual | times | tokens | split | columns)
+    return ("requests", usual | times | tokens | split | columns)
 
 
 def write(path, requests):

@@ -66,3 +66,13 @@ def test_a_listener_that_raises_loses_nothing_that_follows_its_event(new_daemon,
     anyio.run(start_and_shut_down)
     assert [event.state for event in heard if event.type == "state"] == ["starting", "ready", "stopping", "asleep"]
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_restart_that_is_under_way_does_not_undo_a_later_stop(serve, background):
+    daemon = serve({"m": ENDLESS_SERVER})
+    with daemon.busy("m"):
+        restarting = background(daemon.act, "m", "restart")
+        daemon.until("m", state="draining")
+        assert daemon.act("m", "stop", force=True).json["state"] == "stopped"
+    assert restarting.result().error["code"] == "stopped"
+    assert daemon.unit("m")["state"] == "stopped"

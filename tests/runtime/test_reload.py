@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support import tools
-from tests.support.daemon import free_port, is_running, llama, wait_for
+from tests.support.daemon import free_port, is_running, llama, standin, wait_for
 
 NOTHING = {"added": [], "changed": [], "removed": [], "needs_restart": []}
 
@@ -217,3 +217,11 @@ def test_a_replaced_file_starts_afresh_with_the_full_profile(serve, simgpu, tmp_
         assert (daemon.unit("m")["profile"]["name"], daemon.unit("m")["footprint_bytes"]) == ("full", None)
     assert daemon.chat("m").headers["X-Supervisor-Profile"] == "full"
     assert len(daemon.events("crash")) == crashes
+
+
+def test_the_only_generic_unit_is_found_after_it_is_renamed_while_it_runs(serve):
+    painter = {"kind": "generic", "command": standin("generic", "sd"), "health": "/ready"}
+    daemon = serve({"old": painter, "m": unit()})
+    start(daemon, "old")
+    reload(daemon, {"new": painter, "m": unit()})
+    assert daemon.post("/sdapi/v1/txt2img", {"prompt": "cat"}).headers["X-Supervisor-Unit"] == "new"

@@ -74,12 +74,14 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     thinking: str = ""
     is_other_output: bool = False
     """Such as part of a tool call."""
+    index: int = 0
+    """Which answer it belongs to, if the request asked for several."""
     has_stop_reason: bool = False
     is_last: bool = False
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.answer, str) and isinstance(self.thinking, str)):
-            raise TypeError("the text of an event is not a string")
+        if not (isinstance(self.answer, str) and isinstance(self.thinking, str) and isinstance(self.index, int)):
+            raise TypeError("the text or the index of an event has the wrong type")
 
     @property
     def is_output(self) -> bool:
@@ -135,7 +137,7 @@ class Api:
         return body
 
     def prompt_size(self, body: bytes) -> PromptSize:
-        return text_size(len(_ENCODED_MEDIA.sub(b"", body) if b"base64" in body else body))
+        return text_size(_ENCODED_MEDIA.sub(b"", body) if b"base64" in body else body)
 
     def ask_for_stream(self, request: Json) -> Rewrite:
         """Changes a request for a whole reply. Returns the last step in putting that reply together."""
@@ -170,9 +172,11 @@ def encode_event(data: Json, name: str | None = None) -> StreamEvent:
     return StreamEvent(head + b"data: " + msgspec.json.encode(data) + b"\n\n", data)
 
 
-def text_size(length: int) -> PromptSize:
-    """A token takes between 3 and 9 bytes of a request."""
-    return PromptSize(fewest_tokens=length // 9, most_tokens=length // 3)
+def text_size(text: bytes) -> PromptSize:
+    """A token takes 3 to 9 bytes of unescaped text, but a digit may be a token by itself. Token ids end in a comma."""
+    text = re.sub(rb"\\u[0-9a-fA-F]{4}", b"...", text)
+    digits = sum(map(len, re.findall(rb"(?<!\d)\d++(?!,)", text)))
+    return PromptSize(fewest_tokens=len(text) // 9, most_tokens=(len(text) + 2 * digits) // 3)
 
 
 def limit_in(request: Json, key: str) -> int | None:

@@ -11,6 +11,7 @@ from supervisor.gateway.apis.base import (
     encode_event,
     extend,
 )
+from supervisor.gateway.apis.openai import Completions
 from supervisor.host.upstream import dig
 
 _STOP_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
@@ -53,7 +54,10 @@ class NativeCompletion(Api):
 
     def read(self, event: Json) -> Delta:
         """`response_fields` can take `stop` out of the last event, but out of no other."""
-        return Delta(answer=event.get("content") or "", is_last=event.get("stop") is not False)
+        if "choices" in event:  # other servers have OpenAI's API at /completions
+            return Completions().read(event)
+        text, index, stop = event.get("content") or "", event.get("index") or 0, event.get("stop")
+        return Delta(text, index=index, has_stop_reason=stop is True, is_last=stop is not False)
 
     def read_usage(self, document: Json, usage: Usage) -> None:
         usage.absorb(document, _STOP_REASONS.get(document.get("stop_type", "")))

@@ -70,7 +70,8 @@ class Completions(Api):
 
     def read(self, event: Json) -> Delta:
         choice = first_choice(event)
-        return Delta(answer=choice.get("text") or "", has_stop_reason=bool(choice.get("finish_reason")))
+        has_stop_reason = bool(choice.get("finish_reason"))
+        return Delta(answer=choice.get("text") or "", index=choice.get("index") or 0, has_stop_reason=has_stop_reason)
 
     def read_usage(self, document: Json, usage: Usage) -> None:
         usage.absorb(document, _STOP_REASONS.get(first_choice(document).get("finish_reason", "")))
@@ -87,6 +88,7 @@ class Chat(Completions):
             answer=delta.get("content") or "",
             thinking=delta.get("reasoning_content") or delta.get("reasoning") or "",
             is_other_output=bool(delta.get("tool_calls")),
+            index=choice.get("index") or 0,
             has_stop_reason=bool(choice.get("finish_reason")),
         )
 

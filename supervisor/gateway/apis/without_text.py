@@ -8,7 +8,7 @@ from supervisor.gateway.apis.base import Api, text_size
 
 class Embedding(Api):
     def request_for_server(self, target: str, body: bytes) -> tuple[str, bytes]:
-        self.prompt_size(body)  # raises now for input that could not be measured after a crash
+        self.prompt_size(body)  # raises for input that cannot be read
         return target, body
 
     def prompt_size(self, body: bytes) -> PromptSize:
@@ -25,7 +25,7 @@ class Embedding(Api):
 def _size(text_or_tokens: object) -> PromptSize:
     if isinstance(text_or_tokens, list):
         return PromptSize(len(text_or_tokens), len(text_or_tokens))
-    return text_size(len(text_or_tokens.encode()) if isinstance(text_or_tokens, str) else 0)
+    return text_size(text_or_tokens.encode() if isinstance(text_or_tokens, str) else b"")
 
 
 class Upload(Api):
