@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from supervisor.gateway.apis.base import Api, Json, limit_in
+from supervisor.gateway.apis.base import Api, limit_in
 from supervisor.gateway.apis.openai import first_choice
+from supervisor.gateway.apis.usage import Json
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.source import BrokenReplyError
 from supervisor.gateway.transcript import Transcript

@@ -7,7 +7,7 @@ from anyio import current_time
 from supervisor.core.events import RequestEvent
 from supervisor.core.unit import Unit
 from supervisor.engines.plan import CachedRequest
-from supervisor.gateway.apis.base import Usage
+from supervisor.gateway.apis.usage import Usage
 from supervisor.gateway.client_stream import CLIENT_LEFT
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.transcript import Transcript

@@ -6,7 +6,8 @@ import msgspec
 from yarl import URL
 
 from supervisor.core.spec import Params, UnitSpec
-from supervisor.gateway.apis.base import Json, limit_in
+from supervisor.gateway.apis.base import limit_in
+from supervisor.gateway.apis.usage import Json
 from supervisor.gateway.request import ClientRequest, form_field
 
 

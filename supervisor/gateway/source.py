@@ -6,7 +6,8 @@ from contextlib import suppress
 import msgspec
 from aiohttp import ClientResponse
 
-from supervisor.gateway.apis.base import ODD_SHAPE, Api, Delta, Json, Rewrite, StreamEvent, Usage, encode_event
+from supervisor.gateway.apis.base import ODD_SHAPE, Api, Delta, Rewrite, StreamEvent, encode_event
+from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.errors import ApiError
 from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from supervisor.core.loops import LoopWatch
-from supervisor.gateway.apis.base import ODD_SHAPE, Json, ReplyBuilder, StreamEvent
+from supervisor.gateway.apis.base import ODD_SHAPE, ReplyBuilder, StreamEvent
+from supervisor.gateway.apis.usage import Json
 
 MOST_DELTAS_KEPT = 1 << 20
 

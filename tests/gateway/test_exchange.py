@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from supervisor.gateway.apis import ROUTES
-from supervisor.gateway.apis.base import Usage, encode_event
+from supervisor.gateway.apis.base import encode_event
+from supervisor.gateway.apis.usage import Usage
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.source import EventParser, HoldBack
 from tests.support.daemon import ENDLESS, chat_body, llama, standin, wait_for

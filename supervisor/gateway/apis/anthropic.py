@@ -4,17 +4,8 @@ from contextlib import suppress
 
 import msgspec
 
-from supervisor.gateway.apis.base import (
-    Api,
-    Delta,
-    Json,
-    ReplyBuilder,
-    StreamEvent,
-    Usage,
-    encode_event,
-    extend,
-    new_id,
-)
+from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.usage import Json, Usage
 
 _STOP_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 

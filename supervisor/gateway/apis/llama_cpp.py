@@ -1,17 +1,8 @@
 """llama-server's own completion API."""
 
-from supervisor.gateway.apis.base import (
-    Api,
-    Delta,
-    Json,
-    ReplyBuilder,
-    Rewrite,
-    StreamEvent,
-    Usage,
-    encode_event,
-    extend,
-)
+from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend
 from supervisor.gateway.apis.openai import Completions
+from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.host.upstream import dig
 
 _STOP_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}

@@ -2,18 +2,8 @@
 
 import time
 
-from supervisor.gateway.apis.base import (
-    Api,
-    Delta,
-    Json,
-    ReplyBuilder,
-    Rewrite,
-    StreamEvent,
-    Usage,
-    encode_event,
-    extend,
-    new_id,
-)
+from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.usage import Json, Usage
 
 _STOP_REASONS = {"stop": "stop", "length": "length", "tool_calls": "tool_calls"}
 

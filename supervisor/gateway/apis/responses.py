@@ -2,17 +2,8 @@
 
 import time
 
-from supervisor.gateway.apis.base import (
-    Api,
-    Delta,
-    Json,
-    ReplyBuilder,
-    Rewrite,
-    StreamEvent,
-    Usage,
-    encode_event,
-    new_id,
-)
+from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, new_id
+from supervisor.gateway.apis.usage import Json, Usage
 
 _AT_LIMIT: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 _STOP_REASONS = {"completed": "stop", "incomplete": "length"}
