@@ -109,7 +109,8 @@ def test_a_stream_is_whole_only_when_each_of_its_answers_has_ended(route, prompt
 def test_each_of_several_prompts_is_answered_and_a_death_between_them_is_an_error(serve):
     daemon = serve({"a": llama("-np 1 -c 32768")})
     body = {"prompt": ["a", "b"], "stream": True, "n_predict": 3, "ignore_eos": True}
-    assert sorted(event["index"] for event in daemon.post("/completion", body).events if event["stop"]) == [0, 1]
+    events = filter(None, daemon.post("/completion", body).events)  # llama.cpp 1.0 sends a null between the answers
+    assert sorted(event["index"] for event in events if event["stop"]) == [0, 1]
     with daemon.open("POST", "/completion", body | {"prompt": ["a", "cat " * 30000]}) as reply:
         assert reply.readline().startswith(b"data: ")
         os.kill(daemon.unit("a")["pid"], signal.SIGKILL)

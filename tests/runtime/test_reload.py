@@ -209,7 +209,7 @@ def test_a_replaced_file_starts_afresh_with_the_full_profile(serve, simgpu, tmp_
     if replaced == "model":
         shutil.copyfile(tools.fast_model(), tmp_path / "new")
     else:
-        (tmp_path / "new").write_text(files["program"].read_text().replace('"$@"', '"$@" -nkvo'))
+        (tmp_path / "new").write_text(files["program"].read_text().replace('"$@"', '"$@" -c 512'))
         (tmp_path / "new").chmod(0o755)
     (tmp_path / "new").replace(files[replaced])
     if when == "reload":
