@@ -14,12 +14,12 @@ from supervisor.core.unit import Blueprint, RestartPolicy, Sizing, Status, Targe
 from supervisor.core.workers import units_on_worker
 from supervisor.core.world import Lease
 
-_ASKED_TO_SLEEP = Why(Reason.OPERATOR, "asked to sleep")
+ASKED_TO_SLEEP = Why(Reason.OPERATOR, "asked to sleep")
 _STOPPED = Why(Reason.OPERATOR, "stopped by an operator")
 _REDEFINED = Why(Reason.CONFIG, "it was reset, or its config or files changed")
 
 
-def sleep(step: Step, unit: Unit, *, force: bool = False, why: Why = _ASKED_TO_SLEEP) -> None:
+def sleep(step: Step, unit: Unit, *, force: bool = False, why: Why = ASKED_TO_SLEEP) -> None:
     if unit.state is not State.STOPPED:
         _set_target(step, unit, TargetState.ASLEEP, why, force=force)
 
@@ -36,8 +36,9 @@ def remove(step: Step, unit: Unit) -> None:
 def _set_target(step: Step, unit: Unit, state: TargetState, why: Why, *, force: bool) -> None:
     target = replace(unit.target.without_hold(), force=unit.target.force or force, restart=None)
     unit.target = replace(target, state=state, why=why) if state >= (target.state or state) else target
+    why_of_users = why if why.reason is Reason.EVICTED else Why(why.reason, f"its worker {unit.name}: {why.text}")
     for user in units_on_worker(step.world, unit):
-        sleep(step, user, force=force, why=why if why.reason is Reason.EVICTED else _ASKED_TO_SLEEP)
+        sleep(step, user, force=force, why=why_of_users)
 
 
 def restart(step: Step, unit: Unit) -> None:

@@ -13,7 +13,7 @@ from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core import commands, room
 from supervisor.core.claim import SHUTTING_DOWN, Claim, Refusal, RefusedError, unit_removed
 from supervisor.core.events import ReloadEvent
-from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.lifecycle import RESTARTING, SERVING, State, Why
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.core.unit import Learned, Unit
 from supervisor.core.world import Lease
@@ -52,9 +52,9 @@ async def perform(action: Action, supervisor: Supervisor, units: Iterable[Unit],
     await supervisor.run_to_end(act_on_all, RefusedError)
 
 
-async def sleep(supervisor: Supervisor, unit: Unit, options: Options) -> None:
+async def sleep(supervisor: Supervisor, unit: Unit, options: Options, why: Why = commands.ASKED_TO_SLEEP) -> None:
     await supervisor.gpu_sampler.read()  # for the peak of its last request
-    supervisor.tell(commands.sleep, unit, force=options.force)
+    supervisor.tell(commands.sleep, unit, force=options.force, why=why)
     await _until_on_target(supervisor, unit)
 
 
@@ -70,7 +70,7 @@ async def start(supervisor: Supervisor, unit: Unit, options: Options) -> None:
 
 async def restart(supervisor: Supervisor, unit: Unit, options: Options) -> None:
     supervisor.tell(commands.enable, unit)  # first, so that a `stop` during the drain stands
-    await sleep(supervisor, unit, options)
+    await sleep(supervisor, unit, options, RESTARTING)
     await _until_ready(supervisor, unit)
 
 

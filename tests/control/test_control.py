@@ -49,6 +49,13 @@ def test_start_keeps_the_process_and_restart_and_reset_replace_it(daemon):
     assert len(set(pids) - {None}) == 4
 
 
+def test_the_events_of_a_restart_call_it_a_restart(daemon):
+    daemon.chat("a")
+    daemon.act("a", "restart")
+    stopping = daemon.events("state", unit="a", state="stopping")[-1]
+    assert (stopping["reason"], stopping["why"]) == ("restart", "restarting")
+
+
 def test_stopping_all_refuses_requests_until_a_start(daemon):
     assert {unit["state"] for unit in daemon.act("all", "stop").json["units"]} == {"stopped"}
     refused = daemon.chat("a")

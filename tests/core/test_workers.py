@@ -68,3 +68,12 @@ def test_a_unit_that_goes_because_a_swap_evicts_its_worker_says_for_whom():
     rig.settle()
     for evicted in (worker, unit):
         assert (evicted.state, *evicted.status.why) == (State.ASLEEP, Reason.EVICTED, "making room for new")
+
+
+def test_a_unit_that_goes_because_its_worker_is_stopped_names_the_worker():
+    rig = Rig(1000)
+    worker, unit = rig.add("w", known=True, traits=WORKER), rig.add("m", traits=SPLIT)
+    rig.use(unit)
+    rig.act(commands.stop, worker)
+    rig.settle()
+    assert (unit.state, *unit.status.why) == (State.ASLEEP, Reason.OPERATOR, "its worker w: stopped by an operator")
