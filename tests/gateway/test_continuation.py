@@ -151,13 +151,15 @@ def signalled_after_its_first_words(daemon, route, body, how=signal.SIGKILL):
     [
         ({"LLAMA_ARG_PREFILL_ASSISTANT": "0"}, "", "prefill turned off"),
         ({}, "--no-prefill-assistant", "prefill turned off"),
-        ({}, "--grammar 'root ::= [a-z]+'", "grammar of its own"),
+        ({}, "--grammar 'root ::= [a-z] root'", "grammar of its own"),
     ],
 )
 def test_no_second_answer_is_glued_on_by_a_server_that_would_start_again(serve, tmp_path, env, flags, obstacle):
     (script := tmp_path / "serve.sh").write_text(f'exec {llama(f"-np 1 --context-shift {flags}")} --port "$1"\n')
     daemon = serve({"m": {"command": f"sh {script} ${{PORT}}", "env": env}})
-    *answer, last = signalled_after_its_first_words(daemon, CHAT, ask(CHAT, **ENDLESS)).events
+    # llama.cpp 1.0 refuses ignore_eos beside a grammar, so the grammar above has no end instead.
+    body = ask(CHAT, **ENDLESS) | {"ignore_eos": "--grammar" not in flags}
+    *answer, last = signalled_after_its_first_words(daemon, CHAT, body).events
     assert obstacle in last["error"]["message"]
     assert sum("role" in event["choices"][0]["delta"] for event in answer) == 1
 
