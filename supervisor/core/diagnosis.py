@@ -70,6 +70,9 @@ def _by_the_gpu(world: World, unit: Unit, crash: Crash) -> Crash | None:
             return replace(judged, cause=Cause.OOM_RUNTIME)
         if crash.exit == "SIGABRT" and not observed.gpu_weights and is_nearly_full(gpu.free, gpu.total, scratch):
             return replace(judged, cause=Cause.OOM_WEIGHTS, detail=Detail.NO_GPU_CONTEXT)
+        # Weights that cannot be loaded always end in exit 1. A SIGSEGV comes from a later stage.
+        if crash.exit == "1" and not observed.gpu_weights and is_nearly_full(gpu.free, gpu.total):
+            return replace(judged, cause=Cause.OOM_WEIGHTS)
         return replace(judged, cause=_stage_reached(observed))
     return None
 

@@ -43,6 +43,7 @@ def test_an_idle_server_was_not_allocating():
     [
         ("SIGABRT", ("ggml-cuda.cu:119: CUDA error",), "oom_weights", "cpu"),
         ("SIGSEGV", (), "oom_kv", "c8192"),
+        ("1", (), "oom_weights", "offload-fit10"),
         ("2", ("the mount is missing",), "unknown", "full"),
     ],
 )
@@ -52,6 +53,15 @@ def test_a_death_in_the_load_on_a_full_gpu(ending, evidence, cause, profile):
     rig.ask(unit := rig.add("m"))
     die(rig, unit, ending=ending, evidence=evidence)
     assert (judged(rig), unit.profile.name) == ([cause], profile)
+
+
+def test_a_silent_exit_after_the_weights_is_not_blamed_on_them():
+    rig = Rig(80_000)
+    rig.holdings[OUTSIDER] = {0: 79_900}
+    rig.ask(unit := rig.add("m"))
+    rig.tell(facts.process_observed, unit, Observed(gpu_weights=1))
+    die(rig, unit, ending="1")
+    assert judged(rig) == ["oom_kv"]
 
 
 @pytest.mark.parametrize(("has_kv_cache", "cause"), [(False, "oom_kv"), (True, "oom_compute")])

@@ -10,6 +10,7 @@ from tests.support import tools
 from tests.support.daemon import ROOT, chat_body, llama, standin, wait_for
 
 LONG_PROMPT = "word " * 600
+WITHOUT_LOG = """sh -c 'exec "$@" >/dev/null 2>&1' sh """
 
 
 def tiny(flags):
@@ -95,9 +96,13 @@ def test_weights_that_cannot_fit_are_a_503_without_offload(serve, simgpu):
     assert daemon.unit("m")["state"] == "failed"
 
 
-def test_a_card_with_nothing_free_is_out_of_memory_and_no_config_error(serve, simgpu):
-    daemon = serve({"m": {"command": llama("-ngl 99"), "offload": False}}, simgpu(16))
-    reply = daemon.chat("m")
+@pytest.mark.parametrize("wrapper", ["", WITHOUT_LOG], ids=["logged", "log lost"])
+def test_a_card_with_nothing_free_is_out_of_memory_and_no_config_error(serve, simgpu, wrapper):
+    """This load ends within milliseconds, so on a busy machine it can lose its whole log."""
+    card = simgpu(400)
+    daemon = serve({"m": {"command": wrapper + llama("-ngl 99 --port ${PORT}"), "offload": False}}, card)
+    with card.hold(384):  # leaves room for the driver's context alone
+        reply = daemon.chat("m")
     assert (reply.error["code"], causes(daemon)) == ("oom_weights", ["oom_weights"])
 
 
