@@ -251,11 +251,12 @@ class CrashReader:
         return self._stage_of_load_error() or Cause.UNKNOWN
 
     def _stage_of_load_error(self) -> Cause | None:
-        """Which file's weights were being loaded, for a loader error that does not mention memory."""
+        """Which file's weights were being loaded, for an error that names no stage."""
         errors = " ".join(finding.text for finding in self._findings if finding.sign is Sign.MISCONFIGURED)
         if "multimodal" in errors or "CLIP" in errors:
             return Cause.OOM_MMPROJ
-        return Cause.OOM_WEIGHTS if "error loading model" in errors or "draft" in errors else None
+        is_about_draft = self._is_loading_draft or "draft" in errors
+        return Cause.OOM_WEIGHTS if is_about_draft or "error loading model" in errors else None
 
     def _recent_evidence(self) -> tuple[str, ...]:
         # Until there are clients no line can hold a prompt, and a wrapper's own error may be the only clue.

@@ -115,6 +115,11 @@ def test_an_image_larger_than_the_micro_batch_names_the_flags():
     assert "raise -ub" in describe_remedy(explain([TASK, line], "SIGABRT").crash)
 
 
+def test_a_draft_model_is_moved_although_the_lines_after_the_allocator_s_are_lost():
+    crash = explain([LOADING, DRAFT, CUDA_MALLOC], "1").crash
+    assert (crash.cause, "draft model on the CPU" in describe_remedy(crash)) == ("oom_weights", True)
+
+
 def test_a_draft_context_that_failed_is_a_warning():
     failed = "llama_init_from_model: failed to initialize the context: failed to allocate compute pp buffers"
     reading = explain([LOADING, CUDA_MALLOC, failed, LISTENING], None)

@@ -10,6 +10,7 @@ from tests.support import tools
 from tests.support.daemon import ROOT, chat_body, llama, standin, wait_for
 
 LONG_PROMPT = "word " * 600
+KEEP_MALLOC_ERROR = {"SIMGPU_KEEP_MALLOC_ERROR": "1"}
 WITHOUT_LOG = """sh -c 'exec "$@" >/dev/null 2>&1' sh """
 
 
@@ -87,7 +88,8 @@ def test_weights_that_cannot_fit_end_on_the_cpu_with_a_warning(serve, simgpu, pl
 
 
 def test_weights_that_cannot_fit_are_a_503_without_offload(serve, simgpu):
-    daemon = serve({"m": {"command": llama("-c 512 -ngl 99", tools.smol_model()), "offload": False}}, simgpu(100))
+    unit = {"command": llama("-c 512 -ngl 99", tools.smol_model()), "offload": False}
+    daemon = serve({"m": unit}, simgpu(100), KEEP_MALLOC_ERROR)
     reply = daemon.chat("m")
     assert (reply.status, reply.error["code"]) == (503, "oom_weights")
     assert "cudaMalloc failed" in reply.error["message"]
@@ -139,7 +141,7 @@ def test_listed_fallbacks_replace_the_automatic_steps(serve, simgpu):
 
 def test_a_draft_model_that_does_not_fit_goes_to_the_cpu(serve, simgpu):
     draft = f"--spec-type draft-simple -md {tools.smol_model()} -ngld 99"
-    daemon = serve({"m": llama(f"-c 512 -ub 32 -ngl 99 {draft}", tools.smol_model())}, simgpu(250))
+    daemon = serve({"m": llama(f"-c 512 -ub 32 -ngl 99 {draft}", tools.smol_model())}, simgpu(250), KEEP_MALLOC_ERROR)
     assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"] == "draft-cpu"
     assert causes(daemon) == ["oom_weights"]
 
