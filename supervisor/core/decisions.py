@@ -37,7 +37,7 @@ class Launch(Decision):
         if (pressure := unit.sizing.pressure) and free is not None and unit.state is State.BACKOFF:
             # The program that ran the unit out of memory may have arrived after the unit's last start.
             unit.sizing = replace(unit.sizing, pressure=replace(pressure, free=min(pressure.free, free)))
-        beside_others = free is not None and capacity - free > capacity // 20
+        beside_others = free is not None and capacity - free > room.noticeable_change(step.world, unit)
         jobs = JobState.MEMORY_RELEASED if self.without_jobs else JobState.NO_JOBS
         unit.process = Process(step.now, free, beside_others, jobs, Observed())
         unit.target = replace(unit.target, restart=None)

@@ -136,5 +136,5 @@ def _context(world: World, unit: Unit, process: Process, crash: Crash, now: floa
 def _pressure(world: World, unit: Unit, process: Process, crash: Crash) -> Pressure | None:
     if process.free_at_launch is None or not crash.lacked_local_gpu_memory:
         return None
-    five_percent = room.capacity(world, unit) // 20
-    return Pressure(process.free_at_launch, min(crash.failed_bytes or five_percent, five_percent))
+    noticeable = room.noticeable_change(world, unit)
+    return Pressure(process.free_at_launch, min(crash.failed_bytes or noticeable, noticeable))

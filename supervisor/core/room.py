@@ -171,6 +171,11 @@ def capacity(world: World, unit: Unit) -> int:
     return sum(world.gpus[gpu].total for gpu in allowed_gpus(world, unit) & world.gpus.keys())
 
 
+def noticeable_change(world: World, unit: Unit) -> int:
+    """5% of the unit's GPUs, in bytes. A smaller change in their free memory is not acted on."""
+    return capacity(world, unit) // 20
+
+
 def fits(world: World, demand: Demand, leaving: Collection[Unit] | None = None) -> bool:
     for gpu in demand.gpus:
         staying = [unit for unit in units_on(world, (gpu,), but=demand.unit) if unit not in (leaving or ())]

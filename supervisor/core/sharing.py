@@ -181,7 +181,7 @@ class GpuSharing:
         if not (unit.process and _could_regrow(unit)) or unit.is_working or unit.requests.waiting:
             return None
         free, before = room.free_for(world, unit), unit.process.free_at_launch
-        if free is None or before is None or free - before < room.capacity(world, unit) // 20:
+        if free is None or before is None or free - before < room.noticeable_change(world, unit):
             return None
         has_room = self.reserved.keys().isdisjoint(room.gpus_of(world, unit)) and room.would_fit_afresh(world, unit)
         if has_room and self.now >= unit.requests.last_used + REGROW_AFTER_IDLE:

@@ -70,7 +70,7 @@ class CacheKeeper:
 
 
 class JobQueue(Protocol):
-    """Of an elastic server."""
+    """The queue of a server that, like ComfyUI, runs jobs with no request open."""
 
     async def count_jobs(self, upstream: Upstream) -> int | None: ...
     async def release_memory(self, upstream: Upstream) -> None: ...

@@ -1,1 +1,1 @@
-"""The inference proxy. A request goes from routes.py to exchange.py, and its reply from source.py to sinks.py."""
+"""The inference proxy. Requests go from routes.py to exchange.py, and replies from source.py to client_stream.py."""

@@ -78,10 +78,14 @@ class ClientRequest:
     finish_whole_reply: Rewrite | None = None
     """Set if the server is asked for a stream, which is assembled because the client wants the reply whole."""
 
+    def has_form_for(self, api: Api) -> bool:
+        """Whether the body is a form. An API that takes forms may be sent JSON instead."""
+        return api.is_form and self.http.content_type != "application/json"
+
     def in_api(self, api: Api) -> "ClientRequest":
         if self.http.headers.get("Content-Encoding", "identity") != "identity":
             raise ApiError(415, "unsupported_encoding", "send the body without a Content-Encoding")
-        if api.is_form and self.http.content_type != "application/json":
+        if self.has_form_for(api):
             place = form_field(self.http, self.body, "model")
             model = self.body[place].decode(errors="replace").strip() if place else None
             return replace(self, api=api, head=Head(model))

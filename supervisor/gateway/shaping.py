@@ -17,7 +17,7 @@ def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> Client
         request = replace(request, target=URL(request.target, encoded=True).update_query(model=model).raw_path_qs)
     if api is None:
         return request
-    if api.is_form and request.http.content_type != "application/json":
+    if request.has_form_for(api):
         if model and (place := form_field(request.http, body, "model")):
             return replace(request, body=body[: place.start] + model.encode() + body[place.stop :])
         return request

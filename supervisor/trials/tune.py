@@ -24,7 +24,7 @@ MIN_SPEEDUP = 0.03
 SCRATCH_PER_TOKEN = 128 << 10
 """What a micro-batch takes during a prefill, beyond the compute buffer that fit allows for. Doubled if too little."""
 PLACEMENT_TRIES = 3
-# It rejects the flags that only the server has, so it gets just those that affect memory.
+# llama-fit-params rejects the flags that only the server has, so it gets just those that affect memory.
 _MEMORY_FLAGS = (
     *(f.MODEL, f.HF_REPO, f.CONTEXT, f.BATCH, f.UBATCH, f.PARALLEL, f.DEVICE),
     *(f.FLASH_ATTENTION, f.CACHE_TYPE_K, f.CACHE_TYPE_V, f.SPLIT_MODE),

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -109,7 +110,7 @@ class LlamaEngine(Engine):
         else:
             changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)
             plan = self.plan_on_a_port(self.spec.command, log, changes.args)
-            plan = replace(plan, capabilities=_capabilities(self.flags, hides_slots=_hides_slots(self.flags)))
+            plan = replace(plan, capabilities=self._declared_capabilities)
         progress = _SlotProgress(log.observed, self.flags.number(f.BATCH) or f.DEFAULT_BATCH)
         return replace(plan, key=next(iter(self.keys()), plan.key), progress=progress)
 
@@ -158,8 +159,13 @@ class LlamaEngine(Engine):
         address = socket if private else plan.address
         return replace(plan, address=address, capabilities=capabilities, cache_keeper=keeper)
 
+    @cached_property
+    def _declared_capabilities(self) -> Capabilities:
+        """What the flags say, with nothing known of the build."""
+        return _capabilities(self.flags, hides_slots=_hides_slots(self.flags))
+
     def access(self, method: str, path: str) -> Access:
-        if _capabilities(self.flags, hides_slots=_hides_slots(self.flags)).is_private(path):
+        if self._declared_capabilities.is_private(path):
             return Access.FORBIDDEN
         opens_its_page = path in ("/", "/index.html")
         return Access.PASSIVE if method in ("GET", "HEAD") and not opens_its_page else Access.WORK
