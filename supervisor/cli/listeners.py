@@ -4,21 +4,15 @@ import os
 import shutil
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-
-import anyio
-from aiohttp import web
 
 from supervisor.config.reader import split_address
 from supervisor.core.spec import Config, ServerSpec
 from supervisor.host.paths import make_runtime_dir
 
 BACKLOG = 1024
-READ_BUFFER = 1 << 20
-"""Large enough that reading a long prompt does not pause the socket."""
-SHUTDOWN_TIMEOUT = 0.25
 
 
 def listen_on(address: str, config: Config) -> socket.socket:
@@ -67,25 +61,3 @@ def tls_context(server: ServerSpec) -> ssl.SSLContext | None:
     except OSError as error:
         raise OSError(f"cannot use {server.tls_cert} and {server.tls_key} for TLS: {error}") from None
     return context
-
-
-@asynccontextmanager
-async def web_server(app: web.Application, tls: ssl.SSLContext | None, *sockets: socket.socket) -> AsyncIterator[None]:
-    # Without handler_cancellation, a handler would not notice that its client has left until it next wrote.
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        auto_decompress=False,
-        access_log=None,
-        read_bufsize=READ_BUFFER,
-        shutdown_timeout=SHUTDOWN_TIMEOUT,
-    )
-    await runner.setup()
-    try:
-        for each in sockets:
-            context = None if each.family == socket.AF_UNIX else tls
-            await web.SockSite(runner, each, ssl_context=context, backlog=BACKLOG).start()
-        yield
-    finally:
-        with anyio.CancelScope(shield=True):
-            await runner.cleanup()

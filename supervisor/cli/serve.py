@@ -10,8 +10,9 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from supervisor.cli.listeners import daemon_sockets, listen_on, tls_context, web_server
+from supervisor.cli.listeners import daemon_sockets, listen_on, tls_context
 from supervisor.cli.log import log, log_event
+from supervisor.cli.web_server import web_server
 from supervisor.config.tables import ConfigError
 from supervisor.control.app import applications
 from supervisor.core.events import Event, StateEvent

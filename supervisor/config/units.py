@@ -56,7 +56,7 @@ def build_unit(name: str, table: object, defaults: dict[str, Any], place: str, f
         if not name.strip() or not name.isprintable() or name == "all":
             raise ValueError('a unit needs a printable name, other than "all"')
         _check_command_and_url(spec)
-        for key in ("idle", "stall", "deadline"):
+        for key in ("idle", "stall", "start_timeout", "deadline"):
             if getattr(spec, key) == 0:
                 raise ValueError(f'{key} = 0 is ambiguous; write "never", or a time such as "1s"')
         if spec.health not in (None, ANY_ANSWER) and not str(spec.health).startswith("/"):

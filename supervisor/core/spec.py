@@ -40,6 +40,7 @@ class ServerSpec(Struct, frozen=True):
     history_age: Duration = 90 * 86400.0
     history_size: Size = 512 * MIB
     max_body: Size = 64 * MIB
+    max_buffered: Size = 512 * MIB
     max_wait: Duration = 30.0
     queue_timeout: Duration = 600.0
 
@@ -93,6 +94,7 @@ class UnitSpec(Struct, frozen=True):
 
     keep_cache: bool = True
     stall: Duration | None = None
+    start_timeout: Duration | None = None
 
     max_tokens: Positive | None = None
     deadline: Duration | None = None
@@ -118,10 +120,16 @@ class UnitSpec(Struct, frozen=True):
         return self.loop_guard or self.deadline not in (None, math.inf)
 
 
+class NotifySpec(Struct, frozen=True):
+    command: tuple[str, ...]
+    on: tuple[Text, ...] = ("failed", "reduced", "recovered")
+
+
 class Config(Struct, frozen=True):
     units: dict[str, UnitSpec]
     server: ServerSpec = ServerSpec()
     gpu: GpuSpec = GpuSpec()
+    notify: tuple[NotifySpec, ...] = ()
     standalone_unit: str | None = None
     """In the no-config form, the one unit: it answers to every model name and every path."""
     more_addresses: tuple[str, ...] = ()

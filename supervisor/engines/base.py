@@ -150,6 +150,10 @@ class Engine:
         is_passive = path in (*PASSIVE_PATHS, self.spec.health) or path.endswith(PAGE_ASSETS)
         return Access.PASSIVE if is_passive and method in ("GET", "HEAD") else Access.WORK
 
+    def runs_the_model(self, path: str) -> bool:
+        """False for a route that the server can answer while its model is stuck, such as one that counts tokens."""
+        return not path.endswith(("tokenize", "_tokens"))
+
     def error_in(self, status: int, body: bytes) -> UpstreamError | None:
         """Set for a reply that is not to reach the client as it is."""
         return None

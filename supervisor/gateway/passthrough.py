@@ -44,7 +44,7 @@ async def relay_bytes(run: Run, reply: aiohttp.ClientResponse, client: ClientStr
     client.is_raw = True
     response = await client.open(reply.status, headers.for_client(reply, run), length=reply.content_length)
     async for chunk in reply.content.iter_any():
-        run.reply_chunks += reply.method != "GET"  # a server that is stuck may still serve its pages
+        run.note_chunk(reply)
         await client.write(chunk)
     return response
 

@@ -43,7 +43,8 @@ async def read_events(
 
     try:
         async for chunk in reply.content.iter_any():
-            run.reply_chunks += not chunk.startswith(b":")  # a stuck server can still send its own comments
+            if not chunk.startswith(b":"):  # a stuck server can still send its own comments
+                run.note_chunk(reply)
             if events := released(parser.feed(chunk)):
                 yield events
     except Unreachable:
@@ -59,7 +60,7 @@ async def read_events(
 
 async def read_whole(run: Run, reply: ClientResponse, rewrite: Rewrite | None) -> bytes:
     body = await reply.read()
-    run.reply_chunks += 1
+    run.note_chunk(reply)
     _raise_if_killed(run)
     _raise_if_failed(run, reply.status, body)
     with suppress(*ODD_SHAPE):

@@ -104,6 +104,25 @@ async def output_of(command: Command) -> str:
         return "\n".join([line async for lines in child.lines() for line in lines])
 
 
+async def run_command(command: Command, stdin: bytes, time_limit: float) -> str | None:
+    """Runs a command to its end. Returns None if it succeeded, and otherwise what went wrong, as "exit 7: its line"."""
+    last_line = ""
+    with anyio.move_on_after(time_limit):
+        try:
+            async with _group(command.argv, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+                assert process.stdin
+                with suppress(anyio.BrokenResourceError, OSError):  # it need not read
+                    await process.stdin.send(stdin)
+                    await process.stdin.aclose()
+                async for lines in Child(process, command).lines():
+                    last_line = next(filter(None, reversed(lines)), last_line)
+                status = await process.wait()
+        except OSError as error:
+            return str(error)
+        return f"exit {describe_exit(status, through_wrapper=False)}: {last_line}".rstrip(": ") if status else None
+    return f"it had not ended after {time_limit:g} s"
+
+
 class Effort(NamedTuple):
     cpu_seconds: float
     moved_bytes: int

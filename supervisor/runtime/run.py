@@ -1,6 +1,7 @@
 """A run is one life of a unit's server, from its launch to its end. This is what a request can see of one."""
 
 import anyio
+from aiohttp import ClientResponse
 
 from supervisor.core import facts
 from supervisor.core.crash import Crash
@@ -26,6 +27,8 @@ class Run:
         self.launched_at = self.ready_at = anyio.current_time()
         self.recovering_since = unit.crashes.recovering_since or self.launched_at
         self.reply_chunks = 0
+        self.model_chunks = 0
+        """Those of the `reply_chunks` that only a working model can have made."""
         self.kill_reason: Crash | None = None
         """Set once the server has been found to be broken. What still arrives from it may be wrong."""
         self._told_to_stop = anyio.Event()
@@ -61,6 +64,12 @@ class Run:
             if await self._peer_answers():
                 self._tell(facts.peer_returned, self.unit)
                 return
+
+    def note_chunk(self, reply: ClientResponse) -> None:
+        """Call for every part of a reply's body, so that a server that is at work is not taken for a stuck one."""
+        if reply.method != "GET":  # a server that is stuck may still serve its pages
+            self.reply_chunks += 1
+            self.model_chunks += reply.status == 200 and self.engine.runs_the_model(reply.url.path)
 
     def note_reply(self, error: UpstreamError | None) -> None:
         """Call for every reply, so that a server whose replies show it to be broken is killed."""

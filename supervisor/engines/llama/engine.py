@@ -32,6 +32,11 @@ from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
 
 SET_BY_US = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
 NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
+MODEL_ROUTES = (
+    "/completion", "/completions", "/infill", "/messages", "/responses", "/transcriptions",
+    "/embedding", "/embeddings", "/rerank", "/reranking",
+)  # fmt: skip
+"""How the paths end that need llama-server's model thread. Its HTTP threads answer the others by themselves."""
 SLOT_COUNTERS = ("id_task", "next_token", "n_prompt_tokens_processed")
 SLOWEST_PREFILL = 4.0
 """Tokens a second, until a speed has been seen."""
@@ -169,6 +174,9 @@ class LlamaEngine(Engine):
             return Access.FORBIDDEN
         opens_its_page = path in ("/", "/index.html")
         return Access.PASSIVE if method in ("GET", "HEAD") and not opens_its_page else Access.WORK
+
+    def runs_the_model(self, path: str) -> bool:
+        return path.endswith(MODEL_ROUTES)
 
     def error_in(self, status: int, body: bytes) -> UpstreamError | None:
         return fault_in(status, body)

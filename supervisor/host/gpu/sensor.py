@@ -1,24 +1,19 @@
 """Reads whichever GPUs there are, off the event loop, and survives a driver that hangs."""
 
-import asyncio
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
-import anyio
 import psutil
 from msgspec.structs import replace
 
 from supervisor.core.ledger import Reading
+from supervisor.host.blocking import HungError, in_thread
 from supervisor.host.gpu.amd import read_amd
 from supervisor.host.gpu.nvidia import NO_PROCESS_FIGURES, Nvidia
 
 TIMEOUT = 2.0
-T = TypeVar("T")
+DRIVER = "the GPU driver"
 
 
 @dataclass(frozen=True)
@@ -39,35 +34,17 @@ class Sample:
 class Sensor:
     def __init__(self) -> None:
         self._nvidia = Nvidia()
-        self._call: Future[Any] | None = None
         self._unknown_pids: set[int] = set()
 
     async def sample(self) -> Sample:
-        hung = f"the GPU driver has not answered for {TIMEOUT:g} s, so units take turns until it does"
-        return await self._off_the_loop(self._sample) or Sample(problems={"gpu_hung": hung})
+        try:
+            return await in_thread(DRIVER, self._sample, TIMEOUT)
+        except HungError as error:
+            return Sample(problems={"gpu_hung": f"{error}, so units take turns until it does"})
 
     async def release(self) -> None:
-        await self._off_the_loop(self._nvidia.close)
-
-    async def _off_the_loop(self, call: Callable[[], T]) -> T | None:
-        """None if the call hangs, or if an earlier one still does."""
-        if self._call and not self._call.done():
-            return None
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        self._call = future
-
-        def work() -> None:
-            try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
-
-        # Not a pool's thread: the interpreter waits for those at exit, and this one may never return.
-        threading.Thread(target=work, name="gpu", daemon=True).start()
-        with anyio.move_on_after(TIMEOUT):
-            return await asyncio.wrap_future(future)
-        return None
+        with suppress(HungError):
+            await in_thread(DRIVER, self._nvidia.close, TIMEOUT)
 
     def _sample(self) -> Sample:
         sample = Sample()
