@@ -13,9 +13,10 @@ import typer
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.show import event_line, print_json, printable
 from supervisor.config.discover import discover
+from supervisor.config.env_file import secrets_file
 from supervisor.config.generated import GeneratedConfig
-from supervisor.config.reader import load_config
 from supervisor.config.tables import ConfigError
+from supervisor.config.without_daemon import STAND_IN, load_with_secrets
 from supervisor.core.fallback import describe_remedy
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.engines.llama.explain import explain as read
@@ -29,12 +30,18 @@ def check(
     path: Annotated[Path, typer.Argument(help="A TOML file, or a folder of them.")], as_json: AsJson = False
 ) -> None:
     """Validate a config, and print notes on its units."""
-    config = load_or_fail(path, FAILED, as_json=as_json)
-    notes = {name: engine_for(spec).notes() for name, spec in config.units.items()}
+    with _exit_on_config_error(FAILED, as_json=as_json):
+        config, unchecked = load_with_secrets(path, allow_stand_ins=True)
+    notes = {
+        name: [note for note in engine_for(spec).notes() if not (unchecked and STAND_IN in note)]
+        for name, spec in config.units.items()
+    }
     if as_json:
         units = [{"name": name, "kind": spec.kind, "notes": notes[name]} for name, spec in config.units.items()]
-        print_json({"ok": True, "units": units})
+        print_json({"ok": True, "units": units, "unchecked_variables": unchecked})
         return
+    if unchecked:
+        print(f"note: {secrets_file(path)} cannot be read, so these were not checked: {', '.join(unchecked)}")
     for name, unit_notes in notes.items():
         for note in unit_notes:
             print(f"note: {name}: {note}")
@@ -109,9 +116,9 @@ def _exit_on_config_error(status: int, *, as_json: bool = False) -> Iterator[Non
         fail(printable(str(error)), status)
 
 
-def load_or_fail(path: Path, status: int, *, as_json: bool = False) -> Config:
-    with _exit_on_config_error(status, as_json=as_json):
-        return load_config(path)
+def load_or_fail(path: Path, status: int) -> Config:
+    with _exit_on_config_error(status):
+        return load_with_secrets(path)[0]
 
 
 def spec_named(config: Config, name: str) -> UnitSpec:

@@ -10,9 +10,18 @@ from typing import Any
 import tomli
 from msgspec.structs import replace
 
+from supervisor.config.env_file import secrets_file
 from supervisor.config.secrets import problem_with_keys
 from supervisor.config.shell import expand_home
-from supervisor.config.tables import ConfigError, convert, errors_in, expect_table, keys_of, reject_unknown
+from supervisor.config.tables import (
+    ConfigError,
+    UnsetVariableError,
+    convert,
+    errors_in,
+    expect_table,
+    keys_of,
+    reject_unknown,
+)
 from supervisor.config.units import build_unit, read_unit_keys
 from supervisor.core.spec import Config, GpuSpec, ServerSpec, UnitSpec
 from supervisor.engines.llama.engine import LlamaEngine
@@ -22,12 +31,25 @@ _SETTINGS: dict[str, type] = {"server": ServerSpec, "gpu": GpuSpec}
 _PATH_KEYS = ("socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
 
 
+def config_files(path: Path) -> list[Path]:
+    return sorted(file for file in path.glob("*.toml") if not file.name.startswith(".")) if path.is_dir() else [path]
+
+
 def load_config(path: Path, listen: str | None = None) -> Config:
     """Raises ConfigError, which names the file, the table and the key."""
-    files = sorted(file for file in path.glob("*.toml") if not file.name.startswith(".")) if path.is_dir() else [path]
+    try:
+        return _load(path, listen)
+    except ConfigError as error:
+        if not isinstance(unset := error.__cause__, UnsetVariableError):
+            raise
+        where = f"export it, or give {secrets_file(path)} a line that starts with {unset.name}="
+        raise ConfigError(f"{error}; {where} (systemd reads that file when the service starts)") from unset
+
+
+def _load(path: Path, listen: str | None) -> Config:
     tables: dict[str, dict[str, Any]] = {"server": {}, "gpu": {}, "defaults": {}, "units": {}}
     origins: dict[tuple[str, str], Path] = {}
-    for file in files:
+    for file in config_files(path):
         for header, entries in _read_file(file).items():
             for key, value in entries.items():
                 if key in tables[header] and (header == "units" or tables[header][key] != value):

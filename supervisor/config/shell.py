@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from supervisor.config.tables import UnsetVariableError
 from supervisor.core.spec import PORT, PROFILE_ARGS
 
 _IN_BRACES = r"(?:[^{}\n]|\{[^{}\n]*\})*"
@@ -184,7 +185,7 @@ def _value(match: re.Match[str], variables: Mapping[str, str]) -> str:
         is_set = bool(variables.get(name)) if ":" in operator else name in variables
         return _unquote(alternative, variables) if is_set == ("+" in operator) else variables.get(name, "")
     if name not in variables and name not in _SEARCH_PATHS:
-        raise ValueError(f"the variable ${name} is not set")
+        raise UnsetVariableError(f"the variable ${name} is not set", name)
     return variables.get(name, "")
 
 

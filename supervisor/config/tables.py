@@ -23,11 +23,24 @@ class ConfigError(Exception):
     pass
 
 
+class UnsetVariableError(ValueError):
+    """The `__cause__` of a ConfigError that a variable would mend."""
+
+    place = ""
+
+    def __init__(self, message: str, name: str, *, starts_value: bool = False) -> None:
+        super().__init__(message)
+        self.name, self.starts_value = name, starts_value
+
+
 @contextmanager
 def errors_in(place: str) -> Iterator[None]:
     """Turns a ValueError or OSError into a ConfigError that starts with `place`, such as a file and a key."""
     try:
         yield
+    except UnsetVariableError as unset:
+        unset.place = place
+        raise ConfigError(f"{place}: {unset}") from unset
     except (ValueError, OSError) as error:
         raise ConfigError(f"{place}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -90,6 +103,8 @@ def _with_environment(text: str) -> str:
 
 
 def _from_environment(reference: re.Match[str]) -> str:
-    if reference[1] not in os.environ:
-        raise ValueError(f"the environment variable {reference[1]} is not set")
-    return os.environ[reference[1]]
+    if (name := reference[1]) not in os.environ:
+        raise UnsetVariableError(
+            f"the environment variable {name} is not set", name, starts_value=not reference.start()
+        )
+    return os.environ[name]

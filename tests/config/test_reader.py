@@ -104,4 +104,4 @@ def test_a_mistake_says_where_and_what_and_tells_no_secret(load, tmp_path, addit
     file, _, rest = str(refusal.value).partition(": ")
     assert file == str(tmp_path / "my.toml")
     assert message in rest
-    assert "secret" not in rest
+    assert "secret" not in rest.replace(str(tmp_path / "secrets.env"), "")

@@ -1,0 +1,39 @@
+"""Loads a config in the CLI's own process, with the variables that the service would have."""
+
+import os
+from pathlib import Path
+
+from supervisor.config.env_file import read_env_file, secrets_file
+from supervisor.config.reader import load_config
+from supervisor.config.tables import ConfigError, UnsetVariableError
+from supervisor.core.spec import Config
+
+STAND_IN = "40404"
+"""For a secret that cannot be read. It passes as a key, a host, a port, a count and a time."""
+_STAND_IN_AT_START_OF = {"url": f"http://{STAND_IN}", "listen": f"127.0.0.1:{STAND_IN}"}
+
+
+def load_with_secrets(path: Path, *, allow_stand_ins: bool = False) -> tuple[Config, list[str]]:
+    """Adds secrets.env to this process's environment. Also returns the variables that were given stand-ins."""
+    file = secrets_file(path)
+    try:
+        os.environ.update(read_env_file(file))
+    except OSError as error:
+        return _load_without_secrets(path, f"{file} cannot be read ({error.strerror})", allow_stand_ins)
+    return load_config(path), []
+
+
+def _load_without_secrets(path: Path, why: str, allow_stand_ins: bool) -> tuple[Config, list[str]]:
+    unchecked: list[str] = []
+    while True:
+        try:
+            return load_config(path), unchecked
+        except ConfigError as error:
+            if not isinstance(unset := error.__cause__, UnsetVariableError) or not unset.name.isidentifier():
+                doubt = f" ({why}, so {STAND_IN} stood in for {', '.join(unchecked)})" if unchecked else ""
+                raise ConfigError(f"{error}{doubt}") from None
+            if not allow_stand_ins or unset.name in unchecked:
+                raise ConfigError(f"{unset.place}: {unset}, and {why}; export it, or use sudo") from None
+            key = unset.place.split()[-1] if unset.starts_value else ""
+            os.environ[unset.name] = _STAND_IN_AT_START_OF.get(key, STAND_IN)
+            unchecked.append(unset.name)
