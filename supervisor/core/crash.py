@@ -4,6 +4,11 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
+CURE_FOR_CUDA = (
+    "after a suspend CUDA can fail until its kernel module is reloaded: "
+    "run `supervisorctl sleep all`, then `sudo modprobe -r nvidia_uvm && sudo modprobe nvidia_uvm`"
+)
+
 
 class Cause(StrEnum):
     OOM_WEIGHTS = "oom_weights"
@@ -36,6 +41,10 @@ class Detail(Enum):
     IMAGE_TOO_LARGE = auto()
     WRONG_BUILD = auto()
     """The program was not compiled for this processor, GPU or driver."""
+    CUDA_DID_NOT_START = auto()
+    """The driver refused a new process, as it may after a suspend. The program died of having no GPU."""
+    CUDA_BROKE_OFF = auto()
+    """CUDA failed under a running program, in the way that it does after a suspend."""
 
 
 class Crash(Struct, frozen=True):

@@ -1,13 +1,13 @@
 """What to do about a crash. The stage that failed picks the remedy; docs/recovery.md has the table."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core.crash import Cause, Crash, Detail
+from supervisor.core.crash import CURE_FOR_CUDA, Cause, Crash, Detail
 from supervisor.core.profile import ASSUMED_UBATCH, FULL, LARGEST_IMAGE, Observed, Profile, Traits, ubatch_in_use
 from supervisor.core.quantities import GIB, MIB, format_size
 from supervisor.core.spec import UnitSpec
@@ -45,7 +45,7 @@ class PromptSize(Struct, frozen=True):
     """The whole prompt must fit one micro-batch, as an embedding's does."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class CrashContext:
     """Everything that the choice of a remedy depends on."""
 
@@ -63,6 +63,10 @@ class CrashContext:
     """The names of the units on the same GPUs that can be put to sleep."""
     holders: tuple[tuple[str, int], ...] = ()
     """Who else holds the most memory on its GPUs, and how many bytes."""
+
+    @property
+    def wants_a_gpu(self) -> bool:
+        return not self.profile.on_cpu and () not in (self.spec.gpus, self.traits.gpus)
 
     @property
     def context(self) -> int:
@@ -87,8 +91,10 @@ RemedyRule = Callable[[CrashContext], Remedy | None]
 
 
 def choose_remedy(case: CrashContext) -> Remedy:
+    if case.crash.detail is Detail.CUDA_DID_NOT_START and not case.wants_a_gpu:
+        case = dataclasses.replace(case, crash=replace(case.crash, detail=None))
     crash = case.crash
-    if crash.cause is Cause.CONFIG_ERROR:
+    if crash.cause is Cause.CONFIG_ERROR or crash.detail is Detail.CUDA_DID_NOT_START:
         return Remedy(Action.GIVE_UP, _without_steps(crash))
     if crash.cause is Cause.UNREACHABLE:
         # A worker that comes back is a new process, of whose memory nothing is known.
@@ -254,6 +260,8 @@ _WITHOUT_STEPS: dict[Cause | Detail, str] = {
     Cause.UNREACHABLE: "it is checked again every few seconds",
     Detail.WRONG_BUILD: "this build does not match the hardware or its driver; install one that was compiled for them",
     Detail.IMAGE_TOO_LARGE: "an image must fit one micro-batch; raise -ub and -b, or lower --image-max-tokens",
+    Detail.CUDA_DID_NOT_START: CURE_FOR_CUDA,
+    Detail.CUDA_BROKE_OFF: f"restart unchanged; {CURE_FOR_CUDA}",
 }
 
 _ADVICE: dict[RemedyRule, str] = {
@@ -272,4 +280,5 @@ _ADVICE: dict[RemedyRule, str] = {
 def describe_remedy(crash: Crash) -> str:
     """The steps for this crash in general, for a log whose command is not known."""
     advice = "; then ".join(_ADVICE[step] for step in _steps(crash) if step in _ADVICE)
-    return advice or ("free some RAM, or use a smaller model" if crash.cause.is_oom else _without_steps(crash))
+    needs_memory = crash.cause.is_oom and crash.detail is not Detail.CUDA_DID_NOT_START
+    return advice or ("free some RAM, or use a smaller model" if needs_memory else _without_steps(crash))

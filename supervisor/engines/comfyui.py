@@ -6,10 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.events import Event, JobEvent, WarningEvent
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
 from supervisor.engines.command import ENCLOSURES
+from supervisor.engines.crash_signs import cuda_broke_off
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import Log
@@ -22,6 +24,8 @@ _EXECUTED = re.compile(r"Prompt executed in (?:(\d+(?:\.\d+)?) seconds|(\d+):(\d
 
 
 class ComfyLog(Log):
+    _has_lost_cuda = False
+
     def read(self, text: str) -> list[Event]:
         if found := _EXECUTED.search(text):
             seconds = float(found[1]) if found[1] else int(found[2]) * 3600 + int(found[3]) * 60 + int(found[4])
@@ -29,6 +33,10 @@ class ComfyLog(Log):
             return [JobEvent(seconds=seconds)]
         if "Got an OOM" in text:
             return [WarningEvent(code="oom", message="a job ran out of memory, and ComfyUI unloaded its models")]
+        if cuda_broke_off(text) and not self._has_lost_cuda:
+            self._has_lost_cuda = True
+            message = f"CUDA failed in a job, and later jobs fail too until ComfyUI restarts; {CURE_FOR_CUDA}"
+            return [WarningEvent(code="cuda_failed", message=message)]
         return []
 
 

@@ -121,6 +121,7 @@ _TROUBLE = (
     (Sign.BATCH_FAILED, r"Compute error\.|\b(?:pre_)?decode\(\) failed"),
     (Sign.BACKEND_ABORT, r":\d+: (?:!\")?(?:CUDA|ROCm|MUSA) error\"?$"),
     (Sign.FAULT, r"(?:CUDA|ROCm|MUSA|SYCL|cuBLAS) error|Memory access fault|HW Exception|HSA_STATUS_ERROR"),
+    (Sign.FAULT, r"RuntimeError: CUDA unknown error"),
     (Sign.FAULT, r"Memory critical error|GPU Hang|rocBLAS error|radv\S*: .{0,80}(?:hang|has been cancelled)"),
     (Sign.FAULT, r"command buffer \d+ failed|CommandBufferCallbackError|(?:UR_RESULT|PI)_ERROR_|Exception caught at"),
     (Sign.ABORT, r"GGML_ASSERT|terminate called|terminating (?:due to|with)|^what\(\):|Assertion .{1,300} failed"),
@@ -193,12 +194,25 @@ def corrupts_slots(text: str, sign: Sign | None) -> bool:
     return caught[1] in ("decode", "pre_decode") or sign in (Sign.OOM_HOST, Sign.OOM_SCRATCH, Sign.DEVICE_LOST)
 
 
+_CUDA_BROKE_OFF = r"CUDA error: (?:unknown error|unspecified launch failure)"
+
+
+def cuda_did_not_start(text: str) -> bool:
+    """In ggml's words or PyTorch's. Other reasons, such as a missing device, are not mended by reloading a module."""
+    return "failed to initialize CUDA: unknown error" in text or "CUDA unknown error" in text
+
+
+def cuda_broke_off(text: str) -> bool:
+    return "CUDA error" in text and bool(re.search(_CUDA_BROKE_OFF, text))
+
+
 _DETAILS = (
     (Detail.NO_GPU_CONTEXT, r"MemGetInfo failed|in function (?:ggml_cuda_set_device|ggml_backend_cuda\w+get_memory)"),
     (Detail.EXPERT_CACHE, r"for MoE cache"),
     (Detail.IMAGE_TOO_LARGE, r"non-causal attention requires n_ubatch"),
     # Vulkan reports a driver timeout only as a lost device.
     (Detail.GPU_TIMEOUT, r"DeviceLost|ring \S+ timeout|launch timed out|GPU Timeout Error|[Tt]imedout job"),
+    (Detail.CUDA_BROKE_OFF, _CUDA_BROKE_OFF),
 )
 _OOM_DETAILS = (Detail.NO_GPU_CONTEXT, Detail.EXPERT_CACHE)
 

@@ -4,10 +4,12 @@ import re
 from collections import deque
 from itertools import dropwhile
 
+from msgspec.structs import replace
+
 from supervisor.core.crash import Cause, Crash, Detail
 from supervisor.engines import crash_signs
-from supervisor.engines.crash_signs import Sign, corrupts_slots, detail_in, progress_in, trouble_in
-from supervisor.engines.evidence import Finding, choose_evidence, non_routine_lines
+from supervisor.engines.crash_signs import Sign, corrupts_slots, cuda_did_not_start, detail_in, progress_in, trouble_in
+from supervisor.engines.evidence import EVIDENCE_LINES, EVIDENCE_WIDTH, Finding, choose_evidence, non_routine_lines
 from supervisor.engines.logline import Author, Framing
 
 _FINDINGS_PER_SIGN = 3
@@ -31,6 +33,13 @@ _ABORT_MESSAGE = re.compile(r"\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: |terminate call
 _QUOTATION = re.compile(
     r"((?:what\(\):|\(\) failed:|\(\): processing) ++(?!vk::|std::|\w+ backend failed|Native API|UR )[^:'\"]*)[:'\"].*"
 )
+
+
+def _may_come_of_having_no_gpu(crash: Crash) -> bool:
+    if crash.cause.is_oom:
+        return not crash.on_gpu
+    names_cuda = any("invalid device: CUDA" in line or cuda_did_not_start(line) for line in crash.evidence)
+    return crash.cause is Cause.UNKNOWN or (names_cuda and crash.cause in (Cause.CONFIG_ERROR, Cause.CRASH_OTHER))
 
 
 class CrashReader:
@@ -57,6 +66,9 @@ class CrashReader:
         self._projector_line: str | None = None
         self._projector_oom: list[Finding] = []
         self._projector_has_run = False
+        self.cuda_failure: str | None = None
+        """The line in which CUDA refused to start. The program may go on without it."""
+        self._has_served_without_cuda = False
 
     def feed(self, line: str) -> None:
         """Take the next line, free of ANSI codes."""
@@ -71,6 +83,8 @@ class CrashReader:
             text = _QUOTATION.sub(r"\1", text).rstrip()
         if certain:
             self._recent.append(text)
+        if certain and cuda_did_not_start(text):
+            self.cuda_failure, self._has_served_without_cuda = text[:EVIDENCE_WIDTH], False
         trouble = trouble_in(text)
         # Vulkan gives the reason for a harmless failure on a line of its own.
         is_harmless = self._after_harmless and text.startswith("ggml_vulkan: vk::")
@@ -93,6 +107,14 @@ class CrashReader:
 
     def verdict(self, ending: str | None) -> Crash | None:
         """Returns None if nothing was fatal. `ending` is an exit code, a signal's name, or None if not known yet."""
+        crash = self._judge(ending)
+        if not (crash and self.cuda_failure and _may_come_of_having_no_gpu(crash)):
+            return crash
+        cause = Cause.CRASH_OTHER if crash.cause is Cause.UNKNOWN else crash.cause
+        evidence = tuple(dict.fromkeys((self.cuda_failure, *crash.evidence)))[:EVIDENCE_LINES]
+        return replace(crash, cause=cause, evidence=evidence, detail=Detail.CUDA_DID_NOT_START)
+
+    def _judge(self, ending: str | None) -> Crash | None:
         is_fatal = self.broken or self._is_aborting
         if ending in _STOP_SIGNALS and not is_fatal:
             return Crash(Cause.KILLED, ending, self._recent_evidence())
@@ -161,10 +183,13 @@ class CrashReader:
                 self._findings += full_gpus
                 self._serving = self._projector_has_run = self._has_corrupt_slots = self._is_loading_draft = False
                 self._projector_oom, self._abort_before_success = [], []
+                # CUDA starts before the load does, so only a failure that was served with is an earlier run's.
+                self.cuda_failure = None if self._has_served_without_cuda else self.cuda_failure
             case Sign.LOADING_DRAFT:
                 self._is_loading_draft = True
             case Sign.READY | Sign.WORKING:
                 self._serving = self._has_had_clients = True
+                self._has_served_without_cuda = self.cuda_failure is not None
                 self._load_oom, self._failed_download, self._is_loading_draft = None, None, False
                 self._forget_survived()
             case Sign.SUCCEEDED if not self._has_corrupt_slots:

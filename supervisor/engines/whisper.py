@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.events import Event, WarningEvent
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, UpstreamError
@@ -26,7 +27,9 @@ _BAD_NUMBER = re.compile(r"\bsto[fi]\b")
 class WhisperLog(Log):
     def read(self, text: str) -> list[Event]:
         if "whisper_backend_init_gpu: no GPU found" in text:
-            return [WarningEvent(code="cpu_fallback", message="whisper-server found no GPU, and runs on the CPU")]
+            cure = f"; {CURE_FOR_CUDA}" if self.crashes.cuda_failure else ""
+            message = f"whisper-server found no GPU, and runs on the CPU{cure}"
+            return [WarningEvent(code="cpu_fallback", message=message)]
         return []
 
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from supervisor.core.crash import Cause, Crash
+from supervisor.core.crash import CURE_FOR_CUDA, Cause, Crash
 from supervisor.core.events import BufferEvent, Event, WarningEvent
 from supervisor.core.profile import Observed
 from supervisor.core.quantities import MIB, format_size
+from supervisor.engines.crash_signs import cuda_did_not_start
 from supervisor.engines.logline import decimal
 
 _Kind = Literal["model", "kv", "compute", "output"]
@@ -55,7 +56,8 @@ class Load:
         events: list[Event] = [BufferEvent(kind, device, size) for (_, kind, device), size in self._buffers.items()]
         # One backend may log an error although another has a GPU, which --fit then found too small to use.
         if self._gpu_error and not (self._has_gpu or self._gpu_listed or self._fit_placed_layers):
-            message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_error})"
+            cure = f"; {CURE_FOR_CUDA}" if cuda_did_not_start(self._gpu_error) else ""
+            message = f"no GPU is usable, so the model runs on the CPU ({self._gpu_error}){cure}"
             events.append(WarningEvent(code="cpu_fallback", message=message))
         elif completed and (offload := self._offload_warning()):
             events.append(WarningEvent(code="cpu_offload", message=offload))
@@ -185,7 +187,8 @@ class Load:
         self._gpu_listed |= not _is_host(found[1])
 
     def _on_gpu_error(self, found: re.Match[str]) -> None:
-        self._gpu_error = self._gpu_error or found[0]
+        if not self._gpu_error or cuda_did_not_start(found[0]):
+            self._gpu_error = found[0]
 
     def _on_flash_attention_off(self, _: re.Match[str]) -> None:
         self._flash_attention_off = True
