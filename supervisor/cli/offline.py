@@ -1,51 +1,81 @@
 """The verbs that need no daemon, and the reading of a config for them and others."""
 
+import shutil
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+import anyio
 import msgspec
 import typer
 
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.show import event_line, print_json, printable
 from supervisor.config.discover import discover
-from supervisor.config.env_file import secrets_file
 from supervisor.config.generated import GeneratedConfig
 from supervisor.config.tables import ConfigError
-from supervisor.config.without_daemon import STAND_IN, load_with_secrets
+from supervisor.config.without_daemon import STAND_IN, load_with_secrets, notes_on_secrets
+from supervisor.core.events import Event
 from supervisor.core.fallback import describe_remedy
-from supervisor.core.spec import Config, UnitSpec
+from supervisor.core.notify_policy import Notice
+from supervisor.core.spec import Config, NotifySpec, UnitSpec
 from supervisor.engines.llama.explain import explain as read
 from supervisor.engines.registry import engine_for
+from supervisor.runtime.notify_command import NO_PROGRAM, deliver, program_name, without_arguments
 
 app = typer.Typer()
 
 
 @app.command()
 def check(
-    path: Annotated[Path, typer.Argument(help="A TOML file, or a folder of them.")], as_json: AsJson = False
+    path: Annotated[Path, typer.Argument(help="A TOML file, or a folder of them.")],
+    notify: Annotated[bool, typer.Option("--notify", help="Also send a test message by each [[notify]] rule.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Validate a config, and print notes on its units."""
     with _exit_on_config_error(FAILED, as_json=as_json):
-        config, unchecked = load_with_secrets(path, allow_stand_ins=True)
-    notes = {
-        name: [note for note in engine_for(spec).notes() if not (unchecked and STAND_IN in note)]
-        for name, spec in config.units.items()
-    }
+        config, unchecked = load_with_secrets(path, allow_stand_ins=not notify)
+        if notify:
+            anyio.run(_send_test_messages, config.notify)
+
+    def about_real_values(notes: Iterable[str]) -> list[str]:
+        return [note for note in notes if not (unchecked and STAND_IN in note)]
+
+    unit_notes = {name: about_real_values(engine_for(spec).notes()) for name, spec in config.units.items()}
+    missing = (rule for rule in config.notify if not shutil.which(rule.command[0]))
+    notes = about_real_values(f"[[notify]] {program_name(rule)}: {NO_PROGRAM}" for rule in missing)
+    notes += notes_on_secrets(path, unchecked)
+    if notify:
+        notes.append("each [[notify]] rule has sent a test message")
     if as_json:
-        units = [{"name": name, "kind": spec.kind, "notes": notes[name]} for name, spec in config.units.items()]
-        print_json({"ok": True, "units": units, "unchecked_variables": unchecked})
+        units = [{"name": name, "kind": spec.kind, "notes": unit_notes[name]} for name, spec in config.units.items()]
+        print_json({"ok": True, "units": units, "notes": notes, "unchecked_variables": unchecked})
         return
-    if unchecked:
-        print(f"note: {secrets_file(path)} cannot be read, so these were not checked: {', '.join(unchecked)}")
-    for name, unit_notes in notes.items():
-        for note in unit_notes:
-            print(f"note: {name}: {note}")
+    for note in (*notes, *(f"{name}: {note}" for name in unit_notes for note in unit_notes[name])):
+        print(f"note: {note}")
     print(f"ok: {', '.join(config.units)}")
+
+
+class _TestEvent(Event, tag="test"):
+    pass
+
+
+async def _send_test_messages(rules: Sequence[NotifySpec]) -> None:
+    if not rules:
+        raise ConfigError("there is no [[notify]] rule to try")
+    sentence = "This is a test message from llama-supervisor; there is nothing to do."
+    notice = Notice("test", sentence, _TestEvent(time=time.time()))
+    problems = [
+        f"[[notify]] {program_name(rule)}: {without_arguments(problem, rule)}"
+        for rule in rules
+        if (problem := await deliver(rule, notice))
+    ]
+    if problems:
+        raise ConfigError("; ".join(problems))
 
 
 @app.command("import")

@@ -20,6 +20,7 @@ from supervisor.cli.show import print_result, printable, progress_line
 from supervisor.cli.trial_text import bench_text, tune_text
 from supervisor.config.shell import read_words
 from supervisor.config.tables import ConfigError
+from supervisor.config.without_daemon import secrets_beside
 from supervisor.config.writer import unit_as_toml
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.engines.registry import engine_for
@@ -79,7 +80,9 @@ def tune(
     toml = None
     if result.args is not None:
         fallbacks = tuple(result.fallbacks) or None
-        toml = unit_as_toml(msgspec.structs.replace(with_args(spec, result.args), fallbacks=fallbacks))
+        toml = unit_as_toml(
+            msgspec.structs.replace(with_args(spec, result.args), fallbacks=fallbacks), secrets_beside(path)
+        )
     print_result(msgspec.to_builtins(result) | {"toml": toml}, tune_text, as_json=as_json)
     if result.args is None:
         fail("no flags worked; try a smaller --context, or --cache-types q8_0", FAILED)

@@ -11,6 +11,7 @@ import tomli
 from msgspec.structs import replace
 
 from supervisor.config.env_file import secrets_file
+from supervisor.config.notify import read_notify
 from supervisor.config.secrets import problem_with_keys
 from supervisor.config.shell import expand_home
 from supervisor.config.tables import (
@@ -23,12 +24,16 @@ from supervisor.config.tables import (
     reject_unknown,
 )
 from supervisor.config.units import build_unit, read_unit_keys
-from supervisor.core.spec import Config, GpuSpec, ServerSpec, UnitSpec
+from supervisor.core.spec import Config, GpuSpec, NotifySpec, ServerSpec, UnitSpec
 from supervisor.engines.llama.engine import LlamaEngine
 
 LARGEST_FILE = 4 << 20
 _SETTINGS: dict[str, type] = {"server": ServerSpec, "gpu": GpuSpec}
 _PATH_KEYS = ("socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
+_PASTED_BY_MISTAKE = {
+    "\N{NO-BREAK SPACE}": "; that is a no-break space, as web pages have; type a plain one",
+    "`": "; leave out the ``` lines of a pasted example",
+}
 
 
 def config_files(path: Path) -> list[Path]:
@@ -49,8 +54,13 @@ def load_config(path: Path, listen: str | None = None) -> Config:
 def _load(path: Path, listen: str | None) -> Config:
     tables: dict[str, dict[str, Any]] = {"server": {}, "gpu": {}, "defaults": {}, "units": {}}
     origins: dict[tuple[str, str], Path] = {}
+    notify: list[NotifySpec] = []
     for file in config_files(path):
-        for header, entries in _read_file(file).items():
+        with errors_in(str(file)):
+            document = _parse(file)
+            reject_unknown(document, (*tables, "notify"), "table")
+        notify += read_notify(document.get("notify", []), file)
+        for header, entries in _read_tables(document, file).items():
             for key, value in entries.items():
                 if key in tables[header] and (header == "units" or tables[header][key] != value):
                     raise ConfigError(f'{file}: [{header}] "{key}" is also set in {origins[header, key]}')
@@ -75,7 +85,7 @@ def _load(path: Path, listen: str | None) -> Config:
                 _check_address(unit.listen, server)
         with errors_in(places[name]):
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
-    return Config(units, server, GpuSpec(**tables["gpu"]))
+    return Config(units, server, GpuSpec(**tables["gpu"]), tuple(notify))
 
 
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
@@ -126,12 +136,9 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _read_file(file: Path) -> dict[str, dict[str, Any]]:
+def _read_tables(document: dict[str, Any], file: Path) -> dict[str, dict[str, Any]]:
     """Returns each table's typed keys. [units] stays raw, since it needs the [defaults] of every file."""
     folder = file.absolute().parent
-    with errors_in(str(file)):
-        document = _parse(file)
-        reject_unknown(document, ("server", "gpu", "defaults", "units"), "table")
     tables = {name: _read_settings(document.get(name, {}), f"{file}: [{name}]", name, folder) for name in _SETTINGS}
     defaults = read_unit_keys(document.get("defaults", {}), {}, f"{file}: [defaults]", folder)
     tables["defaults"] = {key: value for key, value in defaults.items() if value != {}}
@@ -152,8 +159,13 @@ def _parse(file: Path) -> dict[str, Any]:
     except tomli.TOMLDecodeError as error:
         if file.suffix in (".yaml", ".yml"):
             raise ValueError("it is not TOML; `supervisorctl import` converts llama-swap's YAML") from None
-        hint = "; put a command with backslashes between '''triple single quotes'''" if "\\" in error.msg else ""
-        raise ValueError(f"{error}{hint}") from None
+        raise ValueError(f"{error}{_syntax_hint(error)}") from None
+
+
+def _syntax_hint(error: tomli.TOMLDecodeError) -> str:
+    if "\\" in error.msg:
+        return "; put a command with backslashes between '''triple single quotes'''"
+    return _PASTED_BY_MISTAKE.get(error.doc[error.pos : error.pos + 1], "")
 
 
 def _read_settings(table: object, place: str, name: str, folder: Path) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def read_unit_keys(table: object, defaults: dict[str, Any], place: str, folder: 
             value = given[key]
             environ = os.environ | {"PWD": str(here())} | defaults.get("env", {}) | fields.get("env", {})
             if key == "command":
-                script = read_script(value, environ) if isinstance(value, str) else Script(_words(value, environ))
+                script = read_script(value, environ) if isinstance(value, str) else Script(words_of(value, environ))
                 value = script.argv
             fields[key] = convert(_normalise(key, value, environ), hints[key])
     with errors_in(f"{place} command"):
@@ -87,7 +87,7 @@ def _normalise(key: str, value: Any, environ: dict[str, str]) -> Any:
     if key == "kind":
         reject_unknown([_text(value)], list(ENGINES), "kind")
     if key == "stop_command":
-        return _words(value, environ)
+        return words_of(value, environ)
     if key == "env":
         if not all(name and name.isprintable() and "=" not in name for name in expect_table(value)):
             raise ValueError('write each variable as NAME = "value"')
@@ -98,7 +98,7 @@ def _normalise(key: str, value: Any, environ: dict[str, str]) -> Any:
     if key == "fallbacks" and isinstance(value, list):
         for fallback in value:
             reject_unknown(expect_table(fallback), ("name", "args"))
-        return [fallback | {"args": _words(fallback.get("args", []), environ)} for fallback in value]
+        return [fallback | {"args": words_of(fallback.get("args", []), environ)} for fallback in value]
     return value
 
 
@@ -108,7 +108,7 @@ def _check_params(params: dict[str, Any]) -> None:
         raise ValueError('"stream" is the client\'s to choose, since it has to read the reply')
 
 
-def _words(value: object, environ: dict[str, str]) -> list[str]:
+def words_of(value: object, environ: dict[str, str]) -> list[str]:
     if isinstance(value, str):
         return read_words(value, environ)
     if not isinstance(value, list):

@@ -1,6 +1,7 @@
 """Loads a config in the CLI's own process, with the variables that the service would have."""
 
 import os
+import re
 from pathlib import Path
 
 from supervisor.config.env_file import read_env_file, secrets_file
@@ -21,6 +22,26 @@ def load_with_secrets(path: Path, *, allow_stand_ins: bool = False) -> tuple[Con
     except OSError as error:
         return _load_without_secrets(path, f"{file} cannot be read ({error.strerror})", allow_stand_ins)
     return load_config(path), []
+
+
+def secrets_beside(path: Path) -> list[tuple[str, str]]:
+    """Each value in secrets.env, and its name. A short one could be any other word of a command by chance."""
+    return [(value, name) for name, value in _readable_secrets(path).items() if len(value) >= 8]
+
+
+def notes_on_secrets(path: Path, unchecked: list[str]) -> list[str]:
+    file = secrets_file(path)
+    if unchecked:
+        return [f"{file} cannot be read, so these were not checked: {', '.join(unchecked)}"]
+    commented = (name for name, value in _readable_secrets(path).items() if re.search(r"\s#|#\s", value))
+    return [f"{file}: systemd takes the # after {name} as part of its value" for name in commented]
+
+
+def _readable_secrets(path: Path) -> dict[str, str]:
+    try:
+        return read_env_file(secrets_file(path))
+    except OSError:
+        return {}
 
 
 def _load_without_secrets(path: Path, why: str, allow_stand_ins: bool) -> tuple[Config, list[str]]:

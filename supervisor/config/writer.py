@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,11 @@ LINE_WIDTH = 100
 _NEEDS_NO_QUOTES = re.compile(r"(?:[\w@%+=:,./-]|\$\{(?:PORT|PROFILE_ARGS|env\.\w+)\})+", re.ASCII)
 
 
-def unit_as_toml(spec: UnitSpec) -> str:
+def unit_as_toml(spec: UnitSpec, more_secrets: Iterable[tuple[str, str]] = ()) -> str:
     """A secret becomes a reference to the environment, because this text gets pasted into forums."""
     hints, plain = keys_of(UnitSpec), UnitSpec(spec.name)
     changed = {key: getattr(spec, key) for key in hints if getattr(spec, key) != getattr(plain, key)}
-    secrets = dict(secrets_of(spec))
+    secrets = dict(more_secrets) | dict(secrets_of(spec))
     keys = {key: _as_written(value, hints[key]) for key, value in changed.items()}
     text = table_as_toml(("units", spec.name), map_strings(partial(with_references, secrets), keys))
     unset = sorted({name for name in secrets.values() if name not in os.environ and f"${{env.{name}}}" in text})

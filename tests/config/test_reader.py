@@ -75,6 +75,8 @@ def test_a_value_from_the_environment_stays_one_word(load, monkeypatch):
         ("min_contxt = 1", '[units.chat]: unknown key "min_contxt"; the nearest valid one is "min_context"'),
         ("ttl = 1", 'the nearest valid one is "idle"'),
         ("[sever]", 'the nearest valid one is "server"'),
+        ("idle =\N{NO-BREAK SPACE}1", "that is a no-break space"),
+        ("```", "leave out the ``` lines"),
         ("idle = -1", "[units.chat] idle: -1 is not a duration"),
         ("idle = 0", "ambiguous"),
         ("idle = 1e300", "not a duration"),

@@ -68,6 +68,11 @@ def test_check_and_doctor_find_the_secrets_which_win_over_the_shell(folder):
     assert ctl("doctor", "--config", folder / "config.toml").returncode == 0
 
 
+def test_check_notes_a_comment_that_would_become_part_of_a_key(folder):
+    (folder / "secrets.env").write_text(SECRETS.replace("\n", "  # for my phone\n", 1))
+    assert "takes the # after CHAT_KEY as part of its value" in ctl("check", folder).stdout
+
+
 def test_a_missing_variable_says_where_to_set_it(folder):
     (folder / "secrets.env").write_text("export " + SECRETS)
     checked = ctl("check", folder)
