@@ -13,12 +13,15 @@ from supervisor.cli.common import FAILED, NOT_FOUND, USAGE
 from supervisor.host.paths import is_trusted, runtime_dirs
 
 CONNECT_TIMEOUT = 5.0
+LONGEST_SILENCE = 60.0
+"""Of a stream, which has a heartbeat. A machine that loses power closes no connection."""
 
 
 class DaemonError(Exception):
-    def __init__(self, message: str, exit_status: int, code: str = "") -> None:
+    def __init__(self, message: str, exit_status: int, code: str = "", *, is_busy: bool = False) -> None:
         super().__init__(message)
         self.exit_status, self.code = exit_status, code
+        self.may_pass = is_busy or code == "unreachable"
 
 
 @dataclass
@@ -32,15 +35,16 @@ class Client:
         return self.call("GET", with_query(path, **query))
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        content = b"".join(self._lines(method, path, body))
-        try:
-            return json.loads(content)
-        except ValueError:
-            raise DaemonError(f"{self.url} does not answer like llama-supervisor", NOT_FOUND) from None
+        return self._decode(b"".join(self._lines(method, path, body)))
 
-    def follow(self, path: str, **query: object) -> Iterator[str]:
-        for line in self._lines("GET", with_query(path, **query), accept="text/event-stream"):
-            yield line.decode(errors="replace").rstrip("\n")
+    def records(self, path: str, **query: object) -> Iterator[Any]:
+        """Of a stream of JSON lines, until it ends or is cut."""
+        lines = self._lines("GET", with_query(path, **query), accept="application/x-ndjson", timeout=LONGEST_SILENCE)
+        return (self._decode(line) for line in lines if line.endswith(b"\n"))
+
+    def find_again(self) -> None:
+        """After a restart, a daemon's socket may have another name."""
+        self.url = _find_daemon(preferred=self.url)
 
     def hang_up(self) -> None:
         """Aborts the latest call from another thread, so that the daemon cancels it."""
@@ -48,12 +52,26 @@ class Client:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _lines(self, method: str, path: str, body: object = None, accept: str = "application/json") -> Iterator[bytes]:
+    def _decode(self, content: bytes) -> Any:
+        try:
+            return json.loads(content)
+        except ValueError:
+            raise DaemonError(f"{self.url} does not answer like llama-supervisor", NOT_FOUND) from None
+
+    def _lines(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        accept: str = "application/json",
+        timeout: float | None = None,
+    ) -> Iterator[bytes]:
         self.url = self.url or _find_daemon()
         headers = {"Accept": accept} | ({"Authorization": f"Bearer {self.key.strip()}"} if self.key else {})
         try:
             connection, prefix = _connect(self.url)
             self._socket = connection.sock
+            connection.sock.settimeout(timeout)
             with closing(connection):
                 connection.request(method, prefix + path, None if body is None else json.dumps(body), headers)
                 reply = connection.getresponse()
@@ -85,11 +103,10 @@ def _connect(url: str) -> tuple[http.client.HTTPConnection, str]:
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     connection = kind(parts.hostname or "", parts.port, timeout=CONNECT_TIMEOUT)
     connection.connect()
-    connection.sock.settimeout(None)
     return connection, parts.path.rstrip("/").removesuffix("/v1")
 
 
-def _find_daemon() -> str:
+def _find_daemon(preferred: str | None = None) -> str:
     folders = runtime_dirs()
     for folder in folders:
         answering = []
@@ -97,6 +114,8 @@ def _find_daemon() -> str:
             for path in sorted(folder.glob("*.sock")) if is_trusted(folder) else ():
                 with socket.socket(socket.AF_UNIX) as probe:
                     answering += [f"unix:{path}"] if probe.connect_ex(str(path)) == 0 else []
+        if preferred and preferred in answering:
+            return preferred
         if len(answering) > 1:
             raise DaemonError(f"several daemons are running; choose one with --url: {', '.join(answering)}", USAGE)
         if answering:
@@ -107,8 +126,10 @@ def _find_daemon() -> str:
 
 
 def _error_from_reply(status: int, content: bytes) -> DaemonError:
+    is_busy = status in (429, 502, 503, 504)
     try:
         error = json.loads(content)["error"]
-        return DaemonError(error["message"], {400: USAGE, 404: NOT_FOUND}.get(status, FAILED), error["code"])
+        exit_status = {400: USAGE, 404: NOT_FOUND}.get(status, FAILED)
+        return DaemonError(error["message"], exit_status, error["code"], is_busy=is_busy)
     except (ValueError, TypeError, LookupError):
-        return DaemonError(f"the daemon answered with HTTP {status}", FAILED)
+        return DaemonError(f"the daemon answered with HTTP {status}", FAILED, is_busy=is_busy)

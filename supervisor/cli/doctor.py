@@ -10,6 +10,7 @@ import typer
 from supervisor.cli.common import FAILED, AsJson
 from supervisor.cli.offline import load_or_fail, spec_named
 from supervisor.cli.show import Json, print_result, printable
+from supervisor.cli.since import Since
 from supervisor.recorder.advice.gather import examine_commands
 
 app = typer.Typer()
@@ -19,11 +20,11 @@ app = typer.Typer()
 def doctor(
     context: typer.Context,
     unit: Annotated[str | None, typer.Argument()] = None,
-    since: Annotated[str | None, typer.Option(help="How much history counts; 7d by default.")] = None,
+    since: Since = None,
     config: Annotated[Path | None, typer.Option(help="Examine this config's commands, with no daemon.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find what slows the units down, and the flag to change."""
+    """Find what crashed or slows the units down, and the flag to change. Looks 7 days back by default."""
     unit = None if unit == "all" else unit
     report = _examine_config(config, unit) if config else context.obj.get("/control/advice", unit=unit, since=since)
     print_result(report, lambda _: "\n\n".join(map(_paragraph, report["findings"])) or "no findings", as_json=as_json)

@@ -14,6 +14,7 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from supervisor.cli.client import Client, DaemonError, unit_path, with_query
+from supervisor.host.times import SINCE_FORMS
 
 LONGEST_REPLY = 30_000
 INSTRUCTIONS = (
@@ -35,7 +36,7 @@ _DESTRUCTIVE = ToolAnnotations(read_only_hint=False, destructive_hint=True, idem
 Unit = Annotated[str, Field(min_length=1, description="The name or an alias of a unit, as status lists them.")]
 OnlyUnit = Annotated[str | None, Field(description="Only this unit.")]
 LeaseId = Annotated[str, Field(min_length=1, description="The id from take_lease.")]
-Since = Annotated[str, Field(description='How far back, as in "1h" or "7d".')]
+Since = Annotated[str, Field(description=f"How far back: {SINCE_FORMS}.")]
 Force = Annotated[bool, Field(description="Do not wait for running requests, which then fail.")]
 
 
@@ -54,20 +55,24 @@ class Tools:
         ] = "state,crash,profile,lease,warning,reload",
         unit: OnlyUnit = None,
         limit: Annotated[int, Field(ge=1, le=200)] = 30,
+        since: Annotated[str | None, Field(description=f"Reaches back past restarts: {SINCE_FORMS}.")] = None,
     ) -> str:
-        """What has happened lately, newest first. A crash has its cause, evidence and remedy."""
-        path = with_query("/control/events", type=types.replace(" ", ""), unit=unit, limit=limit)
+        """What has happened lately, newest first. A crash has its cause, evidence and remedy.
+
+        `left_out` counts the older events, by type, that were beyond the limit.
+        """
+        path = with_query("/control/events", type=types.replace(" ", ""), unit=unit, since=since, limit=limit)
         reply = await self._call("GET", path)
-        return _truncated_json({"events": reply["events"][::-1]})
+        return _truncated_json(reply | {"events": reply["events"][::-1]})
 
     async def report(
         self, since: Since = "24h", unit: OnlyUnit = None, by: Literal["model", "profile", "flags", "mtp"] = "model"
     ) -> str:
-        """How fast past requests were, where their time went, and the slowest. `by` compares within each model."""
+        """How fast past requests were, where their time went, and what crashed. `by` compares within each model."""
         return await self._answer("GET", with_query("/control/report", since=since, unit=unit, by=by))
 
     async def advice(self, since: Since = "7d", unit: OnlyUnit = None) -> str:
-        """What makes llama units slow or unreliable, most severe first, each with evidence and a fix."""
+        """What crashed, and what makes llama units slow, most severe first, each with evidence and a fix."""
         return await self._answer("GET", with_query("/control/advice", since=since, unit=unit))
 
     async def swap(

@@ -2,7 +2,6 @@
 
 import csv
 import sys
-import time
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -10,7 +9,9 @@ import typer
 
 from supervisor.cli.common import USAGE, AsJson, fail
 from supervisor.cli.show import Json, print_json, printable, table
+from supervisor.cli.since import Since
 from supervisor.core.quantities import format_duration
+from supervisor.host.times import format_time
 
 app = typer.Typer()
 
@@ -20,13 +21,13 @@ _PHASES = {"queued": "QUEUE", "loading": "LOAD", "recovery": "CRASH", "prefill":
 @app.command()
 def report(
     context: typer.Context,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help="How far back to look, as in 24h.")] = None,
+    since: Since = None,
     unit: Annotated[str | None, typer.Option(help="Only this unit, or this alias.")] = None,
     by: Annotated[str, typer.Option(metavar="model|profile|flags|mtp", help="What to compare.")] = "model",
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the groups as CSV.")] = False,
 ) -> None:
-    """Show how fast the requests were, and where their time went."""
+    """Show how fast the requests were, where their time went, and what crashed."""
     if as_json and as_csv:
         fail("give either --json or --csv", USAGE)
     answer = context.obj.get("/control/report", since=since, unit=unit, by=by)
@@ -36,6 +37,25 @@ def report(
         _print_csv(answer["groups"])
     else:
         print(_text(answer) if answer["requests"] else "No requests are on record for that time.")
+        if incidents := answer.get("incidents"):
+            print("\nCrashes, failures and reductions", *map(_incident_text, incidents), sep="\n")
+
+
+def _incident_text(incident: Json) -> str:
+    count, first, last = incident["crashes"], format_time(incident["first_time"]), format_time(incident["last_time"])
+    ending = f" (exit {incident['exit']})" if incident["exit"] else ""
+    lines = [
+        f"{last}  {incident['unit']}  {incident['cause']}{ending}" + (f", {count} times since {first}" * (count > 1)),
+        *(f"  evidence: {line}" for line in incident["evidence"]),
+        f"  remedy: {incident['remedy']}",
+    ]
+    outcomes = {
+        "reduced_time": f"reduced to {incident['reduced_to']}",
+        "failed_time": "failed",
+        "ready_time": "ready again",
+    }
+    moments = sorted((incident[key], text) for key, text in outcomes.items() if incident[key])
+    return "\n".join(map(printable, lines + [f"  {text} at {format_time(moment)}" for moment, text in moments]))
 
 
 def _text(answer: Json) -> str:
@@ -90,7 +110,7 @@ def _stop_reasons(group: Json) -> str:
 
 def _slow_row(request: Json) -> Sequence[object]:
     return (
-        time.strftime("%m-%d %H:%M", time.localtime(request["start_time"])),
+        format_time(request["start_time"]),
         request["model"],
         _duration(request["total_seconds"]),
         *_time_cells(request),

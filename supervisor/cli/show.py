@@ -2,14 +2,15 @@
 
 import json
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from supervisor.core.quantities import format_duration, format_size
+from supervisor.host.times import format_time
 
 Json = dict[str, Any]
+CONFIG_CHANGED = "The config has changed on disk; `supervisorctl reload` applies it."
 
 
 def print_json(content: object) -> None:
@@ -85,7 +86,8 @@ def status_text(report: Json) -> str:
     for lease in report["leases"]:
         size = format_size(lease["memory_bytes"]) if lease["memory_bytes"] is not None else "all"
         lines.append(f"lease {lease['id']} {lease['state']}: {size} of GPU {lease['gpu']} {lease['note']}".rstrip())
-    return "\n\n".join(filter(None, [units_table(report["units"]), "\n".join(map(printable, lines))]))
+    reminder = CONFIG_CHANGED if report.get("config_changed") else ""
+    return "\n\n".join(filter(None, [units_table(report["units"]), "\n".join(map(printable, lines)), reminder]))
 
 
 def _holder_text(holder: Json) -> str:
@@ -94,9 +96,16 @@ def _holder_text(holder: Json) -> str:
 
 
 def event_line(event: Json) -> str:
-    clock = time.strftime("%H:%M:%S ", time.localtime(event["time"])) if event["time"] else ""
+    clock = f"{format_time(event['time'])} " if event["time"] else ""
     unit = f"{event['unit']}  " if event["unit"] else ""
     return printable(f"{clock}{event['type']:<8} {unit}{_event_text(event)}")
+
+
+def log_lines(reply: Json) -> list[str]:
+    if not (crash := reply.get("last_crash")):
+        return list(map(printable, reply["lines"]))
+    heading = f"--- the output before the last crash, at {format_time(crash['time'])} ({crash['cause']}) ---"
+    return list(map(printable, [heading, *crash["lines"], "--- the end of that output ---", *reply["lines"]]))
 
 
 def _event_text(event: Json) -> str:

@@ -22,6 +22,7 @@ from supervisor.cli.common import AsJson
 from supervisor.cli.show import Json, print_json, printable
 from supervisor.cli.top_frame import Line, frame
 from supervisor.core.quantities import format_duration
+from supervisor.host.times import format_time
 
 app = typer.Typer()
 
@@ -72,7 +73,7 @@ class _Poller:
         age = time.monotonic() - self._fetched_at
         if self._error or age > 3 * POLL_SECONDS:
             return [(f"{format_duration(round(age))} old, retrying: {self._error or 'no answer yet'}", "bold red")]
-        return [("llama-supervisor", "bold"), (f"  {time.strftime('%H:%M:%S')}  q to leave", "dim")]
+        return [("llama-supervisor", "bold"), (f"  {format_time(time.time())}  q to leave", "dim")]
 
 
 def _watch(console: Console, poller: _Poller) -> None:

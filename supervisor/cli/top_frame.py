@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import cycle
 
-from supervisor.cli.show import Json, activity, event_line, table
+from supervisor.cli.show import CONFIG_CHANGED, Json, activity, event_line, table
 from supervisor.core.quantities import format_duration, format_size
 
 Line = list[tuple[str, str]]
@@ -20,7 +20,8 @@ HOLDER_MARKS = (("█", "cyan"), ("▓", "magenta"), ("▒", "green"), ("#", "ye
 def frame(data: Json, width: int, height: int | None = None) -> list[Line]:
     """Shortens the longest sections until all fit `height`. Events get the remaining lines."""
     gpus = [line for gpu in data["gpus"] for line in _gpu(gpu, width)]
-    sections = [section for section in (_units(data["units"]), gpus, _requests(data["requests"])) if section]
+    reminder = [[(CONFIG_CHANGED, "yellow")]] if data.get("config_changed") else []
+    sections = [section for section in (reminder, _units(data["units"]), gpus, _requests(data["requests"])) if section]
     events = [[(event_line(event), EVENT_STYLES.get(event["type"], ""))] for event in reversed(data["events"])]
     if height is not None:
         room = height - len(sections) - 1

@@ -13,12 +13,14 @@ import typer
 from supervisor.cli import show
 from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import FAILED, NOT_FOUND, UNIT_FAILED, AsJson, UnitName, fail
+from supervisor.cli.follow import follow_stream
 from supervisor.cli.show import Json
+from supervisor.cli.since import Since
 
 app = typer.Typer()
 
 Force = Annotated[bool, typer.Option("--force", help="Do not wait for running requests, which then fail.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines, also after a restart.")]
 LineCount = Annotated[int, typer.Option("--lines", "-n", min=0, help="How many past lines to print.")]
 
 _ACTIONS = {
@@ -106,16 +108,17 @@ def _changes(result: Json) -> str:
 def logs(
     context: typer.Context, unit: UnitName, follow: Follow = False, lines: LineCount = 200, as_json: AsJson = False
 ) -> None:
-    """Print a unit's recent output."""
+    """Print a unit's recent output, after that of its last crash."""
     path = unit_path(unit, "logs")
     if follow:
-        for line in context.obj.follow(path, lines=lines, follow="true"):
-            print(json.dumps({"line": line}) if as_json else show.printable(line), flush=True)
+        for record in follow_stream(context.obj, path, lines=lines, follow="true"):
+            if (line := record.get("line")) is not None:
+                print(json.dumps({"line": line}) if as_json else show.printable(line), flush=True)
     elif as_json:
         show.print_json(context.obj.get(path, lines=lines))
     else:
-        for line in context.obj.get(path, lines=lines)["lines"]:
-            print(show.printable(line))
+        for line in show.log_lines(context.obj.get(path, lines=lines)):
+            print(line)
 
 
 @app.command()
@@ -124,21 +127,41 @@ def events(
     follow: Follow = False,
     kinds: Annotated[list[str] | None, typer.Option("--type", help="Only these types, such as crash,perf.")] = None,
     unit: Annotated[str | None, typer.Option(help="Only this unit's events.")] = None,
+    since: Since = None,
     lines: LineCount = 200,
     as_json: AsJson = False,
 ) -> None:
     """Print what has happened: state changes, crashes, profiles, requests, timings and warnings."""
-    query = {"type": ",".join(kinds) if kinds else None, "unit": unit, "limit": lines}
+    query = {"type": ",".join(kinds) if kinds else None, "unit": unit, "since": since, "limit": lines}
     if follow:
-        for line in context.obj.follow("/control/events", **query):
-            if line.startswith("data: "):
-                data = line.removeprefix("data: ")
-                print(data if as_json else show.event_line(json.loads(data)), flush=True)
-    elif as_json:
-        show.print_json(context.obj.get("/control/events", **query))
+        is_complete_wanted = since is not None
+        for record in follow_stream(context.obj, "/control/events", **query):
+            if is_complete_wanted:
+                _say_what_was_left_out(record)
+            is_complete_wanted |= "cursor" in record  # -n applies only to the past at the first connection
+            if event := record.get("event"):
+                print(_compact_json(event) if as_json else show.event_line(event), flush=True)
+        return
+    reply = context.obj.get("/control/events", **query)
+    if as_json:
+        show.print_json(reply)
     else:
-        for event in context.obj.get("/control/events", **query)["events"]:
+        for event in reply["events"]:
             print(show.event_line(event))
+    if since or "crash" in reply.get("left_out", ()):
+        _say_what_was_left_out(reply)
+
+
+def _compact_json(content: Json) -> str:
+    return json.dumps(content, ensure_ascii=False, separators=(",", ":"))
+
+
+def _say_what_was_left_out(reply: Json) -> None:
+    if left_out := reply.get("left_out"):
+        kinds = sorted(left_out, key=lambda kind: (kind != "crash", kind))
+        counts = ", ".join(f"{left_out[kind]} {kind}" for kind in kinds)
+        sys.stdout.flush()
+        print(f"older events were left out ({counts}); raise -n, or choose as in --type {kinds[0]}", file=sys.stderr)
 
 
 def _act(client: Client, unit: str, action: str, options: dict[str, object], as_json: bool) -> None:

@@ -9,7 +9,7 @@ from yarl import URL
 
 from supervisor.config.secrets import masked
 from supervisor.control.endpoint import unit_named
-from supervisor.control.watching import stream
+from supervisor.control.following import stream
 from supervisor.core.events import Event
 from supervisor.core.lifecycle import ALIVE, SERVING, State
 from supervisor.core.unit import Unit

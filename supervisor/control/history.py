@@ -1,33 +1,37 @@
-"""The routes that read the history: the report, the doctor's findings and the dashboard's timeline."""
+"""The routes that read the history: events, logs, the report, the doctor's findings and the dashboard's timeline."""
 
 import math
 import sqlite3
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated
 
-import anyio
+from aiohttp import web
 from msgspec import Meta, Struct
 
-from supervisor.control.endpoint import endpoint, unit_named
-from supervisor.core.quantities import Duration, parse_duration
+from supervisor.control.endpoint import UnitName, endpoint, unit_named
+from supervisor.control.events import EventFilter, EventReader, Events
+from supervisor.control.logs import Lines, LogArguments, LogReader
+from supervisor.core.quantities import parse_duration
 from supervisor.gateway.errors import ApiError
+from supervisor.host.times import parse_since
 from supervisor.recorder.advice.gather import examine
 from supervisor.recorder.advice.rules import Finding
-from supervisor.recorder.recorder import Recorder
+from supervisor.recorder.incidents import read_incidents
+from supervisor.recorder.past_events import has_unit
+from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
 from supervisor.recorder.report import By, Report, report
-from supervisor.recorder.schema import reading
 from supervisor.recorder.timeline import Timeline, read_timeline
 from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
 from supervisor.runtime.supervisor import Supervisor
 
 LONGEST_RANGE = parse_duration("366d")
-T = TypeVar("T")
 
 
 def _period(given: object) -> float:
-    return parse_duration(given) if given else math.inf
+    return parse_since(given) if given else math.inf
 
 
 class ReportArguments(Struct):
@@ -37,7 +41,7 @@ class ReportArguments(Struct):
 
 
 def _range(given: object) -> float:
-    if not 1 <= (seconds := parse_duration(given)) <= LONGEST_RANGE:
+    if not 1 <= (seconds := parse_since(given)) <= LONGEST_RANGE:
         raise ValueError(f'since must be from "1s" to "366d", not {given!r}')
     return seconds
 
@@ -48,7 +52,7 @@ class TimelineArguments(Struct):
 
 class AdviceArguments(Struct):
     unit: Annotated[str | None, Meta(description="Only this unit.")] = None
-    since: Annotated[Duration, Meta(description="How much of the history counts.")] = 7 * 86400
+    since: Annotated[float, parse_since, Meta(description="How much of the history counts.")] = 7 * 86400
 
 
 class Advice(Struct):
@@ -60,45 +64,64 @@ class Advice(Struct):
 class HistoryRoutes:
     def __init__(self, supervisor: Supervisor, recorder: Recorder) -> None:
         self._supervisor, self._recorder = supervisor, recorder
-        # A lock for each, so that a slow report does not hold up the dashboard.
-        self._report_lock, self._timeline_lock = anyio.Lock(), anyio.Lock()
+        self._events, self._logs = EventReader(supervisor, recorder), LogReader(supervisor, recorder)
+
+    @endpoint("GET", "/control/events", streams="text/event-stream")
+    async def list_events(self, request: web.Request, given: EventFilter) -> Events | web.StreamResponse:
+        """What has happened since the daemon started, or `since` a time. A `crash` has its cause, evidence and remedy.
+
+        With `Accept: text/event-stream` it sends each as a `data:` line and then follows, without end.
+        `Last-Event-ID` then overrides `since`, `after` and `limit`.
+        """
+        with _unreadable_as_503():
+            return await self._events.reply(request, given)
+
+    @endpoint("GET", "/control/units/{name:.+}/logs", streams="text/plain")
+    async def get_logs(self, request: web.Request, name: UnitName, given: LogArguments) -> Lines | web.StreamResponse:
+        """What a unit's server has printed, and what it printed before its last crash. Wakes nothing."""
+        return await self._logs.reply(request, name, given)
 
     @endpoint("GET", "/control/report")
     async def get_report(self, given: ReportArguments) -> Report:
-        """How fast past requests were, where their time went, and the ten slowest."""
-        start = 0.0 if given.since is None else time.time() - given.since
+        """How fast past requests were, where their time went, the ten slowest, and what crashed."""
+        start, name = 0.0 if given.since is None else time.time() - given.since, given.unit or None
+        unit = self._supervisor.find(name) if name else None
 
-        def read(path: Path) -> Report:
-            with reading(path) as connection:
-                return report(connection, start, given.unit or None, given.by)
+        def read(history: sqlite3.Connection) -> Report:
+            answer = report(history, start, name, given.by)
+            answer.incidents = read_incidents(history, start, unit.name if unit else name)
+            return answer
 
-        answer = await self._read(read, self._report_lock)
-        if given.unit and not answer.requests:
-            unit_named(self._supervisor, given.unit)  # the 404 comes last, as a removed unit may have a history
+        def is_on_record(history: sqlite3.Connection) -> bool:
+            return has_unit(history, given.unit or "")
+
+        with _unreadable_as_503():
+            answer = await self._recorder.read("the report", read)
+            # The 404 comes last, as a removed unit may have a history.
+            if name and not (unit or answer.requests or await self._recorder.read("the report", is_on_record)):
+                unit_named(self._supervisor, name)
         return answer
 
     @endpoint("GET", "/control/advice")
     async def get_advice(self, given: AdviceArguments) -> Advice:
-        """Find what makes llama units slow or unreliable, from their commands and history. Wakes nothing."""
+        """Find what makes units slow or unreliable, from their commands, crashes and history. Wakes nothing."""
         supervisor = self._supervisor
         units = [unit_named(supervisor, given.unit)] if given.unit else list(supervisor.world.units.values())
-        await self._recorder.opened.wait()
         await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
-        return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, self._recorder.path, given.since))
+        return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, self._recorder, given.since))
 
     @endpoint("GET", "/control/timeline")
     async def get_timeline(self, given: TimelineArguments) -> Timeline:
         """GPU memory, speeds, crashes, swaps and the latest requests, thinned to 360 steps for a chart."""
         now = time.time()
-        return await self._read(lambda path: read_timeline(path, now - given.since, now), self._timeline_lock)
+        with _unreadable_as_503():
+            return await self._recorder.read("the timeline", partial(read_timeline, start=now - given.since, end=now))
 
-    async def _read(self, query: Callable[[Path], T], lock: anyio.Lock) -> T:
-        """Runs the query off the event loop, one at a time."""
-        path = self._recorder.path
-        await self._recorder.opened.wait()
-        try:
-            async with lock:
-                return await anyio.to_thread.run_sync(query, path)
-        except sqlite3.Error as error:
-            remedy = "try again, and if it lasts, close whatever holds the file or move it aside"
-            raise ApiError(503, "history_unavailable", f"{path} cannot be read: {error}; {remedy}") from None
+
+@contextmanager
+def _unreadable_as_503() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableHistoryError as error:
+        remedy = "try again, and if it lasts, check its disk, close whatever holds the file or move it aside"
+        raise ApiError(503, "history_unavailable", f"{error}; {remedy}") from None

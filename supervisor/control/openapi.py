@@ -14,6 +14,7 @@ from supervisor.core.quantities import parse_size
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import json_response
+from supervisor.host.times import SINCE_FORMS
 
 Json = dict[str, Any]
 JSON = "application/json"
@@ -111,7 +112,8 @@ def _fields(arguments: type[Struct]) -> dict[str, Json]:
         types = ["string", "null"] if field.pop("anyOf", None) else ["string"]
         if parse is not parse_size:
             types.append("number")
-            field["description"] += ' Seconds, or text such as "90s" or "1h30m".'
+            forms = SINCE_FORMS if name == "since" else '"90s" or "1h30m"'
+            field["description"] += f" Seconds, or text such as {forms}."
         field["type"] = types
     return fields
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from supervisor.recorder.schema import MIGRATIONS
 
-TIME_COLUMNS = {"requests": "start_time", "events": "time", "gpu_samples": "time"}
+TIME_COLUMNS = {"requests": "start_time", "events": "time", "gpu_samples": "time", "crash_output": "time"}
 LOCK_TIMEOUT = 0.25
 PRUNED_AT_ONCE = 5000
 WAL_SHARE_OF_SIZE = 1 / 8

@@ -5,15 +5,21 @@ import math
 import sqlite3
 import time
 from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import anyio
 import msgspec
 from anyio import current_time
 from msgspec.structs import asdict, replace
 
-from supervisor.core.events import Event, PerfEvent, ProgressEvent, RequestEvent
+from supervisor.core.events import CrashEvent, Event, PerfEvent, ProgressEvent, RequestEvent, StateEvent
+from supervisor.core.lifecycle import State
+from supervisor.host.blocking import in_thread
+from supervisor.recorder.crash_output import RunOutput
 from supervisor.recorder.database import Database, Row
-from supervisor.recorder.schema import FILE_NAME
+from supervisor.recorder.schema import FILE_NAME, reading
 from supervisor.runtime.feed import Signal
 from supervisor.runtime.status import GpuStatus, gpu_status
 from supervisor.runtime.supervisor import Supervisor
@@ -22,46 +28,73 @@ BACKLOG = 5000
 BATCH_SECONDS = 0.3
 """Also the least time that a request waits for the timings in its server's log."""
 RETRY_SECONDS = 2.0
+LAST_WRITE_SECONDS = 3.0
 SAMPLE_INTERVAL = 1.0
 UNCHANGED_SAMPLE_INTERVAL = 10.0
 _SAMPLED_FIGURES = ("total_bytes", "free_bytes", "utilisation", "temperature", "power_watts")
+T = TypeVar("T")
+
+
+class UnreadableHistoryError(Exception):
+    pass
 
 
 class Recorder:
     def __init__(self, supervisor: Supervisor) -> None:
         self.path = supervisor.store.folder / FILE_NAME
-        self.opened = anyio.Event()
+        self.lines_at_last_crash: dict[str, int] = {}
+        """By unit: how many lines of output it had printed by then, under this daemon."""
+        self._opened = anyio.Event()
         """Set after the first write, which creates or upgrades the file, whether or not it worked."""
         self._supervisor, self._bus = supervisor, supervisor.bus
         self._database = Database(self.path)
         self._awaiting_timings: deque[RequestEvent] = deque(maxlen=BACKLOG)
         self._timings: deque[PerfEvent] = deque(maxlen=256)
         self._backlog: deque[Row] = deque(maxlen=BACKLOG)
+        self._unwritten: deque[Row] = deque(maxlen=BACKLOG)
+        """What the writing thread has taken from the backlog. Only that thread knows if a late write went through."""
+        self._runs: dict[str, RunOutput] = {}
         self._arrived = Signal()
-        self._writing = anyio.Lock()
+        self._recording = anyio.CancelScope()
         self._failing = False
         self._bus.listen(self._on_event)
 
     async def keep_recording(self) -> None:
-        """Runs for as long as the daemon does."""
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._keep_sampling)
-            while True:
-                with anyio.CancelScope(shield=True):
+        """Runs until `close`."""
+        with self._recording:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep_sampling)
+                while True:
                     await self._write()
-                self.opened.set()
-                if not (self._backlog or self._awaiting_timings):
-                    await self._arrived.wait()
-                last_id = self._bus.history.count
-                await anyio.sleep(RETRY_SECONDS if self._failing else BATCH_SECONDS)
-                self._add_requests_up_to(last_id)
+                    self._opened.set()
+                    if not (self._backlog or self._unwritten or self._awaiting_timings):
+                        await self._arrived.wait()
+                    last_id = self._bus.history.count
+                    await anyio.sleep(RETRY_SECONDS if self._failing else BATCH_SECONDS)
+                    self._add_requests_up_to(last_id)
 
     async def close(self) -> None:
-        with anyio.CancelScope(shield=True):
-            self._add_requests_up_to(self._bus.history.count)
+        self._recording.cancel()
+        self._add_requests_up_to(self._bus.history.count)
+        with anyio.move_on_after(LAST_WRITE_SECONDS, shield=True) as patience:
+            await self._write(then_close=True)
+        if patience.cancelled_caught:
+            self._note_failure("its disk does not answer, and the daemon is stopping")
+
+    async def read(self, purpose: str, query: Callable[[sqlite3.Connection], T]) -> T:
+        """Queries take turns only with those of the same purpose, so a slow report does not hold up the dashboard."""
+
+        def run() -> T:
+            with reading(self.path) as history:
+                return query(history)
+
+        await self._opened.wait()
+        if self._backlog and not self._failing:
             await self._write()
-            async with self._writing:
-                await anyio.to_thread.run_sync(self._database.close)
+        try:
+            return await in_thread(f"the query for {purpose}", run)
+        except (sqlite3.Error, OSError, ValueError) as error:  # ValueError: rows that were changed by hand
+            raise UnreadableHistoryError(f"{self.path} cannot be read: {error}") from None
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, ProgressEvent):
@@ -73,6 +106,19 @@ class Recorder:
             self._arrived.fire()
         else:
             self._add("events", {"time": event.time, "type": event.type, "unit": event.unit, "data": _json(event)})
+            self._keep_crash_output(event)
+
+    def _keep_crash_output(self, event: Event) -> None:
+        match event:
+            case StateEvent(unit=str(unit), state=State.STARTING):
+                output = self._supervisor.output[unit]
+                self._runs[unit] = RunOutput(self._supervisor.engines[unit], output, output.count)
+            case StateEvent(unit=str(unit), state=State.STOPPING):
+                self._runs.pop(unit, None)
+            case CrashEvent(unit=str(unit)) if run := self._runs.pop(unit, None):
+                self.lines_at_last_crash[unit] = run.output.count
+                text = "\n".join(run.to_keep(event))
+                self._add("crash_output", {"unit": unit, "time": event.time, "cause": event.cause, "output": text})
 
     def _add(self, table: str, values: dict[str, object]) -> None:
         self._backlog.append((table, {name: _storable(value) for name, value in values.items()}))
@@ -114,22 +160,33 @@ class Recorder:
                     self._add("gpu_samples", _sample(gpu))
                 await anyio.sleep(SAMPLE_INTERVAL)
 
-    async def _write(self) -> None:
-        async with self._writing:
-            server, batch = self._supervisor.config.server, list(self._backlog)
-            self._backlog.clear()
-            oldest = time.time() - server.history_age
-            try:
-                aside = await anyio.to_thread.run_sync(self._database.write, batch, oldest, server.history_size)
-            except (sqlite3.Error, OSError) as error:
-                self._backlog = deque([*batch, *self._backlog], maxlen=BACKLOG)
-                if not self._failing:
-                    self._bus.warn("history_not_saved", f"{self.path} cannot be written: {error}")
-                self._failing = True
-                return
-            self._failing = False
-            if aside:
-                self._bus.warn("history_unreadable", f"{self.path} is corrupt; it is kept as {aside}")
+    async def _write(self, *, then_close: bool = False) -> None:
+        server = self._supervisor.config.server
+        write = partial(self._write_backlog, time.time() - server.history_age, server.history_size, then_close)
+        try:
+            aside = await in_thread("the history's disk", write)
+        except (sqlite3.Error, OSError) as error:
+            self._note_failure(str(error))
+            return
+        self._failing = False
+        if aside:
+            self._bus.warn("history_unreadable", f"{self.path} is corrupt; it is kept as {aside}")
+
+    def _write_backlog(self, oldest: float, size: int, then_close: bool) -> str | None:
+        """Runs on a thread."""
+        self._unwritten.extend(self._backlog.popleft() for _ in range(len(self._backlog)))
+        try:
+            aside = self._database.write(self._unwritten, oldest, size)
+            self._unwritten.clear()
+            return aside
+        finally:
+            if then_close:
+                self._database.close()
+
+    def _note_failure(self, reason: str) -> None:
+        if not self._failing:
+            self._bus.warn("history_not_saved", f"{self.path} cannot be written: {reason}")
+        self._failing = True
 
 
 def _is_same_task(request: RequestEvent, perf: PerfEvent) -> bool:

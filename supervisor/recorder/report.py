@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from supervisor.recorder.incidents import Incident
+
 By = Literal["model", "profile", "flags", "mtp"]
 Rows = Sequence[sqlite3.Row]
 
@@ -80,6 +82,7 @@ class Report(Struct):
     requests: int
     groups: list[Group]
     slowest: list[dict[str, Any]]
+    incidents: list[Incident] = []
 
 
 def report(connection: sqlite3.Connection, start: float, name: str | None, by: By) -> Report:

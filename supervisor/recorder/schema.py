@@ -38,10 +38,21 @@ MIGRATIONS = (
     );
     CREATE INDEX requests_by_duration ON requests (end_time - start_time, start_time, model, unit);
     """,
+    """
+    CREATE TABLE crash_output (
+        unit TEXT NOT NULL PRIMARY KEY ON CONFLICT REPLACE,
+        time REAL NOT NULL, cause TEXT NOT NULL, output TEXT NOT NULL
+    );
+    CREATE INDEX requests_by_end ON requests (end_time, unit);
+    """,
 )
 """The migration at index N takes the file from version N, in `PRAGMA user_version`, to N + 1. Only ever append."""
 
 
 def reading(path: Path) -> AbstractContextManager[sqlite3.Connection]:
-    """Blocks, so call it on a worker thread. Raises sqlite3.Error."""
-    return closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True))
+    """A file that is not there reads as an empty history. Blocks, and raises sqlite3.Error or OSError."""
+    if path.exists():
+        return closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True))
+    empty = sqlite3.connect(":memory:")
+    empty.executescript("".join(MIGRATIONS))
+    return closing(empty)

@@ -10,7 +10,7 @@ from mcp import Client, StdioServerParameters
 
 from supervisor.cli.mcp_tools import LONGEST_REPLY
 from tests.runtime.test_sharing import BIG, SMALL, loaded, use
-from tests.support.daemon import BIN, ROOT, needs_program, wait_for
+from tests.support.daemon import BIN, ROOT, llama, needs_program, wait_for
 
 PAGE = (ROOT / "docs/agents.md").read_text()
 LOOKING = {"status", "recent_events", "report", "advice"}
@@ -50,6 +50,17 @@ async def refusal(agent, tool, **arguments):
 
 async def until(condition):
     return await anyio.to_thread.run_sync(wait_for, condition)
+
+
+@pytest.mark.anyio
+async def test_an_agent_reads_the_crashes_from_before_a_restart(serve):
+    daemon = serve({"a": llama("--no-such-flag")})
+    daemon.chat("a")
+    daemon.stop()
+    async with agent_of(daemon.start()) as agent:
+        assert (await call(agent, "recent_events", types="crash"))["events"] == []
+        (crash,) = (await call(agent, "recent_events", types="crash", since="yesterday"))["events"]
+        assert crash["cause"] == "config_error"
 
 
 @pytest.mark.anyio

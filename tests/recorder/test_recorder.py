@@ -139,6 +139,21 @@ def test_version_1_is_migrated_and_pruned_by_age(new_daemon):
     assert rows(daemon, "PRAGMA journal_mode")[0][0] == "wal"
 
 
+def test_version_2_keeps_its_rows_and_gains_the_output_of_crashes(new_daemon):
+    released = sqlite3.connect(f"file:{ROOT}/tests/released/state_dir/{FILE_NAME}?immutable=1", uri=True)
+    with closing(released):
+        assert released.execute("PRAGMA user_version").fetchone() == (2,)
+        (crashes,) = released.execute("SELECT count(*) FROM events WHERE type = 'crash'").fetchone()
+        (total,) = released.execute("SELECT (SELECT count(*) FROM events) + (SELECT count(*) FROM requests)").fetchone()
+        daemon = with_history(new_daemon, "".join(released.iterdump()) + "PRAGMA user_version = 2")
+    daemon.configure({"a": llama("--no-such-flag")}, {"history_age": "never"}).start()
+    assert len(daemon.get("/control/events?since=never").json["events"]) == total
+    assert [incident["crashes"] for incident in daemon.get("/control/report").json["incidents"]] == [crashes]
+    daemon.chat("a")
+    assert "--no-such-flag" in wait_for(lambda: rows(daemon, "SELECT output FROM crash_output"))[0]["output"]
+    assert rows(daemon, "PRAGMA user_version")[0][0] == len(MIGRATIONS)
+
+
 def test_a_newer_version_is_left_as_it_is(new_daemon):
     daemon = with_history(new_daemon, "CREATE TABLE future (x); PRAGMA user_version = 99")
     before = (daemon.state_dir / FILE_NAME).read_bytes()

@@ -91,7 +91,8 @@ def test_csv_keeps_a_formula_as_text(daemon):
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
-        ("--since yesterday", 2, "not a duration"),
+        ("--since soon", 2, "not a duration or a date"),
+        ("--since 2999-01-01", 2, "in the future"),
         ("--by colour", 2, "colour"),
         ("--unit nobody", 4, "no unit 'nobody'"),
         ("--json --csv", 2, "either"),

@@ -5,29 +5,30 @@ import re
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
-import msgspec
+import anyio
 import psutil
-from anyio import to_thread
 
 from supervisor.core.events import StateEvent, WarningEvent
 from supervisor.core.ledger import Reading
 from supervisor.core.spec import UnitSpec
 from supervisor.core.unit import Unit
 from supervisor.engines.llama import flags as f
-from supervisor.engines.llama.build import Build
+from supervisor.engines.llama.build import HELP_TIMEOUT, Build
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.engines.llama.flags import LlamaFlags
+from supervisor.host.blocking import in_thread
 from supervisor.host.gguf import read_header
 from supervisor.host.gpu.sensor import Sensor
 from supervisor.host.stamps import Stamp, stamps
+from supervisor.recorder.advice.crashes import crash_finding
 from supervisor.recorder.advice.facts import Facts, Model
 from supervisor.recorder.advice.history import History, read_history
-from supervisor.recorder.advice.rules import Finding, judge
+from supervisor.recorder.advice.rules import Finding, judge, most_severe_first
+from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
 
 I_QUANTS = {
     19: "IQ2_XXS", 20: "IQ2_XS", 22: "IQ3_XS", 23: "IQ3_XXS", 24: "IQ1_S",
@@ -39,16 +40,31 @@ _EXPERTS_NAME = re.compile(r"\bA\d+(?:\.\d+)?B|\dX\d+B|MOE|GPT-OSS")
 
 
 async def examine_commands(specs: Iterable[UnitSpec]) -> list[Finding]:
-    gpus = (await Sensor().sample()).readings
-    return judge({spec.name: await _command_facts(spec, gpus) for spec in specs if spec.kind == "llama"})
+    subjects, problems = await _facts_by_unit(specs, (await Sensor().sample()).readings)
+    return most_severe_first([*judge(dict(subjects.items())), *problems])
 
 
-async def examine(units: Iterable[Unit], gpus: Sequence[Reading], path: Path, period: float) -> list[Finding]:
-    """`path` is the history, of which the last `period` seconds count."""
-    llamas = [unit for unit in units if unit.spec.kind == "llama"]
-    subjects = {unit.name: await _command_facts(unit.latest.definition.spec, gpus) for unit in llamas}
-    have_run = {unit.name for unit in llamas if _has_run(unit)}
-    return await to_thread.run_sync(_judge_with_history, subjects, have_run, path, time.time() - period)
+async def examine(units: Sequence[Unit], gpus: Sequence[Reading], recorder: Recorder, period: float) -> list[Finding]:
+    """The last `period` seconds of the history count."""
+    since, names = time.time() - period, {unit.name for unit in units}
+    subjects, problems = await _facts_by_unit((unit.latest.definition.spec for unit in units), gpus)
+    have_run = {unit.name for unit in units if _has_run(unit)}
+
+    def findings_with(history: History) -> list[Finding]:
+        known = {name: _with_history(facts, name, history, since, name in have_run) for name, facts in subjects.items()}
+        crashes = [crash_finding(incident) for incident in reversed(history.incidents) if incident.unit in names]
+        return crashes + judge({None: Facts(samples=history.samples)} | known)
+
+    def read_and_judge(database: sqlite3.Connection) -> list[Finding]:
+        return findings_with(read_history(database, subjects, since))
+
+    try:
+        findings = await recorder.read("the doctor", read_and_judge)
+    except UnreadableHistoryError as error:
+        message = "The history cannot be read, so only the commands were examined."
+        fix = f"Close whatever holds {recorder.path.name}, check its disk, or move the file aside if it is damaged."
+        findings = [*findings_with(History()), Finding("history_unreadable", None, "info", message, str(error), fix)]
+    return most_severe_first(findings + problems)
 
 
 def _has_run(unit: Unit) -> bool:
@@ -57,12 +73,33 @@ def _has_run(unit: Unit) -> bool:
     return bool(learned.served_context or learned.footprints or (unit.latest is unit and unit.observed.served_context))
 
 
+async def _facts_by_unit(specs: Iterable[UnitSpec], gpus: Sequence[Reading]) -> tuple[dict[str, Facts], list[Finding]]:
+    """Of the llama units, and a finding for each whose files cannot be read. All at once, so no waits add up."""
+    llamas = [spec for spec in specs if spec.kind == "llama"]
+    found: dict[str, Facts] = {}
+    problems: list[Finding] = []
+
+    async def look_at(spec: UnitSpec) -> None:
+        try:
+            found[spec.name] = await _command_facts(spec, gpus)
+        except OSError as error:
+            message = "The unit's files cannot be read, so it was examined only for crashes."
+            fix = "Check the disk or the mount that holds its program and its models."
+            problems.append(Finding("files_unreadable", spec.name, "error", message, str(error), fix))
+
+    async with anyio.create_task_group() as tasks:
+        for spec in llamas:
+            tasks.start_soon(look_at, spec)
+    return {spec.name: found[spec.name] for spec in llamas if spec.name in found}, problems
+
+
 async def _command_facts(spec: UnitSpec, gpus: Sequence[Reading]) -> Facts:
-    engine, build = LlamaEngine(spec), None
+    files = f"a file of {spec.name}"
+    engine, build = await in_thread(files, partial(LlamaEngine, spec)), None
     if engine.launcher:
-        with suppress(OSError):
-            build = await engine.build()
-    return await to_thread.run_sync(_read_files, engine, build if build and build.flags else None, gpus)
+        # Units with one program take turns, so it is asked for its --help only once.
+        build = await in_thread(f"{engine.command.executable} --help", engine.build_blocking, HELP_TIMEOUT + 5)
+    return await in_thread(files, partial(_read_files, engine, build if build and build.flags else None, gpus))
 
 
 def _read_files(engine: LlamaEngine, build: Build | None, gpus: Sequence[Reading]) -> Facts:
@@ -74,18 +111,6 @@ def _read_files(engine: LlamaEngine, build: Build | None, gpus: Sequence[Reading
     if not engine.launcher:  # the words of a script or a container are not the server's
         return replace(facts, flags=LlamaFlags([], engine.command.env))
     return replace(facts, flags=engine.flags, build=build, model=model_of(engine))
-
-
-def _judge_with_history(subjects: dict[str, Facts], have_run: set[str], path: Path, since: float) -> list[Finding]:
-    history, problems = History(), []
-    try:
-        history = read_history(path, subjects, since) if path.exists() else history
-    except (sqlite3.Error, msgspec.MsgspecError) as error:
-        message = "The history cannot be read, so only the commands were examined."
-        fix = f"Close whatever holds {path.name}, or move the file aside if it is damaged."
-        problems.append(Finding("history_unreadable", None, "info", message, str(error), fix))
-    units = {name: _with_history(facts, name, history, since, name in have_run) for name, facts in subjects.items()}
-    return judge({None: Facts(samples=history.samples)} | units) + problems
 
 
 def _with_history(facts: Facts, unit: str, history: History, since: float, has_run: bool) -> Facts:

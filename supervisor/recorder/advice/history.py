@@ -3,14 +3,14 @@
 import sqlite3
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
 from supervisor.recorder.advice.facts import GpuSample
-from supervisor.recorder.schema import reading
+from supervisor.recorder.incidents import Incident, read_incidents
+from supervisor.recorder.past_events import event_fields
 
 MAX_ROWS = 3000
 ROWS_SEARCHED = 100_000
@@ -31,27 +31,28 @@ class History:
     events: list[StateEvent | WarningEvent] = field(default_factory=list)
     """Includes events before `since`: a unit that has run for weeks still runs as it was loaded."""
     samples: list[GpuSample] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
 
 
-def read_history(path: Path, units: Iterable[str], since: float) -> History:
-    """Raises sqlite3.Error, or msgspec's errors for rows that were changed by hand."""
-    with reading(path) as database:
-        database.row_factory = sqlite3.Row
+def read_history(database: sqlite3.Connection, units: Iterable[str], since: float) -> History:
+    """Blocks. Raises sqlite3.Error, or msgspec's errors for rows that were changed by hand."""
+    database.row_factory = sqlite3.Row
 
-        def rows(query: str, *values: object) -> list[dict[str, Any]]:
-            found = database.execute(query, values).fetchall()
-            return [{key: value for key, value in dict(row).items() if value is not None} for row in reversed(found)]
+    def rows(query: str, *values: object) -> list[dict[str, Any]]:
+        found = database.execute(query, values).fetchall()
+        return [{key: value for key, value in dict(row).items() if value is not None} for row in reversed(found)]
 
-        events = [_event(row, kind) for kind in ("state", "warning") for row in rows(_EVENTS, kind)]
-        return History(
-            {unit: msgspec.convert(rows(_REQUESTS, since, unit), list[RequestEvent], strict=False) for unit in units},
-            sorted(events, key=lambda event: event.time),
-            [_sample(row) for row in rows(_SAMPLES, since)],
-        )
+    events = [_event(row, kind) for kind in ("state", "warning") for row in rows(_EVENTS, kind)]
+    return History(
+        {unit: msgspec.convert(rows(_REQUESTS, since, unit), list[RequestEvent], strict=False) for unit in units},
+        sorted(events, key=lambda event: event.time),
+        [_sample(row) for row in rows(_SAMPLES, since)],
+        read_incidents(database, since)[::-1],
+    )
 
 
 def _event(row: dict[str, Any], kind: str) -> StateEvent | WarningEvent:
-    fields = msgspec.json.decode(row["data"], type=dict) | row | {"type": kind}
+    fields = event_fields(row["data"]) | row | {"type": kind}
     event: StateEvent | WarningEvent = msgspec.convert(fields, StateEvent | WarningEvent)
     return event
 

@@ -1,6 +1,6 @@
 """The table of rules. Findings show a rule's function name, so those names are public."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -54,4 +54,8 @@ def judge(subjects: Mapping[str | None, Facts]) -> list[Finding]:
         for rule, severity in (MACHINE_RULES if unit is None else UNIT_RULES).items()
         if (advice := rule(facts))
     ]
+    return most_severe_first(findings)
+
+
+def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))

@@ -1,0 +1,39 @@
+"""An incident as one of the doctor's findings."""
+
+from supervisor.core.crash import Cause
+from supervisor.host.times import format_time
+from supervisor.recorder.advice.rules import Finding, Severity
+from supervisor.recorder.incidents import Incident
+
+_GPU_MEMORY = "Lower -c or -ub, use a smaller quantisation, or close what else holds the GPU."
+_FIXES: dict[str, str] = {
+    **{cause: _GPU_MEMORY for cause in Cause if cause.is_oom},
+    Cause.OOM_HOST: "Free some RAM, or lower -c or --cache-ram.",
+    Cause.CONFIG_ERROR: "Correct the command or the file that the evidence names, and run `supervisorctl reload`.",
+    Cause.KILLED: "Find what sent the signal; `journalctl -k` shows whether the machine ran out of RAM.",
+    Cause.STALLED: "If the server was only slow, raise the unit's `stall`.",
+    Cause.UNREACHABLE: "Check the other machine, and the network to it.",
+}
+
+
+def crash_finding(incident: Incident) -> Finding:
+    rule = "failed" if incident.failures else "reduced" if incident.reductions else "crashed"
+    severity: Severity = "error" if incident.failures and not incident.ready_time else "warning"
+    ending = f" (exit {incident.exit})" if incident.exit else ""
+    evidence = ": ".join(filter(None, [incident.cause + ending, " | ".join(incident.evidence)]))
+    logs = f"`supervisorctl logs {incident.unit}` has the output of its last crash."
+    fix = " ".join(filter(None, [_FIXES.get(incident.cause), logs]))
+    return Finding(rule, incident.unit, severity, _story(incident), evidence, fix)
+
+
+def _story(incident: Incident) -> str:
+    first, last = format_time(incident.first_time), format_time(incident.last_time)
+    when = f"at {last}" if incident.crashes == 1 else f"{incident.crashes} times from {first} to {last}"
+    sentences = [f"It crashed {when} ({incident.cause}). Remedy: {incident.remedy}."]
+    if incident.reduced_time:
+        sentences.append(f"It was reduced to {incident.reduced_to} at {format_time(incident.reduced_time)}.")
+    if incident.failed_time:
+        sentences.append(f"It failed at {format_time(incident.failed_time)}.")
+    if incident.ready_time:
+        sentences.append(f"It was ready again at {format_time(incident.ready_time)}.")
+    return " ".join(sentences)
