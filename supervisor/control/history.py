@@ -114,8 +114,9 @@ class HistoryRoutes:
     async def get_timeline(self, given: TimelineArguments) -> Timeline:
         """GPU memory, speeds, crashes, swaps and the latest requests, thinned to 360 steps for a chart."""
         now = time.time()
+        query = partial(read_timeline, start=now - given.since, end=now)
         with _unreadable_as_503():
-            return await self._recorder.read("the timeline", partial(read_timeline, start=now - given.since, end=now))
+            return await self._recorder.read_file("the timeline", query)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import anyio
@@ -82,17 +83,19 @@ class Recorder:
             self._note_failure("its disk does not answer, and the daemon is stopping")
 
     async def read(self, purpose: str, query: Callable[[sqlite3.Connection], T]) -> T:
-        """Queries take turns only with those of the same purpose, so a slow report does not hold up the dashboard."""
-
-        def run() -> T:
-            with reading(self.path) as history:
+        def run(path: Path) -> T:
+            with reading(path) as history:
                 return query(history)
 
+        return await self.read_file(purpose, run)
+
+    async def read_file(self, purpose: str, query: Callable[[Path], T]) -> T:
+        """Queries take turns only with those of the same purpose, so a slow report does not hold up the dashboard."""
         await self._opened.wait()
         if self._backlog and not self._failing:
             await self._write()
         try:
-            return await in_thread(f"the query for {purpose}", run)
+            return await in_thread(f"the query for {purpose}", partial(query, self.path))
         except (sqlite3.Error, OSError, ValueError) as error:  # ValueError: rows that were changed by hand
             raise UnreadableHistoryError(f"{self.path} cannot be read: {error}") from None
 

@@ -3,10 +3,13 @@
 import sqlite3
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+
+from supervisor.recorder.schema import reading
 
 STEPS = 360
 SHORTEST_SECONDS = 30
@@ -115,21 +118,24 @@ _FIRST_RECORD = """
 _COUNT = "SELECT count(*) FROM requests WHERE start_time BETWEEN :start AND :end"
 
 
-def read_timeline(history: sqlite3.Connection, start: float, end: float) -> Timeline:
-    """Starts no earlier than the history does. Blocks."""
-    (first,) = history.execute(_FIRST_RECORD).fetchone()
-    start = max(start, min(first or start, end - SHORTEST_SECONDS))
-    window = {"start": start, "end": end, "step": (end - start) / STEPS}
-    return Timeline(
-        start,
-        end,
-        window["step"],
-        gpus=_memory(history.execute(_MEMORY, window)),
-        marks=[Mark(*row) for row in history.execute(_MARKS, window)],
-        speeds=[SpeedPoint(*row) for row in history.execute(_SPEEDS, window)],
-        requests=[RequestRow(*row) for row in history.execute(_REQUESTS, window)],
-        request_count=history.execute(_COUNT, window).fetchone()[0],
-    )
+def read_timeline(path: Path, start: float, end: float) -> Timeline:
+    """Starts no earlier than the history does. Blocks, so call it on a worker thread. Raises sqlite3.Error."""
+    if not path.exists():
+        return Timeline(start, end, (end - start) / STEPS)
+    with reading(path) as history:
+        (first,) = history.execute(_FIRST_RECORD).fetchone()
+        start = max(start, min(first or start, end - SHORTEST_SECONDS))
+        window = {"start": start, "end": end, "step": (end - start) / STEPS}
+        return Timeline(
+            start,
+            end,
+            window["step"],
+            gpus=_memory(history.execute(_MEMORY, window)),
+            marks=[Mark(*row) for row in history.execute(_MARKS, window)],
+            speeds=[SpeedPoint(*row) for row in history.execute(_SPEEDS, window)],
+            requests=[RequestRow(*row) for row in history.execute(_REQUESTS, window)],
+            request_count=history.execute(_COUNT, window).fetchone()[0],
+        )
 
 
 def _memory(rows: sqlite3.Cursor) -> list[GpuHistory]:
