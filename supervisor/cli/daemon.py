@@ -1,20 +1,22 @@
 """`llama-supervisor`: from a command line to a config, and from that to the daemon."""
 
 import os
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import anyio
 import typer
 from msgspec.structs import replace
 
 from supervisor.cli.common import FAILED, USAGE, Version, command_line, fail
-from supervisor.cli.log import set_up_log
+from supervisor.cli.log import journal_prefix, set_up_log
 from supervisor.cli.serve import serve
 from supervisor.config.reader import load_config
 from supervisor.config.standalone import standalone_config
 from supervisor.config.tables import ConfigError
 from supervisor.core.spec import Config
+from supervisor.runtime.reloader import ConfigSource
 
 main = command_line()
 
@@ -47,8 +49,13 @@ def run(
 
     set_up_log()
     try:
-        anyio.run(serve, load)
+        anyio.run(serve, ConfigSource(load, config))
     except* ConfigError as errors:
-        fail(str(errors.exceptions[0]), USAGE)
+        _fail_in_the_log(errors, USAGE)
     except* OSError as errors:
-        fail(str(errors.exceptions[0]), FAILED)
+        _fail_in_the_log(errors, FAILED)
+
+
+def _fail_in_the_log(errors: ExceptionGroup[Exception], status: int) -> NoReturn:
+    print(journal_prefix("error"), end="", file=sys.stderr)
+    fail(str(errors.exceptions[0]), status)

@@ -3,52 +3,65 @@
 import gc
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from supervisor.cli.listeners import daemon_sockets, listen_on, tls_context
-from supervisor.cli.log import log, log_event
+from supervisor.cli.listeners import listen_on, tls_context
+from supervisor.cli.log import log, log_events
+from supervisor.cli.runtime_folder import RuntimeFolder
 from supervisor.cli.web_server import web_server
 from supervisor.config.tables import ConfigError
 from supervisor.control.app import applications
 from supervisor.core.events import Event, StateEvent
-from supervisor.core.spec import Config
+from supervisor.host.blocking import in_thread
 from supervisor.host.paths import default_state_dir, locked
 from supervisor.host.systemd import Notifier
 from supervisor.recorder.recorder import Recorder
 from supervisor.runtime.bus import Bus
-from supervisor.runtime.operations import Reloader
+from supervisor.runtime.leftovers import clear_leftovers
+from supervisor.runtime.notifications import Notifications
+from supervisor.runtime.reloader import ConfigSource, Reloader
 from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
 
+CHECK_SOCKET_EVERY = 2.0
 
-async def serve(load: Callable[[], Config]) -> None:
+
+async def serve(source: ConfigSource) -> None:
     """Raises OSError if the state folder or an address cannot be had."""
-    config = load()
+    contents, config = source.contents(), source.load()
     state_dir = Path(config.server.state_dir or default_state_dir())
     tls, bus, notifier = tls_context(config.server), Bus(), Notifier(os.environ)
-    bus.listen(log_event)
+    log_events(bus)
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(state_dir))
-        tcp, control, unit_sockets = stack.enter_context(daemon_sockets(config))
+        store, tcp = Store(state_dir, bus), stack.enter_context(listen_on(config.server.listen, config))
+        folder = RuntimeFolder(config.server, tcp)
+        stack.push_async_callback(_remove, folder)
+        control = stack.enter_context(folder.bind_control_socket())
         signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         tasks = await stack.enter_async_context(anyio.create_task_group())
         stack.callback(tasks.cancel_scope.cancel)
 
-        store = Store(state_dir, bus)
-        supervisor = Supervisor(config, bus, store, unit_sockets, tasks)
-        reloader, recorder = Reloader(supervisor, load), Recorder(supervisor)
+        supervisor = Supervisor(config, bus, store, folder.unit_sockets, tasks)
+        await supervisor.configure(config)
+        clear_leftovers(supervisor)
+        reloader, recorder = Reloader(supervisor, source, contents), Recorder(supervisor)
+        notifications = Notifications(supervisor)
         stack.push_async_callback(recorder.close)
+        stack.push_async_callback(notifications.finish)
         stack.push_async_callback(store.save)
 
         main, others = applications(supervisor, reloader, recorder)
-        await stack.enter_async_context(web_server(main, tls, tcp, control))
+        await stack.enter_async_context(web_server(main, tls, tcp))
         for address, app in others.items():
             await stack.enter_async_context(web_server(app, tls, listen_on(address, config)))
+        await tasks.start(_keep_control_socket, main, control, folder, bus)
         host, port = tcp.getsockname()[:2]
         log.info("listening", host=host, port=port, socket=control.getsockname(), state_dir=str(state_dir))
         _report_to_systemd(supervisor, notifier)
@@ -59,10 +72,30 @@ async def serve(load: Callable[[], Config]) -> None:
             supervisor.gpu_sampler.keep_reading,
             store.keep_saved,
             recorder.keep_recording,
+            notifications.keep_sending,
             notifier.keep_watchdog_fed,
         ):
             tasks.start_soon(loop)
         await _until_told_to_stop(signals, supervisor, reloader, notifier)
+
+
+async def _keep_control_socket(app: Any, control: Any, folder: RuntimeFolder, bus: Bus, task_status: Any) -> None:
+    while True:
+        async with web_server(app, None, control):
+            if task_status:
+                task_status.started()
+                task_status = None
+            while True:
+                await anyio.sleep(CHECK_SOCKET_EVERY)
+                with suppress(OSError):
+                    if not await in_thread("the runtime folder", folder.has_control_socket):
+                        control = await in_thread("the runtime folder", folder.bind_control_socket)
+                        break
+
+
+async def _remove(folder: RuntimeFolder) -> None:
+    with anyio.CancelScope(shield=True), suppress(OSError):
+        await in_thread("the runtime folder", folder.remove, CHECK_SOCKET_EVERY)
 
 
 async def _until_told_to_stop(
@@ -71,6 +104,13 @@ async def _until_told_to_stop(
     async def shut_down(tasks: TaskGroup, force: bool) -> None:
         await supervisor.shut_down(force=force)
         tasks.cancel_scope.cancel()
+
+    async def reload() -> None:
+        notifier.reloading()
+        with suppress(ConfigError):  # it has become a warning event
+            await reloader.reload()
+        if not supervisor.world.closing:
+            notifier.ready()
 
     async with anyio.create_task_group() as tasks:
         async for number in signals:
@@ -81,10 +121,7 @@ async def _until_told_to_stop(
                 notifier.stopping()
                 tasks.start_soon(shut_down, tasks, closing)
             elif not closing:
-                notifier.reloading()
-                with suppress(ConfigError):  # it has become a warning event
-                    await reloader.reload()
-                notifier.ready()
+                tasks.start_soon(reload)
 
 
 def _report_to_systemd(supervisor: Supervisor, notifier: Notifier) -> None:

@@ -56,7 +56,7 @@ def _addresses(engine: LlamaEngine) -> list[str]:
     """Where the bare server would listen."""
     if not engine.launcher:  # a container's --host 0.0.0.0 is an address inside it, and must not open ours
         return [f"127.0.0.1:{OLD_DEFAULT_PORT}"]
-    port = engine.flags.port or engine.build_blocking().default_port
+    port = engine.flags.port or engine.build().default_port
     return [f"{host}:{OLD_DEFAULT_PORT if port in (None, PORT) else port}" for host in _hosts(engine) or ["127.0.0.1"]]
 
 

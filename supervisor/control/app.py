@@ -15,7 +15,7 @@ from supervisor.gateway.auth import Auth
 from supervisor.gateway.errors import errors_as_json
 from supervisor.gateway.routes import Gateway
 from supervisor.recorder.recorder import Recorder
-from supervisor.runtime.operations import Reloader
+from supervisor.runtime.reloader import Reloader
 from supervisor.runtime.supervisor import Supervisor
 
 

@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 from prometheus_client import Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from supervisor.core.events import CrashEvent, Event, ReloadEvent, RequestEvent, StateEvent, WarningEvent
 from supervisor.core.lifecycle import State
 from supervisor.gateway.auth import Level, requires
+from supervisor.host.stderr import STDERR
 from supervisor.runtime.status import GpuStatus, UnitStatus, status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -52,6 +53,7 @@ class Metrics(Collector):
         yield from _gpu_gauges(now.gpus)
         counts = ((state, sum(lease.state == state for lease in now.leases)) for state in ("waiting", "granted"))
         yield _gauge("leases", "Leases of GPU memory.", ("state",), counts)
+        yield CounterMetricFamily(f"{PREFIX}_log_lines_dropped", "Lines that stderr missed.", STDERR.dropped_lines)
         self._forget_removed_units()
         for metric in self._metrics:
             yield from metric.collect()

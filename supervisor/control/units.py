@@ -7,12 +7,14 @@ from msgspec import Meta, Struct
 
 from supervisor.config.tables import ConfigError
 from supervisor.control.endpoint import UnitName, endpoint, unit_named
+from supervisor.core.lifecycle import State
 from supervisor.core.quantities import parse_duration
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.runtime import operations
 from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
-from supervisor.runtime.operations import Action, Options, Reloaded, Reloader
+from supervisor.runtime.operations import Action, Options
+from supervisor.runtime.reloader import Reloaded, Reloader
 from supervisor.runtime.status import Status, UnitStatus, status, unit_status
 from supervisor.runtime.supervisor import Supervisor
 
@@ -32,15 +34,20 @@ class UnitRoutes:
 
     @requires(Level.PUBLIC)
     async def health(self, request: web.Request) -> web.Response:
-        if self._supervisor.world.closing:
+        """Anybody may ask, so the answer names no unit."""
+        world = self._supervisor.world
+        if world.closing:
             return json_response({"status": "shutting down"}, 503)
+        about_units = request.query.get("units", "0").lower() not in ("0", "false")
+        if about_units and any(unit.state is State.FAILED for unit in world.units.values()):
+            return json_response({"status": "a unit has failed"}, 503)
         return json_response({"status": "ok"})
 
     @endpoint("GET", "/control/status")
     async def get_status(self) -> Status:
         """Every unit's state and why, who holds each GPU's memory, and the leases. Wakes nothing: start here."""
         await self._supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
-        return status(self._supervisor)
+        return status(self._supervisor, config_changed=await self._reloader.has_changed_on_disk())
 
     @endpoint("POST", "/control/units/all/sleep")
     async def sleep_all(self, given: ActionArguments) -> Status:
@@ -107,4 +114,4 @@ class UnitRoutes:
     async def _act_on_all(self, action: Action, given: ActionArguments) -> Status:
         supervisor = self._supervisor
         await operations.perform(action, supervisor, supervisor.world.units.values(), Options(given.force))
-        return status(supervisor)
+        return status(supervisor, config_changed=await self._reloader.has_changed_on_disk())

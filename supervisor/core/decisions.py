@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from supervisor.core import commands, facts, room
 from supervisor.core.claim import Claim, Refusal
+from supervisor.core.crash import Crash
 from supervisor.core.lifecycle import Move, Reason, State, Why
 from supervisor.core.profile import Observed
 from supervisor.core.step import Decision, Refuse, Step
@@ -39,7 +40,7 @@ class Launch(Decision):
             unit.sizing = replace(unit.sizing, pressure=replace(pressure, free=min(pressure.free, free)))
         beside_others = free is not None and capacity - free > room.noticeable_change(step.world, unit)
         jobs = JobState.MEMORY_RELEASED if self.without_jobs else JobState.NO_JOBS
-        unit.process = Process(step.now, free, beside_others, jobs, Observed())
+        unit.process = Process(step.now, free, beside_others, jobs, Observed(), advanced_at=step.now)
         unit.target = replace(unit.target, restart=None)
         unit.requests = replace(unit.requests, waiting_for="")
         step.move(unit, Move.LAUNCH, self.why)
@@ -85,6 +86,17 @@ class Terminate(Decision):
         step.move(unit, Move.TERMINATE, self.why)
         step.ledger.expect_release(unit.held, gone_at=math.inf)
         step.update_process(unit, held={})
+        step.effects.append(self)
+
+
+class GiveUpLoad(Decision):
+    """Kill a server that does not get ready. Its unit then fails."""
+
+    unit: Unit
+    crash: Crash
+
+    def apply(self, step: Step) -> None:
+        step.update_process(self.unit, is_given_up=True)
         step.effects.append(self)
 
 

@@ -1,5 +1,6 @@
 """What the runtime tells the fleet about requests, processes and GPUs. `process_exited` is in recovery.py."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -18,6 +19,11 @@ from supervisor.core.world import Holder
 
 def time_passed(step: Step) -> None:
     """Changes nothing, but lets the scheduler act on its deadlines."""
+
+
+def clearing_leftovers(step: Step, *, under_way: bool) -> None:
+    step.world.has_leftovers = under_way
+    step.world.reading_ended = -math.inf
 
 
 def request_arrived(step: Step, claim: Claim) -> None:
@@ -46,6 +52,8 @@ def request_ended(step: Step, claim: Claim, *, failed: bool = False) -> None:
             step.update_process(unit, jobs=JobState.HAS_JOBS)  # until its queue is seen to be empty
         if unit.traits.keeps_failed_options and failed:
             commands.restart(step, unit)
+    elif claim in unit.requests.waiting and unit.state is State.STARTING:
+        unit.requests = replace(unit.requests, last_used=step.now)
     step.remove_claims(unit, (claim,))
     _readmit_neighbours(unit)
 
@@ -66,6 +74,10 @@ def memory_released(step: Step, unit: Unit) -> None:
 
 def process_observed(step: Step, unit: Unit, observed: Observed) -> None:
     step.update_process(unit, observed=observed)
+
+
+def load_advanced(step: Step, unit: Unit) -> None:
+    step.update_process(unit, advanced_at=step.now)
 
 
 def process_ready(step: Step, unit: Unit) -> None:

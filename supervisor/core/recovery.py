@@ -69,7 +69,9 @@ def _retries(crash: Crash) -> int:
 def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
     before, now, was_starting = unit.crashes, step.now, unit.state is State.STARTING
     remedy = choose_remedy(_context(step.world, unit, process, crash, now))
-    if was_starting and remedy.action is Action.RESTART and before.failed_starts >= _retries(crash):
+    if was_starting and remedy.action is Action.RESTART and process.is_given_up:
+        remedy = Remedy(Action.GIVE_UP, "check its port and `health`, or raise `start_timeout` if it is only slow")
+    elif was_starting and remedy.action is Action.RESTART and before.failed_starts >= _retries(crash):
         remedy = Remedy(Action.GIVE_UP, f"it died in {before.failed_starts + 1} starts in a row")
     # A unit fails only when it cannot start. If it did start, the fault may be one request's.
     fails = remedy.action is Action.GIVE_UP and (was_starting or crash.cause is Cause.CONFIG_ERROR)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, Refusal
 from supervisor.core.lifecycle import DAEMON_STOPPING, DOWN, RUNNING, SERVING, Reason, State, Why
+from supervisor.core.loads import give_up_if_overdue, load_deadlines
 from supervisor.core.quantities import format_duration
 from supervisor.core.sharing import GpuSharing, sharing_deadlines, timed_out
 from supervisor.core.step import Decision, Refuse
@@ -23,9 +24,13 @@ def decide(world: World, now: float) -> Decision | None:
     for unit in units:
         if decision := _answer_requests(world, unit, now) or _wind_down(world, unit, now):
             return decision
+        if decision := give_up_if_overdue(world, unit, now):
+            return decision
     for lease in world.leases.values():
         if lease.expires is not None and now >= lease.expires:
             return do.EndLease(lease, Refusal("lapsed", f"{lease} was not renewed"))
+    if world.has_leftovers:
+        return None
     if _must_check_releases(world, now):
         return do.ReadGpus()
     sharing = GpuSharing(world, now)
@@ -50,6 +55,7 @@ def _deadlines(world: World) -> Iterator[float]:
     for unit in _active_units(world):
         yield from (claim.waiting_since + timeout for claim in unit.requests.waiting)
         yield from (unit.crashes.retry_at, _idle_deadline(unit), *sharing_deadlines(world, unit))
+        yield from load_deadlines(world, unit)
     yield from (lease.expires or lease.since + timeout for lease in world.leases.values())
     yield from (release.give_up_at for release in world.pending_releases.values())
 

@@ -8,6 +8,7 @@ from supervisor.core import decisions as do
 from supervisor.core import room
 from supervisor.core.claim import SHUTTING_DOWN, Refusal
 from supervisor.core.lifecycle import DOWN, RESTARTING, SERVING, Reason, State, Why, making_room_for
+from supervisor.core.loads import give_up_if_overdue, unwanted_at
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.core.room import Demand, EvictionPlan
 from supervisor.core.step import Decision, Refuse
@@ -123,12 +124,14 @@ class GpuSharing:
         world, victims, name = self.world, plan.victims, asker.name if isinstance(asker, Unit) else str(asker)
         if blocker := plan.obstacle or self._earlier_demand(demand):
             return _explain_wait(asker, blocker)
-        busy = [unit for unit in victims if unit.state is State.STARTING or (unit.state in SERVING and unit.is_working)]
+        busy = [unit for unit in victims if self._is_busy(unit)]
         if not victims:
             # Started beside a pinned unit that is still loading, the asker would race that one for the memory.
             busy = [unit for unit in room.units_on(world, demand.gpus) if unit.state is State.STARTING]
             if room.fits(world, demand) or (not busy and demand.gpus.isdisjoint(world.pending_releases)):
                 return start
+        if overdue := _first(give_up_if_overdue(world, unit, self.now, in_the_way_of=name) for unit in busy):
+            return overdue
         if not busy or self.now >= drain_at:
             self._reserve(demand, name)
             self.victims.update(victims)
@@ -137,7 +140,14 @@ class GpuSharing:
         work = (f"the {'render' if unit.jobs is JobState.HAS_JOBS else 'work'} on {unit.name}" for unit in busy)
         return _explain_wait(asker, ", ".join(work) or _names(victims) or "memory to come free")
 
+    def _is_busy(self, unit: Unit) -> bool:
+        if unit.state is State.STARTING:
+            return self.now < unwanted_at(unit)
+        return unit.state in SERVING and unit.is_working
+
     def _evict(self, unit: Unit, why: Why, demand: Demand) -> Decision | None:
+        if self.now >= unwanted_at(unit):
+            return do.Terminate(unit, why)
         if unit.state is State.READY and (unit.is_working or unit.traits.elastic):
             return do.Drain(unit, why)
         if unit.state not in SERVING or unit.is_working or unit.jobs is JobState.RELEASING_MEMORY or unit.target.state:

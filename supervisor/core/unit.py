@@ -25,6 +25,8 @@ class Definition(Struct, frozen=True):
     traits: Traits
     identity: str = ""
     """A fingerprint of the command, the program and the model's files."""
+    version: tuple[str, str] = ("", "")
+    """Fingerprints of the flags and of the build, by which the history tells one set-up from another."""
 
 
 class Pressure(Struct, frozen=True):
@@ -118,6 +120,10 @@ class Process(Struct, frozen=True):
     started_beside_others: bool
     jobs: JobState
     observed: Observed
+    advanced_at: float
+    """When its start last loaded any data."""
+    is_given_up: bool = False
+    """Its start took too long, and it is being killed."""
     ready_at: float = math.inf
     held: PerGpu = {}
     peak_held: PerGpu = {}

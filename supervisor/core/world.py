@@ -64,6 +64,8 @@ class World:
     units: dict[str, Unit] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
     closing: bool = False
+    has_leftovers: bool = False
+    """What an earlier daemon left running is still being ended, so nothing may start yet."""
 
     gpus: dict[int, Gpu] = field(default_factory=dict)
     pending_releases: dict[int, PendingRelease] = field(default_factory=dict)

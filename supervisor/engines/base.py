@@ -16,6 +16,7 @@ from supervisor.engines.command import ServerCommand
 from supervisor.engines.log import Log
 from supervisor.engines.plan import JobQueue, LaunchPlan
 from supervisor.host.cache_dir import CacheDir
+from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 from supervisor.host.stamps import fingerprint, stamps
 from supervisor.host.upstream import Upstream, fresh_port
@@ -48,7 +49,10 @@ class UpstreamError:
 
 
 class Engine:
-    """Reads one unit's spec, and does not change after that. Raises ValueError for a spec that it cannot run."""
+    """Reads one unit's spec, and does not change after that. Raises ValueError for a spec that it cannot run.
+
+    Making one reads files, as do `notes`, `files`, `definition`, `version` and `plan`: keep them off the event loop.
+    """
 
     program: str | None = None
     """The name of the server's binary. A command that runs it directly can be given more flags."""
@@ -97,8 +101,8 @@ class Engine:
     def notes(self, *, has_config_file: bool = True) -> list[str]:
         """What the owner should know before relying on this unit."""
         programs = dict.fromkeys(filter(None, (*self.spec.command[:1], self.command.executable)))
-        notes = [f"the program {program} was not found" for program in programs if not self.command.locate(program)]
-        return notes + [f"the file {file} does not exist" for file in self.model_files() if not stamps([file])]
+        notes = [self.command.why_not_found(program) for program in programs if not self.command.locate(program)]
+        return notes + [f"the file {problem}" for problem in map(why_unreadable, self.model_files()) if problem]
 
     def model_files(self) -> list[Path]:
         return []
@@ -111,15 +115,15 @@ class Engine:
         """With the files as they are now. state.json stores the identity, so its formula cannot change."""
         spec = self.spec
         identity = fingerprint(spec.command, sorted(spec.env.items()), spec.gpus, spec.fallbacks, stamps(self.files()))
-        return Definition(spec, self.traits, fingerprint(identity, spec.min_context, spec.min_ubatch, spec.offload))
+        identity = fingerprint(identity, spec.min_context, spec.min_ubatch, spec.offload)
+        return Definition(spec, self.traits, identity, self.version())
 
     def version(self) -> tuple[str, str]:
-        """Fingerprints of the flags and of the build, by which the history tells one set-up from another."""
         spec = self.spec
         flags = (spec.url, spec.model) if self.is_remote else (spec.command, sorted(spec.env.items()))
         return fingerprint(*flags)[:8], fingerprint(stamps(self.files()[:1]))[:8]
 
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
+    def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         """`socket` is a private path that the server may listen on."""
         fallback_args = self.command.fallback_args(profile)
         argv = self.argv(fallback_args, socket.parent) if self.takes_our_address else self.spec.command
@@ -132,10 +136,10 @@ class Engine:
     def plan_on_a_port(
         self, argv: Sequence[str], log: Log, profile_args: Sequence[str] = (), env: Mapping[str, str] | None = None
     ) -> LaunchPlan:
-        port, spec = str(fresh_port()), self.spec
+        port, spec = fresh_port(), self.spec
         url = spec.url if spec.url and not self.takes_our_address else f"http://127.0.0.1:{PORT}"
-        command = self.command.filled_in(argv, self.command.env if env is None else env, port, profile_args)
-        return LaunchPlan(command, url.replace(PORT, port), log, spec.api_key)
+        command = self.command.filled_in(argv, self.command.env if env is None else env, str(port), profile_args)
+        return LaunchPlan(command, url.replace(PORT, str(port)), port, log, spec.api_key)
 
     async def is_ready(self, upstream: Upstream) -> bool:
         path = self.spec.health or self.health

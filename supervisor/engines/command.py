@@ -8,6 +8,7 @@ from pathlib import Path
 
 from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
+from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gpu.visible import VISIBLE_DEVICES
 from supervisor.host.process import Command
 from supervisor.host.systemd import PRIVATE_VARIABLES
@@ -42,6 +43,10 @@ class ServerCommand:
         """Even with nothing to place there, a CUDA program takes memory on every GPU that it can see."""
         self.env[VISIBLE_DEVICES] = self._spec.env.get(VISIBLE_DEVICES, "")
 
+    @property
+    def stop_needs_port(self) -> bool:
+        return any(PORT in word for word in self._spec.stop_command)
+
     def mentions(self, placeholder: str) -> bool:
         return any(placeholder in word for word in (*self._spec.command, *self._spec.env.values()))
 
@@ -63,6 +68,11 @@ class ServerCommand:
     def locate(self, program: str) -> Path | None:
         found = shutil.which(self.resolve(program) if os.sep in program else program, path=self.env.get("PATH"))
         return Path(found) if found else None
+
+    def why_not_found(self, program: str) -> str:
+        """For a program that `locate` does not find."""
+        problem = why_unreadable(self.resolve(program)) if os.sep in program else None
+        return f"the program {program} was not found" + (f": {problem}" if problem else "")
 
     def resolve(self, path: str) -> Path:
         return Path(self._spec.cwd or ".", path)

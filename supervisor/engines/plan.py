@@ -92,6 +92,8 @@ class ProgressProbe:
 class LaunchPlan:
     command: Command
     address: Path | str
+    port: int
+    """What ${PORT} stands for in this start."""
     log: Log
     key: str | None = None
     capabilities: Capabilities = field(default_factory=Capabilities)

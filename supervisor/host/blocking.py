@@ -13,6 +13,8 @@ from supervisor.core.quantities import format_duration
 
 DISK_TIMEOUT = 30.0
 """Seconds. A disk that has spun down, or a share that is mounted on demand, can take half of this."""
+PROC_TIMEOUT = 5.0
+"""Seconds, for /proc, where the files of a process that is stuck in the kernel can hang too."""
 T = TypeVar("T")
 
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 APP = "llama-supervisor"
@@ -30,9 +30,17 @@ def is_trusted(folder: Path) -> bool:
     return folder.parent == Path("/run") or folder.lstat().st_uid == os.getuid()
 
 
+def systemd_runtime_dir() -> Path | None:
+    return Path(folders.split(":")[0]) if (folders := os.environ.get("RUNTIME_DIRECTORY")) else None
+
+
 def make_runtime_dir() -> Path:
-    from_systemd = os.environ.get("RUNTIME_DIRECTORY", "").split(":")[0]
-    folder = Path(from_systemd) if from_systemd else runtime_dirs()[0]
+    """The service's folder, unless that has been removed and only systemd may make it; or else this user's."""
+    if folder := systemd_runtime_dir():
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            return folder
+    folder = runtime_dirs()[0]
     folder.mkdir(mode=0o700, exist_ok=True)
     if not is_trusted(folder):
         raise PermissionError(f"{folder} belongs to another user; set XDG_RUNTIME_DIR to a folder of your own")

@@ -1,27 +1,37 @@
-"""Runs a child and its descendants as a process group that cannot outlive the daemon."""
+"""Runs a child and its descendants so that none of them can outlive the daemon."""
 
+import math
 import os
+import secrets
+import shutil
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Mapping, Sequence
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 import anyio
-import psutil
 from anyio.abc import Process
 
+from supervisor.host import descendants
+from supervisor.host.blocking import PROC_TIMEOUT, in_thread
+from supervisor.host.descendants import MARK, Descendants
+
 GRACE = 5.0
+UNKILLABLE_AFTER = 10.0
+"""Seconds after SIGKILL. A process that is still there is stuck in the kernel, on a mount or in the GPU's driver."""
 OUTPUT_EOF_TIMEOUT = 1.0
 STOP_COMMAND_TIMEOUT = 30.0
 LONGEST_LINE = 4096
 READ_INTERVAL = 0.02
 BACKLOG_BYTES = 48 << 10
 
-# The kernel's parent-death signal would miss a wrapper script's children. This script reads the group's id and waits
-# to be killed. If its stdin closes first, the daemon has died, so it kills the group and runs the stop command.
-_LIFELINE = 'read group || exit; read never; kill -s KILL -- "-$group"; exec "$@"'
+# The kernel's parent-death signal would miss a wrapper script's children. This script reads the leader's id and waits
+# to be killed. If its stdin closes first, the daemon has died, so it kills the descendants and runs the stop command.
+_LIFELINE = 'read id || exit; read never; "$1" -I -S "$2" "$3" "$id"; kill -s KILL -- "-$id"; shift 3; exec "$@"'
 
 
 @dataclass(frozen=True)
@@ -37,66 +47,101 @@ class Child:
     def __init__(self, process: Process, command: Command) -> None:
         self._process = process
         self._command = command
+        self._descendants = Descendants(command.env[MARK], process.pid)
         self._output_closed = anyio.Event()
+        self._give_up_at = math.inf
+        self._waits: set[anyio.CancelScope] = set()
+        self._is_ended = False
         self.pid = process.pid
 
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
     async def lines(self) -> AsyncIterator[list[str]]:
-        """The child's stdout and stderr, in batches of lines. A progress bar's updates are lines too."""
-        assert self._process.stdout
-        rest = b""
-        async for chunk in self._process.stdout:
-            lines = (rest + chunk).splitlines()
-            rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()[:LONGEST_LINE]
-            yield [line[:LONGEST_LINE].decode(errors="replace") for line in lines]
-            if len(chunk) < BACKLOG_BYTES:
-                # A server logs as it answers. Waking for each line would delay the replies that we relay.
-                with anyio.move_on_after(READ_INTERVAL):
-                    await self.wait()
-        if rest:
-            yield [rest.decode(errors="replace")]
+        """The child's stdout and stderr, in batches of lines."""
+        async for lines in _lines(self._process):
+            yield lines
         self._output_closed.set()
 
     async def wait(self) -> int:
-        return await self._process.wait()
+        """The exit status. A child that SIGKILL does not end counts as killed, although it `is_alive`."""
+        with anyio.CancelScope(deadline=self._give_up_at) as waiting:
+            self._waits.add(waiting)
+            try:
+                return await self._process.wait()
+            finally:
+                self._waits.remove(waiting)
+        return -signal.SIGKILL
+
+    async def note_descendants(self) -> None:
+        """So that they are found later, even if they have dropped their variables and their parent is gone."""
+        await self._search(self._descendants.find)
 
     async def terminate(self) -> None:
-        """Sends SIGTERM to the group, and SIGKILL after the grace period."""
-        await _run_stop_command(self._command)
+        """Sends SIGTERM to the child and its descendants, and SIGKILL after the grace period."""
+        await run_stop_command(self._command)
         _signal_group(self._process, signal.SIGTERM)
+        await self._search(self._descendants.terminate_strays)
         with anyio.move_on_after(GRACE):
             await self.wait()
             await self._output_closed.wait()  # a wrapper script exits before its server does
         self.kill()
 
     async def drain_output(self) -> None:
-        """Call after the leader's exit. Kills the rest of the group, and waits until its output has been read."""
-        self.kill()
+        """Call after the leader's exit. Kills its descendants, and waits until their output has been read."""
+        await self.kill_all()
         with anyio.move_on_after(OUTPUT_EOF_TIMEOUT):
             await self._output_closed.wait()
 
     def kill(self) -> None:
         _signal_group(self._process, signal.SIGKILL)
+        self._give_up_at = min(self._give_up_at, anyio.current_time() + UNKILLABLE_AFTER)
+        for waiting in self._waits:
+            waiting.deadline = self._give_up_at
+
+    async def kill_all(self) -> None:
+        if not self._is_ended:
+            self.kill()
+            await self._search(self._descendants.kill)
+            self._is_ended = True
+
+    async def _search(self, work: Callable[[], object]) -> None:
+        with suppress(OSError):
+            await in_thread(f"the descendants of process {self.pid}", work, PROC_TIMEOUT)
 
 
 @asynccontextmanager
-async def spawn(command: Command) -> AsyncIterator[Child]:
-    """On leaving, the group is dead and its leader reaped. Raises OSError if the program cannot be run."""
-    await _run_stop_command(command)
-    lifeline_argv = ["/bin/sh", "-c", _LIFELINE, "lifeline", *command.stop_argv]
+async def spawn(command: Command, owner: str = "") -> AsyncIterator[Child]:
+    """On leaving, the child and its descendants are dead. Raises OSError if the program cannot be run.
+
+    `owner` is the name under which `kill_leftovers` finds them, should this process and the lifeline both be killed.
+    """
+    await run_stop_command(command)
+    mark = f"{owner}/{secrets.token_hex(8)}"
+    marked = replace(command, env={**command.env, MARK: mark})
+    lifeline_args = [sys.executable, descendants.__file__, mark, *command.stop_argv]
     async with (
-        _group(lifeline_argv, command, stdin=subprocess.PIPE) as lifeline,
-        _group(command.argv, command, stdout=subprocess.PIPE) as process,
+        _group(["/bin/sh", "-c", _LIFELINE, "lifeline", *lifeline_args], command, stdin=subprocess.PIPE) as lifeline,
+        _group(command.argv, marked, stdout=subprocess.PIPE) as process,
     ):
         assert lifeline.stdin
-        child = Child(process, command)
+        child = Child(process, marked)
         try:
             await lifeline.stdin.send(b"%d\n" % child.pid)
             yield child
         finally:
-            child.kill()
             with anyio.CancelScope(shield=True):
+                await child.kill_all()
                 if await child.wait() == -signal.SIGKILL:
-                    await _run_stop_command(command)
+                    await run_stop_command(command)
+
+
+async def kill_leftovers(owner: str) -> int:
+    """Kills every process that descends from a `spawn` with this owner, and returns how many there were."""
+    with suppress(OSError):
+        return await in_thread("the list of processes", Descendants(f"{owner}/").kill, PROC_TIMEOUT)
+    return 0
 
 
 async def output_of(command: Command) -> str:
@@ -114,31 +159,13 @@ async def run_command(command: Command, stdin: bytes, time_limit: float) -> str 
                 with suppress(anyio.BrokenResourceError, OSError):  # it need not read
                     await process.stdin.send(stdin)
                     await process.stdin.aclose()
-                async for lines in Child(process, command).lines():
+                async for lines in _lines(process):
                     last_line = next(filter(None, reversed(lines)), last_line)
                 status = await process.wait()
         except OSError as error:
             return str(error)
         return f"exit {describe_exit(status, through_wrapper=False)}: {last_line}".rstrip(": ") if status else None
     return f"it had not ended after {time_limit:g} s"
-
-
-class Effort(NamedTuple):
-    cpu_seconds: float
-    moved_bytes: int
-    """Read, written, or taken into memory."""
-
-
-def effort_of(pid: int) -> Effort:
-    """The totals of a process and its descendants."""
-    seconds, moved = 0.0, 0
-    with suppress(psutil.Error, AttributeError):  # only Linux counts I/O
-        leader = psutil.Process(pid)
-        for process in (leader, *leader.children(recursive=True)):
-            seconds += sum(process.cpu_times()[:4])
-            moved += process.memory_info().rss
-            moved += (io := process.io_counters()).read_bytes + io.write_chars
-    return Effort(seconds, moved)
 
 
 def describe_exit(status: int, *, through_wrapper: bool) -> str:
@@ -152,6 +179,7 @@ def describe_exit(status: int, *, through_wrapper: bool) -> str:
 async def _group(
     argv: Sequence[str], command: Command, *, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.DEVNULL
 ) -> AsyncIterator[Process]:
+    await in_thread(f"the disk with {argv[0]} or {command.cwd or '.'}", partial(_touch, argv[0], command))
     # Cancelled while it opens or closes a process, asyncio kills the leader alone, and races its watcher to reap it.
     with anyio.CancelScope(shield=True):
         process = await anyio.open_process(
@@ -168,7 +196,36 @@ async def _group(
     finally:
         _signal_group(process, signal.SIGKILL)
         with anyio.CancelScope(shield=True):
-            await process.aclose()
+            with anyio.move_on_after(GRACE):
+                await process.wait()
+            # Closing a process waits for its end, which one that is stuck in the kernel may never reach.
+            for part in (process.stdin, process.stdout) if process.returncode is None else (process,):
+                if part:
+                    await part.aclose()
+
+
+def _touch(program: str, command: Command) -> None:
+    """Starting a process blocks its parent until the program has been opened. If that would hang, this hangs first."""
+    with suppress(OSError):
+        (folder := Path(command.cwd or ".")).stat()
+        if found := shutil.which(folder / program if os.sep in program else program, path=command.env.get("PATH")):
+            Path(found).open("rb").close()
+
+
+async def _lines(process: Process) -> AsyncIterator[list[str]]:
+    """A progress bar's updates are lines too."""
+    assert process.stdout
+    rest = b""
+    async for chunk in process.stdout:
+        lines = (rest + chunk).splitlines()
+        rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()[:LONGEST_LINE]
+        yield [line[:LONGEST_LINE].decode(errors="replace") for line in lines]
+        if len(chunk) < BACKLOG_BYTES:
+            # A server logs as it answers. Waking for each line would delay the replies that we relay.
+            with anyio.move_on_after(READ_INTERVAL):
+                await process.wait()
+    if rest:
+        yield [rest.decode(errors="replace")]
 
 
 def _signal_group(leader: Process, number: signal.Signals) -> None:
@@ -176,7 +233,7 @@ def _signal_group(leader: Process, number: signal.Signals) -> None:
         os.killpg(leader.pid, number)
 
 
-async def _run_stop_command(command: Command) -> None:
+async def run_stop_command(command: Command) -> None:
     if command.stop_argv:
         with anyio.move_on_after(STOP_COMMAND_TIMEOUT), suppress(OSError):
             async with _group(command.stop_argv, command) as process:

@@ -1,5 +1,6 @@
 """An HTTP client for one server, set up so that it changes nothing that passes through it."""
 
+import os
 import socket
 from collections.abc import Mapping
 from functools import partial
@@ -8,28 +9,52 @@ from typing import Any
 from weakref import WeakSet
 
 import aiohttp
+import anyio
 import msgspec
 from multidict import CIMultiDict
 from yarl import URL
 
 KEEP_ALIVE = 2.0
 """llama-server drops an idle connection after 5 s, and a request sent on it just then would fail."""
+CONNECT_TIMEOUT = 3.0
 LONGEST_SOCKET_PATH = 100
 LARGEST_MESSAGE = 64 << 20
 
 Unreachable = (aiohttp.ClientError, OSError)
 
 
+class _HeldSocketFile:
+    """A server's socket file, kept open so that `path` leads to it even after a logout has removed its folder."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._is_held = file, False
+        self._descriptor = os.open(os.devnull, os.O_PATH)
+        self.path = f"/proc/self/fd/{self._descriptor}"
+
+    def take_hold(self) -> None:
+        """Raises FileNotFoundError until the server has made the file."""
+        if not self._is_held:
+            opened = os.open(self._file, os.O_PATH)
+            os.dup2(opened, self._descriptor, inheritable=False)
+            os.close(opened)
+            self._is_held = True
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+        self._file.unlink(missing_ok=True)
+
+
 class Upstream:
     def __init__(self, address: Path | str, key: str | None = None) -> None:
         """`address` is a Unix socket or a base URL."""
-        connector = partial(aiohttp.UnixConnector, str(address)) if isinstance(address, Path) else aiohttp.TCPConnector
+        self._socket = _HeldSocketFile(address) if isinstance(address, Path) else None
+        connector = partial(aiohttp.UnixConnector, self._socket.path) if self._socket else aiohttp.TCPConnector
         self._base = "http://localhost" if isinstance(address, Path) else address.rstrip("/")
         self._key = key
         self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._session = aiohttp.ClientSession(
             connector=connector(limit=0, keepalive_timeout=KEEP_ALIVE),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=3),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
@@ -70,16 +95,36 @@ class Upstream:
         except ValueError:
             return reply.status, None
 
+    async def refuses_connections(self) -> bool:
+        """Sends nothing, so that the server has nothing to log. Call it only once the server has answered."""
+        if self._session.closed:
+            return False
+        url, file = URL(self._base), self._socket
+        with anyio.move_on_after(CONNECT_TIMEOUT):
+            try:
+                connecting = anyio.connect_unix(file.path) if file else anyio.connect_tcp(url.host or "", url.port or 0)
+                await (await connecting).aclose()
+            except OSError as error:
+                # anyio wraps what it met at each of a host's addresses.
+                causes = getattr(error.__cause__, "exceptions", [error.__cause__ or error])
+                return any(isinstance(cause, ConnectionRefusedError) for cause in causes)
+        return False
+
     async def aclose(self) -> None:
         # Closing the session alone would leave whoever reads a reply waiting for ever.
         for reply in list(self._replies):
             if not reply.closed:
                 reply.close()
         await self._session.close()
+        if self._socket:
+            self._socket.close()
+            self._socket = None
 
     def _prepare(self, target: str, headers: Mapping[str, str]) -> tuple[URL, CIMultiDict[str]]:
         if self._session.closed:
             raise aiohttp.ClientConnectionError("the server is being stopped")
+        if self._socket:
+            self._socket.take_hold()
         merged = CIMultiDict(headers)
         if self._key:
             merged.setdefault("Authorization", f"Bearer {self._key}")

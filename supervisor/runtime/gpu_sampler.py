@@ -1,7 +1,7 @@
 """Reads the GPUs, as often as their memory may be changing. Only `keep_reading` ever calls the driver."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 from anyio import current_time
@@ -27,6 +27,7 @@ class GpuSampler:
         world: World,
         bus: Bus,
         root_pids: Callable[[], dict[Holder, int]],
+        before_reading: Callable[[], Awaitable[None]],
         on_reading: Callable[[dict[Holder, frozenset[int]], float], None],
     ) -> None:
         """`root_pids` gives the process from which each holder's descend. `on_reading` gets all of their pids."""
@@ -34,6 +35,7 @@ class GpuSampler:
         self.sampled = Signal()
         self.holder_of_pid: dict[int, Holder] = {}
         self._world, self._bus, self._root_pids, self._on_reading = world, bus, root_pids, on_reading
+        self._before_reading = before_reading
         self._sensor = Sensor()
         self._wanted_since = -math.inf
         self._is_open = False
@@ -61,6 +63,7 @@ class GpuSampler:
                 self._is_open = False
             else:
                 began, self._is_open = current_time(), True
+                await self._before_reading()
                 self._report(await self._sensor.sample(), began)
 
     def _next_turn(self) -> float:

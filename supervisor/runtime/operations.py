@@ -1,4 +1,4 @@
-"""What an operator can ask for: actions on a unit, leases and reloads. Each returns once it is done."""
+"""What an operator can ask for: actions on a unit, and leases. Each returns once it is done."""
 
 import secrets
 from collections.abc import Callable, Coroutine, Iterable
@@ -8,20 +8,16 @@ from anyio import current_time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.config.reader import check_server, check_tools
-from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core import commands, room
 from supervisor.core.claim import SHUTTING_DOWN, Claim, Refusal, RefusedError, unit_removed
-from supervisor.core.events import ReloadEvent
 from supervisor.core.lifecycle import RESTARTING, SERVING, State, Why
-from supervisor.core.spec import Config, UnitSpec
+from supervisor.core.spec import UnitSpec
 from supervisor.core.unit import Learned, Unit
 from supervisor.core.world import Lease
 from supervisor.runtime.supervisor import Supervisor
 
 MOST_LEASES = 64
 MOST_ACTIONS = 256
-FIXED_AT_START = ("listen", "socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
 
 
 class Options(Struct, frozen=True):
@@ -91,7 +87,9 @@ async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
 
 
 async def reset(supervisor: Supervisor, unit: Unit, options: Options) -> None:
-    was_up, blueprint = bool(unit.process), supervisor.blueprint(_configured(supervisor, unit))
+    await supervisor.rechecker.recheck([_configured(supervisor, unit)])
+    _configured(supervisor, unit)
+    was_up, blueprint = bool(unit.process), supervisor.store.blueprint(unit.latest.definition)
     supervisor.tell(commands.redefine, unit, replace(blueprint, learned=Learned()), force=options.force)
     await _until_on_target(supervisor, unit)
     if was_up and unit.state is not State.STOPPED:
@@ -133,54 +131,3 @@ async def take_lease(
     if lease.ended:
         raise RefusedError(lease.ended)
     return lease
-
-
-class Reloaded(Struct):
-    added: list[str]
-    changed: list[str]
-    removed: list[str]
-    needs_restart: list[str]
-    """Keys whose new values wait for a restart of the daemon."""
-
-
-class Reloader:
-    def __init__(self, supervisor: Supervisor, load: Callable[[], Config]) -> None:
-        self._supervisor, self._load = supervisor, load
-        self._started_with = supervisor.config
-        self._one_at_a_time = anyio.Lock()
-
-    async def reload(self) -> Reloaded:
-        """Raises ConfigError, and has then changed nothing."""
-        return await self._supervisor.run_to_end(self._reload, ConfigError)
-
-    async def _reload(self) -> Reloaded:
-        async with self._one_at_a_time:
-            try:
-                config, needs_restart = self._without_restart_keys(await anyio.to_thread.run_sync(self._load))
-            except ConfigError as error:
-                self._supervisor.bus.warn("reload_failed", f"the config is unchanged: {error}")
-                raise
-            return self._apply(config, needs_restart)
-
-    def _without_restart_keys(self, config: Config) -> tuple[Config, list[str]]:
-        first = self._started_with
-        kept = {key: getattr(first.server, key) for key in FIXED_AT_START}
-        needs_restart = [f"server.{key}" for key, value in kept.items() if getattr(config.server, key) != value]
-        ports = {name: spec.listen for name, spec in first.units.items() if spec.listen}
-        moved = [name for name, spec in config.units.items() if spec.listen != ports.get(name)]
-        needs_restart += [f"units.{name}.listen" for name in moved]
-        server = replace(config.server, **kept)
-        for listen in (server.listen, *ports.values()):
-            check_server(replace(server, listen=listen), lambda key: f"until the daemon restarts, {key}")
-        for name, spec in config.units.items():
-            with errors_in(f"until the daemon restarts, the unit {name}"):
-                check_tools(spec, server, filter(None, (server.listen, *first.more_addresses, ports.get(name))))
-        return replace(config, server=server), needs_restart
-
-    def _apply(self, config: Config, needs_restart: list[str]) -> Reloaded:
-        old, new = self._supervisor.config.units, config.units
-        redefined = self._supervisor.configure(config)
-        added, removed = [name for name in new if name not in old], [name for name in old if name not in new]
-        changed = [name for name in new if name in old and (new[name] != old[name] or name in redefined)]
-        self._supervisor.bus.publish(ReloadEvent(added, changed, removed, needs_restart))
-        return Reloaded(added, changed, removed, needs_restart)

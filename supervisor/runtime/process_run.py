@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -20,6 +22,7 @@ from supervisor.engines.base import Engine, UpstreamError
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
 from supervisor.engines.plan import CachedRequest, CacheKeeper, LaunchPlan
+from supervisor.host.blocking import in_thread
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.process import Child, describe_exit, spawn
 from supervisor.host.upstream import Upstream
@@ -28,7 +31,9 @@ from supervisor.runtime.feed import Feed, Signal
 from supervisor.runtime.gpu_sampler import GpuSampler
 from supervisor.runtime.jobs import keep_counting_jobs, release_memory_when_asked
 from supervisor.runtime.run import Run
-from supervisor.runtime.stalls import StallWatch
+from supervisor.runtime.stalls import StallWatch, report_loading
+from supervisor.runtime.store import Store
+from supervisor.runtime.unit_files import with_files_of
 from supervisor.runtime.workers import START_WITHIN, Workers
 
 LINES_AT_A_TIME = 20
@@ -36,14 +41,18 @@ LOG_SETTLES = 0.05
 DEATH_SHOWS_WITHIN = 3.0
 FAULTS_WHEN_BROKEN = 2
 ABORT_ENDS_WITHIN = 1.0
+CHECK_LISTENING_EVERY = 0.5
+CACHE_DIR_TIMEOUT = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Surroundings:
     bus: Bus
+    store: Store
     gpu_sampler: GpuSampler
     output: Feed[str]
-    socket: Path
+    socket: Callable[[], Path]
+    """A private path that the server may listen on. Blocks."""
     cache_dir: CacheDir
 
 
@@ -57,18 +66,25 @@ class ProcessRun(Run):
         self._workers = Workers(engine.traits.workers)
         self._hung_in_abort = False
         self._faults = 0
-        self._saving = anyio.CancelScope()
+        self._preparing, self._saving = anyio.CancelScope(), anyio.CancelScope()
         self._logged, self._release_asked = Signal(), Signal()
 
     def stop(self, *, save_cache: bool) -> None:
         super().stop(save_cache=save_cache)
+        self._preparing.cancel()
         if not save_cache:
             self._saving.cancel()
+
+    def kill(self, reason: Crash) -> None:
+        self.kill_reason = self.kill_reason or reason
+        self._preparing.cancel()
+        if self._child:
+            self._child.kill()
 
     def note_reply(self, error: UpstreamError | None) -> None:
         self._faults = self._faults + 1 if error and error.fault else 0
         if error and error.fault and (error.is_fatal or self._faults >= FAULTS_WHEN_BROKEN):
-            self._kill(error.fault)
+            self.kill(error.fault)
 
     def note_cached(self, request: CachedRequest) -> None:
         self._publish(self._cache_keeper.note(request))
@@ -81,36 +97,47 @@ class ProcessRun(Run):
 
     async def _live(self) -> Crash:
         try:
-            plan = await self._plan()
-            self._cache_keeper, self.capabilities = plan.cache_keeper, plan.capabilities
-            crash = await self._workers.absent(START_WITHIN) or await self._supervise(plan)
+            crash = await self._start_and_supervise()
         except (OSError, ValueError) as error:
             crash = Crash(Cause.CONFIG_ERROR, evidence=(str(error),))
         except ExceptionGroup as errors:  # a bug of ours with one server must not end the others
             logging.getLogger(__name__).exception("supervising %s", self.unit.name)
             crash = Crash(Cause.CRASH_OTHER, evidence=(f"the supervisor failed it: {errors.exceptions[0]!r}",))
-        finally:
-            self._around.socket.unlink(missing_ok=True)
         if is_unexplained(crash) and not self._told_to_stop.is_set():
             await self._around.gpu_sampler.read()
         return crash
 
+    async def _start_and_supervise(self) -> Crash:
+        with self._preparing:
+            plan = await self._plan()
+            if absent := await self._workers.absent(START_WITHIN):
+                return absent
+        if self._preparing.cancel_called:
+            return self.kill_reason or Crash(Cause.KILLED)
+        self._cache_keeper, self.capabilities = plan.cache_keeper, plan.capabilities
+        return await self._supervise(plan)
+
     async def _plan(self) -> LaunchPlan:
-        cache_dir: CacheDir | None = self._around.cache_dir
+        around, name = self._around, self.unit.name
+        cache_dir: CacheDir | None = around.cache_dir
         try:
-            self._around.cache_dir.make()
+            await in_thread(f"the disk with {around.cache_dir.folder.parent}", around.cache_dir.make, CACHE_DIR_TIMEOUT)
         except OSError as error:
-            self._around.bus.warn("cache_not_saved", f"there is no place for caches: {error}", self.unit.name)
+            around.bus.warn("cache_not_saved", f"there is no place for caches: {error}", name)
             cache_dir = None
-        plan = await self.engine.plan(self._profile, self._around.socket, cache_dir)
-        env = {**plan.command.env, **self._around.gpu_sampler.confining_env(self.unit)}
+        plan = await with_files_of(name, lambda: self.engine.plan(self._profile, around.socket(), cache_dir))
+        if self.engine.command.stop_needs_port:
+            await around.store.save_port(name, plan.port)
+        env = {**plan.command.env, **around.gpu_sampler.confining_env(self.unit)}
         return dataclasses.replace(plan, command=dataclasses.replace(plan.command, env=env))
 
     async def _supervise(self, plan: LaunchPlan) -> Crash:
         log, self.upstream = plan.log, Upstream(plan.address, plan.key)
         try:
-            async with spawn(plan.command) as child, anyio.create_task_group() as tasks:
+            async with spawn(plan.command, self._around.store.owner) as child, anyio.create_task_group() as tasks:
                 self._child, self.pid = child, child.pid
+                if self.kill_reason:
+                    child.kill()
                 tasks.start_soon(self._read_output, child, log)
                 tasks.start_soon(self._flush_when_quiet, log)
                 status = await self._until_exit(child, plan)
@@ -119,6 +146,9 @@ class ProcessRun(Run):
         finally:
             with anyio.CancelScope(shield=True):
                 await self.upstream.aclose()
+        if child.is_alive:
+            message = f"SIGKILL has not ended process {child.pid}; it is stuck on a disk or in the GPU's driver"
+            self._around.bus.warn("process_stuck", f"{message}, and may hold its memory until a reboot", self.unit.name)
         self._report(log, log.close())
         if self.kill_reason or log.crashes.broken:
             self._cache_keeper.discard_save()
@@ -135,7 +165,8 @@ class ProcessRun(Run):
 
     async def _until_exit(self, child: Child, plan: LaunchPlan) -> int:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._become_ready, plan, tasks)
+            tasks.start_soon(self._become_ready, child, plan, tasks)
+            tasks.start_soon(report_loading, self.unit, child.pid, partial(self._tell, facts.load_advanced, self.unit))
             tasks.start_soon(self._kill_if_stalled, child, plan)
             tasks.start_soon(self._kill_if_abort_hangs, child, plan.log)
             tasks.start_soon(_cancel_on_exit, child, tasks)
@@ -149,7 +180,7 @@ class ProcessRun(Run):
             await child.terminate()
         return await child.wait()
 
-    async def _become_ready(self, plan: LaunchPlan, tasks: TaskGroup) -> None:
+    async def _become_ready(self, child: Child, plan: LaunchPlan, tasks: TaskGroup) -> None:
         self._publish(await self._cache_keeper.open())
         while not await self.engine.is_ready(self.upstream):
             # The delay that polling adds stays a small share of any load, without flooding a long one.
@@ -162,7 +193,9 @@ class ProcessRun(Run):
         if self.unit.named_gpus != ():
             await self._around.gpu_sampler.read()
         self._tell(facts.process_ready, self.unit)
-        tasks.start_soon(self._workers.watch, self._kill)
+        tasks.start_soon(child.note_descendants)
+        tasks.start_soon(self._keep_checking_that_it_listens)
+        tasks.start_soon(self._workers.watch, self.kill)
         if jobs := self.engine.jobs:
             tasks.start_soon(keep_counting_jobs, self.unit, jobs, self.upstream, self._tell)
             tasks.start_soon(release_memory_when_asked, self.unit, jobs, self.upstream, self._tell, self._release_asked)
@@ -170,7 +203,7 @@ class ProcessRun(Run):
     async def _kill_if_stalled(self, child: Child, plan: LaunchPlan) -> None:
         if (stall := self.engine.stall) < math.inf:
             await StallWatch(self, plan, child.pid).until_stalled()
-            self._kill(Crash(Cause.STALLED, evidence=(f"no progress for {format_duration(stall)}",)))
+            self.kill(Crash(Cause.STALLED, evidence=(f"no progress for {format_duration(stall)}",)))
 
     async def _kill_if_abort_hangs(self, child: Child, log: Log) -> None:
         """An aborting ggml program waits for a debugger. Ours ends at once, but a container has its own."""
@@ -182,11 +215,20 @@ class ProcessRun(Run):
                     self._hung_in_abort = True
                     child.kill()
 
-    def _kill(self, reason: Crash) -> None:
-        """A wedged server answers only to SIGKILL, and its cache is not worth saving."""
-        if self._child and not self.kill_reason:
-            self.kill_reason = reason
-            self._child.kill()
+    async def _keep_checking_that_it_listens(self) -> None:
+        while True:
+            heard = self.reply_chunks
+            await anyio.sleep(CHECK_LISTENING_EVERY)
+            if self.unit.is_working and self.reply_chunks == heard:
+                await self._kill_if_not_listening()
+
+    async def _kill_if_not_listening(self) -> None:
+        """A busy llama-server that gets SIGTERM closes its socket, and then neither answers nor exits."""
+        if await self.upstream.refuses_connections():
+            with anyio.move_on_after(ABORT_ENDS_WITHIN):  # one that is on its way out tells more by its own exit
+                await self._ended.wait()
+            if self._child and self._child.is_alive and not self.is_over and await self.upstream.refuses_connections():
+                self.kill(Crash(Cause.KILLED, evidence=("it stopped listening but did not exit, as after a SIGTERM",)))
 
     async def _read_output(self, child: Child, log: Log) -> None:
         async for lines in child.lines():
@@ -207,7 +249,7 @@ class ProcessRun(Run):
                 await anyio.sleep(LOG_SETTLES)
             self._publish(log.flush())
             if reason := self.engine.reason_to_kill(log):
-                self._kill(reason)
+                self.kill(reason)
 
     def _report(self, log: Log, events: list[Event]) -> None:
         if log.observed != self.unit.observed:
@@ -223,6 +265,7 @@ class ProcessRun(Run):
     async def _check_for_death(self) -> None:
         with anyio.move_on_after(DEATH_SHOWS_WITHIN):
             while not self.is_over and not await self.engine.is_ready(self.upstream):
+                await self._kill_if_not_listening()
                 with anyio.move_on_after(0.1):
                     await self._ended.wait()
 

@@ -23,7 +23,7 @@ class Run:
 
     def __init__(self, unit: Unit, engine: Engine, tell: Tell) -> None:
         self.unit, self.engine, self._tell = unit, engine, tell
-        self.version = engine.version()
+        self.version = unit.definition.version
         self.launched_at = self.ready_at = anyio.current_time()
         self.recovering_since = unit.crashes.recovering_since or self.launched_at
         self.reply_chunks = 0
@@ -46,6 +46,9 @@ class Run:
 
     def stop(self, *, save_cache: bool) -> None:
         self._told_to_stop.set()
+
+    def kill(self, reason: Crash) -> None:
+        """End a server that is broken, with no grace and no save."""
 
     async def has_died(self) -> bool:
         """Ask when a connection breaks. That can come a little before the exit, or from a server that is well."""

@@ -3,12 +3,13 @@
 from collections.abc import Awaitable, Callable
 
 import anyio
-from anyio import current_time, to_thread
+from anyio import current_time
 
 from supervisor.core.lifecycle import State
-from supervisor.core.unit import JobState
+from supervisor.core.quantities import MIB
+from supervisor.core.unit import JobState, Unit
 from supervisor.engines.plan import LaunchPlan
-from supervisor.host.process import Effort, effort_of
+from supervisor.host.effort import effort_of
 from supervisor.runtime.run import Run
 
 CHECKS_PER_STALL = 8
@@ -16,6 +17,9 @@ LONGEST_PAUSE = 5.0
 BUSY_SHARE = 0.1
 """The share of a core that counts as computing. Answering our probes takes less."""
 MOVED_BYTES = 64 << 10
+LOADED_BYTES = 4 * MIB
+"""More than a server writes by logging while it fails to get ready."""
+CHECK_LOAD_EVERY = 0.5
 
 
 class StallWatch:
@@ -25,11 +29,14 @@ class StallWatch:
         self._pause = self._stall / CHECKS_PER_STALL
         self._short_pause = min(self._pause, LONGEST_PAUSE)
         """Between checks that cost the server nothing."""
+        self._is_probed = False
+        """The server owes us an answer, or has said that it is at work."""
 
     async def until_stalled(self) -> None:
         while True:
-            await anyio.sleep(self._short_pause)
-            if self._has_work and not await self._shows_progress():
+            seen = self._cheap_signs()
+            had_work = await self._had_work_during_a_pause()
+            if had_work and (self._has_work or seen == self._cheap_signs()) and not await self._shows_progress():
                 return
 
     @property
@@ -39,24 +46,40 @@ class StallWatch:
             return not (self._unit.traits.is_wrapped and self._unit.spec.stop_command)
         return self._unit.is_working
 
+    async def _had_work_during_a_pause(self) -> bool:
+        """A request counts although its client gave up before the pause was over."""
+        last_used = self._unit.requests.last_used
+        await anyio.sleep(self._short_pause)
+        has_ended_a_request = self._unit.requests.last_used != last_used and self._unit.state is not State.STARTING
+        return self._has_work or has_ended_a_request
+
+    async def _keep_waiting(self, seconds: float) -> None:
+        """The clock stands still while nobody waits for the server, and goes on when a client comes back."""
+        while seconds > 0:
+            if await self._had_work_during_a_pause() or self._is_probed:
+                seconds -= self._short_pause
+
     async def _shows_progress(self) -> bool:
         """Returns at the first sign, or when the time is up. The cheap signs get the first half of the time."""
+        found, loading, self._is_probed = anyio.Event(), self._unit.state is State.STARTING, False
+
+        async def look_for(sign: Callable[[], Awaitable[None]]) -> None:
+            await sign()
+            found.set()
+            tasks.cancel_scope.cancel()
+
+        async def ask_later() -> None:
+            await anyio.sleep(self._stall / 2)
+            await (self._until_load_advances() if loading else self._until_counters_change())
+
         async with anyio.create_task_group() as tasks:
-            found = anyio.Event()
-
-            async def look_for(sign: Callable[[], Awaitable[None]]) -> None:
-                await sign()
-                found.set()
-                tasks.cancel_scope.cancel()
-
             tasks.start_soon(look_for, self._until_output)
-            await anyio.sleep(self._stall / 2)
-            loading = self._unit.state is State.STARTING
-            tasks.start_soon(look_for, self._until_load_advances if loading else self._until_counters_change)
-            before, began = await self._effort(), current_time()
-            await anyio.sleep(self._stall / 2)
+            tasks.start_soon(look_for, ask_later)
+            await self._keep_waiting(self._stall / 2)
+            before, began = await effort_of(self._pid), current_time()
+            await self._keep_waiting(self._stall / 2)
             # One batch of a prefill is silent, and keeps the counters waiting too.
-            cpu_seconds = (await self._effort()).cpu_seconds - before.cpu_seconds
+            cpu_seconds = (await effort_of(self._pid)).cpu_seconds - before.cpu_seconds
             is_computing = cpu_seconds > BUSY_SHARE * (current_time() - began)
             if not loading and (is_computing or self._unit.traits.is_wrapped):
                 await anyio.sleep(self._plan.progress.longest_silence())
@@ -65,30 +88,51 @@ class StallWatch:
 
     async def _until_output(self) -> None:
         seen = self._cheap_signs()
-        while self._has_work and seen == self._cheap_signs():
+        while seen == self._cheap_signs():
             await anyio.sleep(self._short_pause)
 
     def _cheap_signs(self) -> tuple[object, ...]:
         # With jobs, each answered count of the queue moves `last_used`. Without, so would a client that gives up.
         last_counted = self._unit.jobs is JobState.HAS_JOBS and self._unit.requests.last_used
-        return self._plan.log.progress, self._run.reply_chunks, self._unit.state, last_counted
+        return self._plan.log.progress, self._run.model_chunks, self._unit.state, last_counted
 
     async def _until_counters_change(self) -> None:
-        first = await self._plan.progress.counters(self._run.upstream)
+        """A server that has no counters is believed if it gives any reply, or is healthy long after its last client."""
+        first, replies = await self._ask_for_counters(), self._run.reply_chunks
         while first != ():
             await anyio.sleep(self._pause)
-            if (now := await self._plan.progress.counters(self._run.upstream)) is not None and now != first:
+            if (now := await self._ask_for_counters()) is not None and now != first:
                 return
+            if now is None and (self._run.reply_chunks != replies or await self._is_healthy_and_unused()):
+                return
+
+    async def _ask_for_counters(self) -> tuple[object, ...] | None:
+        self._is_probed = True
+        counters = await self._plan.progress.counters(self._run.upstream)
+        self._is_probed = counters is not None
+        return counters
+
+    async def _is_healthy_and_unused(self) -> bool:
+        self._is_probed = not self._has_work and current_time() >= self._unit.requests.last_used + self._stall
+        return self._is_probed and await self._run.engine.is_ready(self._run.upstream)
 
     async def _until_load_advances(self) -> None:
         """A download, a read from a slow disk and the compiling of kernels all log nothing."""
-        before, began = await self._effort(), current_time()
+        before, began = await effort_of(self._pid), current_time()
         while True:
             await anyio.sleep(self._pause)
-            now = await self._effort()
+            now = await effort_of(self._pid)
             is_computing = now.cpu_seconds - before.cpu_seconds > 0.02 + BUSY_SHARE * (current_time() - began)
             if is_computing or abs(now.moved_bytes - before.moved_bytes) > MOVED_BYTES:
                 return
 
-    async def _effort(self) -> Effort:
-        return await to_thread.run_sync(effort_of, self._pid)
+
+async def report_loading(unit: Unit, pid: int, on_data: Callable[[], None]) -> None:
+    """While the unit starts, calls `on_data` whenever more has been downloaded, read or taken into memory."""
+    most = 0
+    await anyio.sleep(CHECK_LOAD_EVERY)
+    while unit.state is State.STARTING:
+        if (moved := (await effort_of(pid)).moved_bytes + sum(unit.held.values())) >= most + LOADED_BYTES:
+            most = moved
+            on_data()
+        await anyio.sleep(CHECK_LOAD_EVERY)

@@ -96,11 +96,12 @@ class LeaseStatus(Struct):
 
 
 class Status(Struct):
-    """`gpus` is empty where no GPU can be read."""
+    """`gpus` is empty where no GPU can be read. `config_changed` means that an edit of the config awaits a reload."""
 
     units: list[UnitStatus]
     gpus: list[GpuStatus]
     leases: list[LeaseStatus]
+    config_changed: bool
 
 
 def profile_status(unit: Unit) -> ProfileStatus:
@@ -180,9 +181,10 @@ def gpu_status(supervisor: Supervisor, reading: Reading) -> GpuStatus:
     return GpuStatus(gpu, reading.uuid, reading.name, reading.total, reading.free, *telemetry, ours + outsiders)
 
 
-def status(supervisor: Supervisor) -> Status:
+def status(supervisor: Supervisor, *, config_changed: bool = False) -> Status:
     return Status(
         [unit_status(supervisor, unit) for unit in supervisor.world.units.values()],
         [gpu_status(supervisor, reading) for reading in supervisor.gpu_sampler.latest.readings],
         [lease_status(supervisor, lease) for lease in supervisor.world.leases.values()],
+        config_changed,
     )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -9,12 +10,16 @@ import anyio
 import msgspec
 from msgspec import Struct
 
+from supervisor.core.spec import UnitSpec
 from supervisor.core.unit import Blueprint, Definition, Learned, Unit
+from supervisor.host.blocking import in_thread
 from supervisor.host.paths import write_atomically
+from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Signal
 
 MOST_UNITS = 1000
+WRITE_TIMEOUT = 10.0
 
 
 class UnitRecord(Struct):
@@ -23,14 +28,18 @@ class UnitRecord(Struct):
     stopped: bool = False
 
 
-class StateFile(Struct):
+class StateFile(Struct, omit_defaults=True):
     version: Literal[1]
     units: dict[str, UnitRecord]
+    ports: dict[str, int] = {}
+    """By unit: the ${PORT} of its last start, if its `stop_command` needs that."""
 
 
 class Store:
     def __init__(self, state_dir: Path, bus: Bus) -> None:
         self.folder = state_dir
+        self.owner = fingerprint(str(state_dir))
+        """Names the daemons that use this folder, of which only one runs at a time."""
         self._path = state_dir / "state.json"
         self._bus = bus
         self._state = self._load()
@@ -45,6 +54,16 @@ class Store:
         learned = record.learned if record.identity == definition.identity else Learned()
         return Blueprint(definition, learned, record.stopped)
 
+    def identity(self, spec: UnitSpec) -> str:
+        return record.identity if (record := self._state.units.get(spec.name)) else ""
+
+    def last_port(self, unit: str) -> int | None:
+        return self._state.ports.get(unit)
+
+    async def save_port(self, unit: str, port: int) -> None:
+        self._state.ports[unit] = port
+        await self.save()
+
     def update(self, units: Iterable[Unit]) -> None:
         records = self._state.units
         for unit in units:
@@ -54,7 +73,8 @@ class Store:
                 records[unit.name] = record
                 self._touched.fire()
         while len(records) > MOST_UNITS:
-            del records[next(iter(records))]
+            del records[oldest := next(iter(records))]
+            self._state.ports.pop(oldest, None)
 
     async def keep_saved(self) -> None:
         while True:
@@ -65,7 +85,8 @@ class Store:
         async with self._writing:
             while (content := msgspec.json.encode(self._state)) != self._written:
                 try:
-                    await anyio.to_thread.run_sync(write_atomically, self._path, content)
+                    write = partial(write_atomically, self._path, content)
+                    await in_thread(f"the disk with {self._path}", write, WRITE_TIMEOUT)
                 except OSError as error:
                     if not self._failing:
                         self._bus.warn("state_not_saved", f"{self._path} cannot be written: {error}")

@@ -1,6 +1,7 @@
 """Joins the fleet to the real world: tells it what happened, and does what it decides."""
 
 import logging
+import math
 import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,12 +22,12 @@ from supervisor.core.claim import Claim, RefusedError
 from supervisor.core.events import Event, PerfEvent, StateEvent
 from supervisor.core.fleet import Fleet, P
 from supervisor.core.lifecycle import State
-from supervisor.core.spec import Config, ServerSpec, UnitSpec
+from supervisor.core.spec import Config, ServerSpec
 from supervisor.core.step import Effect, Refuse, Step
-from supervisor.core.unit import Blueprint, Unit
+from supervisor.core.unit import Definition, Unit
 from supervisor.core.world import Holder, World
 from supervisor.engines.base import Engine
-from supervisor.engines.registry import engine_for
+from supervisor.host.blocking import in_thread
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.readahead import read_ahead
 from supervisor.host.stamps import fingerprint
@@ -37,16 +38,21 @@ from supervisor.runtime.process_run import ProcessRun, Surroundings
 from supervisor.runtime.remote_run import RemoteRun
 from supervisor.runtime.run import Run
 from supervisor.runtime.store import Store
+from supervisor.runtime.unit_files import Rechecker, examine_all
 
 LINES_KEPT = 2000
+FORCED_CLEAN_UP = 2.0
 T = TypeVar("T")
 
 
 class Supervisor:
-    def __init__(self, config: Config, bus: Bus, store: Store, sockets: Path, tasks: TaskGroup) -> None:
-        self.bus, self.store, self.tasks = bus, store, tasks
+    def __init__(
+        self, config: Config, bus: Bus, store: Store, socket_folder: Callable[[], Path], tasks: TaskGroup
+    ) -> None:
+        """It has no units until `configure`. `socket_folder` makes a private folder if it is not there, and blocks."""
+        self.config, self.bus, self.store, self.tasks = config, bus, store, tasks
         self.world = World(config.server, config.gpu)
-        self.gpu_sampler = GpuSampler(self.world, bus, self._root_pids, self._gpus_read)
+        self.gpu_sampler = GpuSampler(self.world, bus, self._root_pids, self._recheck_files, self._gpus_read)
         self.engines: dict[str, Engine] = {}
         """By unit: the engine of its latest definition."""
         self.runs: dict[str, Run] = {}
@@ -56,16 +62,16 @@ class Supervisor:
         self.last_perf: dict[str | None, PerfEvent] = {}
         self.unfinished_actions = 0
         self._fleet = Fleet(self.world, random.random)
-        self._caches = _cache_folder(config.server, store.folder)
+        self._caches = _cache_folder(config.server, store)
         self._unfinished_runs = 0
-        self._reading_ahead = anyio.CapacityLimiter(1)
-        self._socket_paths = (sockets / f"{number}.sock" for number in count())
+        self.rechecker = Rechecker(tasks, self._files_rechecked)
+        self._is_reading_ahead = False
+        self._socket_folder, self._run_numbers = socket_folder, count()
         self._claims: dict[Claim, Signal] = {}
         self._alarm = anyio.CancelScope()
         self._changed = Signal()
         bus.listen(self._note_speed)
         bus.listen(self.journal.append)
-        self.configure(config)
 
     def tell(self, change: Callable[Concatenate[Step, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
         """Give the fleet a fact or a command, with its arguments, and carry out all that follows from it."""
@@ -89,6 +95,8 @@ class Supervisor:
                 self.tasks.start_soon(self._report_exit, self.runs[unit.name])
             case do.Terminate(unit):
                 self.runs[unit.name].stop(save_cache=not unit.target.force)
+            case do.GiveUpLoad(unit, crash):
+                self.runs[unit.name].kill(crash)
             case do.ReleaseMemory(unit):
                 self.runs[unit.name].release_memory()
             case Event():
@@ -157,14 +165,16 @@ class Supervisor:
 
     # Definitions
 
-    def configure(self, config: Config) -> list[str]:
+    async def configure(self, config: Config) -> list[str]:
         """Returns the units that are new, or whose keys or files have changed so that they need a new process."""
+        examined = await examine_all(config, self.store)
         self.config, units = config, self.world.units
-        blueprints = {name: self.blueprint(spec) for name, spec in config.units.items()}
+        self.engines |= {name: each.engine for name, each in examined.items()}
+        blueprints = {name: self.store.blueprint(each.definition) for name, each in examined.items()}
         kept = {name for name, unit in units.items() if name in blueprints and unit.is_up_to_date(blueprints[name])}
         redefined = [name for name in blueprints if name not in kept]
         for name in redefined:
-            for note in self.engines[name].notes(has_config_file=not config.standalone_unit):
+            for note in examined[name].notes:
                 self.bus.warn("config", note, name)
         self.tell(commands.configure, config, list(blueprints.values()))
         for name in self.engines.keys() - units.keys():
@@ -172,16 +182,17 @@ class Supervisor:
                 table.pop(name, None)
         return redefined
 
-    def blueprint(self, spec: UnitSpec) -> Blueprint:
-        """Looks at the unit's files afresh."""
-        self.engines[spec.name] = engine_for(spec)
-        return self.store.blueprint(self.engines[spec.name].definition())
+    async def _recheck_files(self) -> None:
+        """Comes before each reading of the GPUs, for which every start waits."""
+        down = (unit for unit in self.world.units.values() if not unit.process)
+        await self.rechecker.recheck(unit.spec for unit in down if unit.requests.waiting or unit.target.restart)
+
+    def _files_rechecked(self, engine: Engine, definition: Definition) -> None:
+        if self.config.units.get(engine.spec.name) is engine.spec:  # or a reload has overtaken the check
+            self.engines[engine.spec.name] = engine
+            self.tell(commands.define, self.store.blueprint(definition))
 
     def _gpus_read(self, pids: dict[Holder, frozenset[int]], began: float) -> None:
-        """Every start waits for a reading. So files that are checked here cannot start with an outdated profile."""
-        for unit in list(self.world.units.values()):
-            if not unit.process and (unit.requests.waiting or unit.target.restart):
-                self.tell(commands.define, self.blueprint(unit.spec))
         self.tell(facts.gpus_read, self.gpu_sampler.latest.readings, pids, began)
 
     # Runs
@@ -190,7 +201,10 @@ class Supervisor:
         if (engine := self.engines[unit.name]).is_remote:
             return RemoteRun(unit, engine, self.tell)
         cache_dir = CacheDir(self._caches / fingerprint(unit.name), self.config.server.cache_size)
-        around = Surroundings(self.bus, self.gpu_sampler, self.output[unit.name], next(self._socket_paths), cache_dir)
+        socket_name, output = f"{next(self._run_numbers)}.sock", self.output[unit.name]
+        around = Surroundings(
+            self.bus, self.store, self.gpu_sampler, output, lambda: self._socket_folder() / socket_name, cache_dir
+        )
         return ProcessRun(unit, engine, self.tell, around)
 
     async def _report_exit(self, run: Run) -> None:
@@ -206,7 +220,9 @@ class Supervisor:
         self.tell(commands.shut_down, force=force)
         for run in self.runs.values() if force else ():
             run.stop(save_cache=False)
-        await self.until(lambda: not (self._unfinished_runs or (self._claims and not force)))
+        await self.until(lambda: not (self.runs or (self._claims and not force)))
+        with anyio.move_on_after(FORCED_CLEAN_UP if force else None):
+            await self.until(lambda: not self._unfinished_runs)
 
     def _read_ahead(self) -> None:
         """While one unit leaves, the disk can already fetch the weights of the next."""
@@ -216,9 +232,14 @@ class Supervisor:
 
         asking = filter(awaits_start, self.world.units.values())
         unit = min(asking, key=lambda unit: unit.requests.waiting[0].since, default=None)
-        if unit and not self._reading_ahead.borrowed_tokens:
-            read = partial(read_ahead, self.engines[unit.name].model_files(), partial(awaits_start, unit))
-            self.tasks.start_soon(partial(anyio.to_thread.run_sync, read, limiter=self._reading_ahead))
+
+        async def read(unit: Unit, files: list[Path]) -> None:
+            await in_thread("reading ahead", partial(read_ahead, files, partial(awaits_start, unit)), math.inf)
+            self._is_reading_ahead = False
+
+        if unit and not self._is_reading_ahead:
+            self._is_reading_ahead = True
+            self.tasks.start_soon(read, unit, self.engines[unit.name].model_files())
 
     def _note_speed(self, event: Event) -> None:
         if isinstance(event, PerfEvent) and event.completion_tokens > 1:
@@ -229,8 +250,8 @@ class Supervisor:
         return pids | {lease: lease.pid for lease in self.world.leases.values() if lease.pid}
 
 
-def _cache_folder(server: ServerSpec, state_dir: Path) -> Path:
+def _cache_folder(server: ServerSpec, store: Store) -> Path:
     """A `cache_dir` such as /dev/shm has other users, other daemons among them."""
     if server.cache_dir is None:
-        return state_dir / "caches"
-    return Path(server.cache_dir, f"llama-supervisor-{fingerprint(str(state_dir))}")
+        return store.folder / "caches"
+    return Path(server.cache_dir, f"llama-supervisor-{store.owner}")

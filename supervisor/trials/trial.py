@@ -155,7 +155,8 @@ async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[tuple[Su
     with tempfile.TemporaryDirectory(prefix="trial") as folder:
         async with anyio.create_task_group() as tasks:
             bus = Bus()
-            supervisor = Supervisor(alone, bus, Store(Path(folder), bus), Path(folder), tasks)
+            supervisor = Supervisor(alone, bus, Store(Path(folder), bus), lambda: Path(folder), tasks)
+            await supervisor.configure(alone)
             tasks.start_soon(supervisor.keep_time)
             tasks.start_soon(supervisor.gpu_sampler.keep_reading)
             yield supervisor, tasks

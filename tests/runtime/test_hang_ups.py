@@ -56,7 +56,8 @@ def test_a_listener_that_raises_loses_nothing_that_follows_its_event(new_daemon,
 
     async def start_and_shut_down():
         async with anyio.create_task_group() as tasks:
-            supervisor = Supervisor(config, bus, Store(tmp_path, bus), tmp_path, tasks)
+            supervisor = Supervisor(config, bus, Store(tmp_path, bus), lambda: tmp_path, tasks)
+            await supervisor.configure(config)
             tasks.start_soon(supervisor.keep_time)
             tasks.start_soon(supervisor.gpu_sampler.keep_reading)
             await operations.start(supervisor, supervisor.find("m"), operations.Options())

@@ -79,7 +79,7 @@ def test_no_child_survives_the_daemon(serve, forking_script, ending):
 def test_the_stop_command_runs_before_a_start_at_a_stop_and_when_the_daemon_is_killed(serve, tmp_path):
     calls = tmp_path / "calls"
     daemon = serve({"m": {"command": standin("llama"), "stop_command": ["sh", "-c", f"echo >> {calls}"]}})
-    for count, action in enumerate(("start", "sleep", "start"), 1):
+    for count, action in enumerate(("start", "sleep", "start"), 2):
         daemon.act("m", action)
         assert len(calls.read_text()) == count
     daemon.process.kill()

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
+from anyio.from_thread import start_blocking_portal
 
 from supervisor.engines.llama.config_files import existing_config_files
 from supervisor.host.process import Command, output_of
@@ -77,14 +77,13 @@ def read_help(text: str) -> Build:
 _builds: dict[str, Build] = {}
 
 
-async def probe(server: Command) -> Build:
-    """`server` is the program, by its full path, and its subcommand if it has one."""
-    if known := _builds.get(key := _key(server)):
+def probe(server: Command) -> Build:
+    """`server` is the program, by its full path, and its subcommand if it has one. Blocks."""
+    key = fingerprint(stamps([Path(server.argv[0])]), server.argv[1:], existing_config_files(server.env))
+    if known := _builds.get(key):
         return known
-    text = ""
-    with anyio.move_on_after(HELP_TIMEOUT):
-        text = await output_of(Command([*server.argv, "--help"], server.env, server.cwd))
-    build = read_help(text)
+    with start_blocking_portal() as own_loop:
+        build = read_help(own_loop.call(_help_text, server))
     if build.flags:
         _builds[key] = build
     if len(_builds) > MAX_CACHED_BUILDS:
@@ -92,13 +91,7 @@ async def probe(server: Command) -> Build:
     return build
 
 
-def probe_blocking(server: Command) -> Build:
-    """Runs `probe` on a new thread, because the caller's thread may be running an event loop."""
-    if known := _builds.get(_key(server)):
-        return known
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(anyio.run, probe, server).result()
-
-
-def _key(server: Command) -> str:
-    return fingerprint(stamps([Path(server.argv[0])]), server.argv[1:], existing_config_files(server.env))
+async def _help_text(server: Command) -> str:
+    with anyio.move_on_after(HELP_TIMEOUT):
+        return await output_of(Command([*server.argv, "--help"], server.env, server.cwd))
+    return ""

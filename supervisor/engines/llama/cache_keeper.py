@@ -1,13 +1,13 @@
 """Warm swap: which conversations are saved and restored, what a saved one is valid for, and whether it is worth it."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import anyio
-from anyio import current_time, to_thread
+from anyio import current_time
 
 from supervisor.core.events import CacheEvent, Event, WarningEvent
 from supervisor.core.profile import Observed
@@ -17,6 +17,7 @@ from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.slots import SlotError, Slots
 from supervisor.engines.plan import CachedRequest, CacheKeeper
+from supervisor.host.blocking import HungError, in_thread
 from supervisor.host.cache_dir import CacheDir, Manifest, Saved
 from supervisor.host.stamps import exact_stamps, fingerprint
 from supervisor.host.upstream import Upstream, dig
@@ -28,6 +29,7 @@ TOKEN_TOLERANCE = 2
 """A slot holds a token or two fewer than its reply counted."""
 NEGLIGIBLE_SECONDS = 0.05
 MIN_SAVE_TIMEOUT, MAX_SAVE_TIMEOUT = 3.0, 120.0
+CHECKSUM_TIMEOUT = 100.0
 ASSUMED_PREFILL_SPEED = 50.0
 MIN_TOKENS_TO_MEASURE = 256
 """The cost of a smaller save is mostly fixed, and says nothing of a large one."""
@@ -35,8 +37,6 @@ IO_PASSES = 3
 """A saved byte is written, checksummed and read back."""
 
 T = TypeVar("T")
-_cache_dir_locks: defaultdict[CacheDir, anyio.Lock] = defaultdict(anyio.Lock)
-"""A unit's next process may be loading while the files of its last are still being checksummed."""
 IRRELEVANT_TO_CACHE = (
     *(f.CONTEXT, f.BATCH, f.UBATCH, f.THREADS, f.THREADS_BATCH, f.CACHE_RAM, f.FIT, f.FIT_TARGET, *f.PLACEMENT),
     *(f.ALIAS, f.API_KEY, f.VERBOSITY),
@@ -58,15 +58,22 @@ class LlamaCacheKeeper(CacheKeeper):
         self._adapters_changed = False
 
     async def open(self) -> list[Event]:
-        async with _cache_dir_locks[self._cache_dir]:
-            self._manifest, faults = await to_thread.run_sync(self._cache_dir.open)
+        try:
+            self._manifest, faults = await self._on_disk(self._cache_dir.open)
+        except HungError as error:
+            return [WarningEvent("cache_not_saved", f"conversations start cold: {error}")]
         self._changed = bool(faults)
         return [WarningEvent("cache_damaged", f"a saved cache is dropped, because {fault}") for fault in faults]
 
     async def restore(self, upstream: Upstream) -> list[Event]:
-        assert self._manifest
         began, (_, props) = current_time(), await upstream.ask("/props")
-        if self._manifest.key != (key := self._key_of(props)):
+        try:
+            key = await self._on_disk(partial(self._key_of, props))
+        except OSError:
+            self._manifest = None
+        if not self._manifest:
+            return []
+        if self._manifest.key != key:
             self._changed |= bool(self._manifest.saved)
             self._manifest = Manifest(1, key)
         manifest, slots, events = self._manifest, Slots(upstream), list[Event]()
@@ -143,7 +150,7 @@ class LlamaCacheKeeper(CacheKeeper):
         return events + _report("saved", fresh, began)
 
     async def _save_all(self, slots: Slots, manifest: Manifest, fresh: list[Saved]) -> None:
-        limit = await to_thread.run_sync(self._cache_dir.limit)
+        limit = await self._on_disk(self._cache_dir.limit)
         unsaved = list(self._requests)
 
         async def save_slot(slot: int, request: CachedRequest | None = None) -> None:
@@ -178,12 +185,15 @@ class LlamaCacheKeeper(CacheKeeper):
     async def close(self) -> list[Event]:
         if not (self._manifest and self._changed):
             return []
-        async with _cache_dir_locks[self._cache_dir]:
-            try:
-                await to_thread.run_sync(self._cache_dir.close, self._manifest)
-            except OSError as error:
-                return [WarningEvent("cache_not_saved", f"conversations will start cold: {error}")]
+        try:
+            await self._on_disk(partial(self._cache_dir.close, self._manifest))
+        except OSError as error:
+            return [WarningEvent("cache_not_saved", f"conversations will start cold: {error}")]
         return []
+
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        """These take turns: a unit's next process may be loading while the files of its last are being checksummed."""
+        return await in_thread(f"the disk with {self._cache_dir.folder}", work, CHECKSUM_TIMEOUT)
 
 
 def _length(request: CachedRequest) -> int:

@@ -16,7 +16,7 @@ from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.command import CONTAINER_RUNTIMES
 from supervisor.engines.flags import OFF
 from supervisor.engines.llama import flags as f
-from supervisor.engines.llama.build import Build, probe, probe_blocking
+from supervisor.engines.llama.build import Build, probe
 from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper, cache_key
 from supervisor.engines.llama.config_files import existing_config_files, read_config_files
 from supervisor.engines.llama.faults import fault_in
@@ -53,7 +53,7 @@ class LlamaEngine(Engine):
         super().__init__(spec)
         self.launcher = self.command.launcher
         self._config_files = existing_config_files(self.command.env) if self.launcher else []
-        if self._config_files and not self.build_blocking().reads_config_files:
+        if self._config_files and not self.build().reads_config_files:
             self._config_files = []
         self.flags = LlamaFlags(self.command.args, self.command.env, read_config_files(self._config_files))
         general = msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile, loses_last_lines=True)
@@ -107,11 +107,11 @@ class LlamaEngine(Engine):
         lines = [line.strip() for text in texts for line in text.splitlines()]
         return self.flags.items(f.API_KEY) + [line for line in lines if line and not line.startswith("#")]
 
-    async def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
+    def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         fallback_args, log = self.command.fallback_args(profile), LlamaLog()
         if self.launcher:
             flags = self.flags.in_profile(profile).plus(*fallback_args)
-            plan = await self._plan_direct(flags, log, socket, cache_dir)
+            plan = self._plan_direct(flags, log, socket, cache_dir)
         else:
             changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)
             plan = self.plan_on_a_port(self.spec.command, log, changes.args)
@@ -119,26 +119,21 @@ class LlamaEngine(Engine):
         progress = _SlotProgress(log.observed, self.flags.number(f.BATCH) or f.DEFAULT_BATCH)
         return replace(plan, key=next(iter(self.keys()), plan.key), progress=progress)
 
-    async def build(self) -> Build:
-        return await probe(self._bare_server())
-
-    def build_blocking(self) -> Build:
+    def build(self) -> Build:
         """A build that says nothing of itself if the program cannot be run."""
         with suppress(OSError):
-            return probe_blocking(self._bare_server())
+            return probe(self._bare_server())
         return Build(frozenset(), has_unix_sockets=False)
 
     def _bare_server(self) -> Command:
         if not (binary := self.command.locate(self.command.executable)):
-            raise FileNotFoundError(f"the program {self.command.executable} was not found")
+            raise FileNotFoundError(self.command.why_not_found(self.command.executable))
         return Command([str(binary.absolute()), *self.command.subcommand], self.command.env, self.spec.cwd)
 
-    async def _plan_direct(
-        self, flags: LlamaFlags, log: LlamaLog, socket: Path, cache_dir: CacheDir | None
-    ) -> LaunchPlan:
+    def _plan_direct(self, flags: LlamaFlags, log: LlamaLog, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
         if flags.has(f.CONNECT):
             raise ValueError(NO_TUNNEL)
-        build, observed, keeper = await self.build(), log.observed, CacheKeeper()
+        build, observed, keeper = probe(self._bare_server()), log.observed, CacheKeeper()
         honoured = replace(flags, env={name: value for name, value in flags.env.items() if name in build.variables})
         observed.can_fit = "--fit" in build.flags
         observed.has_cache_ram = "--cache-ram" in build.flags and flags.number(f.CACHE_RAM) != 0

@@ -98,7 +98,7 @@ async def _command_facts(spec: UnitSpec, gpus: Sequence[Reading]) -> Facts:
     engine, build = await in_thread(files, partial(LlamaEngine, spec)), None
     if engine.launcher:
         # Units with one program take turns, so it is asked for its --help only once.
-        build = await in_thread(f"{engine.command.executable} --help", engine.build_blocking, HELP_TIMEOUT + 5)
+        build = await in_thread(f"{engine.command.executable} --help", engine.build, HELP_TIMEOUT + 5)
     return await in_thread(files, partial(_read_files, engine, build if build and build.flags else None, gpus))
 
 

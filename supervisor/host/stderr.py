@@ -1,0 +1,77 @@
+"""A stderr that never blocks and never raises, whether its reader is slow, stuck or gone."""
+
+import atexit
+import io
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+DESCRIPTOR = 2
+MOST_WAITING_WRITES = 2000
+FLUSH_AT_EXIT = 1.0
+
+
+class Stderr(io.TextIOBase):
+    """A thread does the writing. Lines that it cannot keep up with, or cannot write, are dropped and counted."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.Queue[str | threading.Event] = queue.Queue(MOST_WAITING_WRITES)
+        self._not_queued = self._not_written = 0
+
+    @property
+    def dropped_lines(self) -> int:
+        return self._not_queued + self._not_written
+
+    def install(self, describe_gap: Callable[[int], str]) -> None:
+        """Takes the place of sys.stderr. `describe_gap` makes the line that tells the reader how many it has missed."""
+        # A standard descriptor that was closed would go to the next socket or file, and the log with it.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= DESCRIPTOR:
+            pass
+        os.close(spare)
+        sys.stderr = self
+        threading.Thread(target=self._keep_writing, args=(describe_gap,), name="stderr", daemon=True).start()
+        atexit.register(self._wait_until_written)
+
+    def write(self, text: str) -> int:
+        try:
+            self._waiting.put_nowait(text)
+        except queue.Full:
+            self._not_queued += text.count("\n")
+        return len(text)
+
+    def _keep_writing(self, describe_gap: Callable[[int], str]) -> None:
+        described = 0
+        while True:
+            item = self._waiting.get()
+            if isinstance(item, threading.Event):
+                item.set()
+            elif not _written(item):
+                self._not_written += item.count("\n")
+            elif (missed := self.dropped_lines - described) and self._waiting.empty():
+                described += missed * _written(describe_gap(missed))
+
+    def _wait_until_written(self) -> None:
+        reached = threading.Event()
+        with suppress(queue.Full):
+            self._waiting.put(reached, timeout=FLUSH_AT_EXIT)
+            reached.wait(FLUSH_AT_EXIT)
+
+
+def _written(text: str) -> bool:
+    data = text.encode(errors="backslashreplace")
+    with suppress(OSError):
+        while data:
+            data = data[os.write(DESCRIPTOR, data) :]
+    return not data
+
+
+def is_the_journal() -> bool:
+    """Whether stderr goes to systemd's journal. A process that was given another stderr still inherits the variable."""
+    stream = os.fstat(DESCRIPTOR)
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+STDERR = Stderr()

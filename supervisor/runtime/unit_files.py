@@ -1,0 +1,78 @@
+"""Looks at each unit's program and model on a thread, because one unit's may be on a mount that hangs."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from supervisor.core.spec import Config, UnitSpec
+from supervisor.core.unit import Definition
+from supervisor.engines.base import Engine
+from supervisor.engines.registry import engine_for
+from supervisor.host.blocking import in_thread
+from supervisor.runtime.store import Store
+
+PATIENCE = 2.0
+"""Seconds for which one unit's slow disk may hold up the others."""
+T = TypeVar("T")
+
+
+class Examined(NamedTuple):
+    engine: Engine
+    definition: Definition
+    notes: list[str]
+
+
+async def with_files_of(unit: str, work: Callable[[], T]) -> T:
+    return await in_thread(f"the disk with the files of {unit}", work)
+
+
+async def examine_all(config: Config, store: Store) -> dict[str, Examined]:
+    """A unit whose disk is slow is taken to have the files that it last had. Raises HungError."""
+    specs = config.units.values()
+    engines = await in_thread("the disk with llama.cpp's config", lambda: [engine_for(spec) for spec in specs])
+    slow = [f"its disk has not answered within {PATIENCE:g} s, so its files are checked when it starts"]
+    examined = {
+        engine.spec.name: Examined(engine, Definition(engine.spec, engine.traits, store.identity(engine.spec)), slow)
+        for engine in engines
+    }
+
+    async def examine(engine: Engine) -> None:
+        def look() -> Examined:
+            return Examined(engine, engine.definition(), engine.notes(has_config_file=not config.standalone_unit))
+
+        with anyio.move_on_after(PATIENCE), suppress(OSError):
+            examined[engine.spec.name] = await with_files_of(engine.spec.name, look)
+
+    async with anyio.create_task_group() as tasks:
+        for engine in engines:
+            tasks.start_soon(examine, engine)
+    return examined
+
+
+class Rechecker:
+    """Looks again at the files of units that are about to start, so that none starts with an outdated profile."""
+
+    def __init__(self, tasks: TaskGroup, on_checked: Callable[[Engine, Definition], None]) -> None:
+        self._tasks, self._on_checked = tasks, on_checked
+        self._under_way: dict[str, anyio.Event] = {}
+
+    async def recheck(self, specs: Iterable[UnitSpec]) -> None:
+        """Waits for `PATIENCE` at most. A slower check goes on, and still reports."""
+        new = {spec.name: spec for spec in specs if spec.name not in self._under_way}
+        for name, spec in new.items():
+            self._under_way[name] = anyio.Event()
+            self._tasks.start_soon(self._check, spec)
+        with anyio.move_on_after(PATIENCE):
+            for done in [self._under_way[name] for name in new]:
+                await done.wait()
+
+    async def _check(self, spec: UnitSpec) -> None:
+        def look() -> tuple[Engine, Definition]:
+            return (engine := engine_for(spec)), engine.definition()
+
+        with suppress(OSError):  # the start meets it too, and fails with it
+            self._on_checked(*await with_files_of(spec.name, look))
+        self._under_way.pop(spec.name).set()
