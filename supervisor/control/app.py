@@ -11,9 +11,13 @@ from supervisor.control.metrics import Metrics
 from supervisor.control.openapi import openapi_route
 from supervisor.control.units import UnitRoutes
 from supervisor.control.watching import WatchRoutes
+from supervisor.gateway.admission import Admission
 from supervisor.gateway.auth import Auth
+from supervisor.gateway.body import continue_later
+from supervisor.gateway.connections import CONNECTIONS, Connections
 from supervisor.gateway.errors import errors_as_json
 from supervisor.gateway.routes import Gateway
+from supervisor.host.open_files import raise_open_files_limit
 from supervisor.recorder.recorder import Recorder
 from supervisor.runtime.reloader import Reloader
 from supervisor.runtime.supervisor import Supervisor
@@ -23,12 +27,18 @@ def applications(
     supervisor: Supervisor, reloader: Reloader, recorder: Recorder
 ) -> tuple[web.Application, dict[str, web.Application]]:
     """Returns the main application, and one for each further address: `more_addresses`, and each unit's `listen`."""
+    connections = Connections(raise_open_files_limit())
+    admission = Admission(connections)
 
     def with_auth(listen: str, routes: list[web.RouteDef]) -> web.Application:
         auth = Auth(lambda: supervisor.config, listen)
-        app = web.Application(middlewares=[errors_as_json, auth.admit])
-        app.on_response_prepare.append(auth.add_cors_headers)
-        app.add_routes(routes)
+        app = web.Application(middlewares=[errors_as_json, auth.admit, admission.admit])
+        app[CONNECTIONS] = connections
+        app.on_response_prepare.extend([auth.add_cors_headers, admission.close_if_spent])
+        app.add_routes(
+            web.route(each.method, each.path, each.handler, expect_handler=continue_later, **each.kwargs)
+            for each in routes
+        )
         return app
 
     config, gateway = supervisor.config, Gateway(supervisor)

@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from supervisor.config.tables import reject_unknown
 from supervisor.core.unit import Unit
+from supervisor.gateway.body import read_small_body
 from supervisor.gateway.errors import ApiError, json_response
-from supervisor.gateway.request import read_body
 from supervisor.runtime.supervisor import Supervisor
 
 Method = Callable[..., Awaitable[Struct | web.StreamResponse]]
@@ -75,7 +75,7 @@ def endpoints_of(*parts: object) -> list[Endpoint]:
 
 async def arguments(request: web.Request, shape: type[T]) -> T:
     """Merges the query string and a JSON body. The body wins."""
-    body = await read_body(request, LARGEST_BODY, "a control route")
+    body = await read_small_body(request, LARGEST_BODY, "a control route")
     try:
         given: dict[str, object] = {key: ",".join(request.query.getall(key)) for key in request.query}
         given |= msgspec.json.decode(body, type=dict) if body.strip() else {}

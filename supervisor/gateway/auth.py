@@ -36,6 +36,15 @@ def requires(level: Level, *, may_be_linked: bool = True) -> Callable[[H], H]:
     return mark
 
 
+def required_level(request: web.Request) -> Level:
+    match = request.match_info
+    return Level.INFERENCE if match.http_exception else getattr(match.handler, "level", Level.CONTROL)
+
+
+def is_on_unix_socket(request: web.Request) -> bool:
+    return isinstance(request.get_extra_info("sockname"), str)
+
+
 class Auth:
     def __init__(self, config: Callable[[], Config], listen: str) -> None:
         self._config = config
@@ -43,9 +52,8 @@ class Auth:
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        match = request.match_info
-        required = Level.INFERENCE if match.http_exception else getattr(match.handler, "level", Level.CONTROL)
-        if required is Level.PUBLIC or isinstance(request.get_extra_info("sockname"), str):
+        required = required_level(request)
+        if required is Level.PUBLIC or is_on_unix_socket(request):
             return await handler(request)
         config = self._config()
         server = config.server

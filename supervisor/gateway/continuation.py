@@ -4,9 +4,11 @@ from typing import Any
 
 import msgspec
 
-from supervisor.gateway.apis.base import Api, limit_in
+from supervisor.gateway.apis.base import ODD_SHAPE, Api, limit_in
 from supervisor.gateway.apis.openai import first_choice
 from supervisor.gateway.apis.usage import Json
+from supervisor.gateway.json_parts import encoded, opened
+from supervisor.gateway.outgoing import sendable
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.source import BrokenReplyError
 from supervisor.gateway.transcript import Transcript
@@ -30,11 +32,11 @@ def why_not_continuable(request: ClientRequest, sent: Transcript, run: Run) -> s
     if not (sent.is_all_text and sent.answer):
         return "it stopped inside reasoning or a tool call"
     fields = request.fields()
-    prompt = fields.get(request.api.prompt_key)
-    is_one_prompt = isinstance(prompt, str | list) and request.head.prompt_count() == 1
+    prompt = opened(fields.get(request.api.prompt_key))
+    is_one_prompt = isinstance(prompt, str | list) and request.head.prompts == 1
     obstacles = {key: bool(fields.get(key)) for key in _UNCONTINUABLE_KEYS} | {
         "several answers": (fields.get("n") or fields.get("n_cmpl") or 1) != 1,
-        "response_format": dig(fields, "response_format", "type") not in (None, "text"),
+        "response_format": dig(opened(fields.get("response_format")), "type") not in (None, "text"),
         "tool_choice": fields.get("tool_choice") not in (None, "auto", "none"),
         "a prompt in parts": not (_can_prefill(prompt) if request.api.prompt_key == "messages" else is_one_prompt),
     }
@@ -45,13 +47,15 @@ class Continuation:
     """Flags, variables and scripts can all change what a server does with a prompt, so the server itself is asked."""
 
     def __init__(self, api: Api, request: Json, sent: Transcript, run: Run) -> None:
-        self._api, self._request, self._sent, self._run = api, request, sent, run
+        self._api, self._sent, self._run = api, sent, run
+        # The prompt has fitted a context, so only its media can be large, and those lie deeper.
+        self._request = {key: opened(value) if key == api.prompt_key else value for key, value in request.items()}
         self._identity: Json = {key: sent.last_output[key] for key in ("id", "created") if key in sent.last_output}
         self._added_to_prompt = self._generated = 0
         self._is_at_limit = False
         """No token is left. The server is still asked for one, because only it knows the usage."""
 
-    async def request_for_the_rest(self) -> bytes:
+    async def request_for_the_rest(self) -> Any:
         request, sent = dict(self._request), self._sent
         probe = {"prompt": "a", "n_predict": 1, "response_fields": [_DEFAULT_GRAMMAR]}
         if dig(await self._ask("/completion", probe), _DEFAULT_GRAMMAR):
@@ -72,7 +76,7 @@ class Continuation:
             self._is_at_limit = limit <= self._generated
             self._generated = min(self._generated, limit - 1)
             request["n_predict"] = limit - self._generated
-        return msgspec.json.encode(request)
+        return sendable(encoded(request))
 
     def rewrite(self, event: Json) -> Json | None:
         """Makes an event of the new stream read as one of the old."""
@@ -104,7 +108,7 @@ class Continuation:
         if (thinking or self._request.get("tools")) and not await self._knows_continue_final_message():
             raise CannotContinueError("this build of llama.cpp cannot continue an answer with reasoning or tools")
         marked = self._request | {"messages": _with_answer(self._request["messages"], answer + _MARK, thinking)}
-        if not (await self._ask("/apply-template", marked))["prompt"].endswith(_MARK):
+        if not (await self._render(marked)).endswith(_MARK):
             raise CannotContinueError("the server has assistant prefill turned off")
         return _with_answer(self._request["messages"], answer, thinking)
 
@@ -132,8 +136,18 @@ class Continuation:
         return "continue_final_message" in str(await self._ask("/apply-template", contradiction, may_refuse=True))
 
     async def _prompt_length(self, request: Json) -> int:
-        rendered = await self._ask("/apply-template", request) if self._api.prompt_key == "messages" else request
-        return len(await self._tokenize(rendered["prompt"]))
+        prompt = await self._render(request) if self._api.prompt_key == "messages" else request["prompt"]
+        return len(await self._tokenize(prompt))
+
+    async def _render(self, request: Json) -> str:
+        """Not through `_ask`, which would copy the request's media."""
+        headers, body = {"Content-Type": "application/json"}, sendable(encoded(request))
+        async with await self._run.upstream.send("POST", "/apply-template", headers, body) as reply:
+            content = await reply.read()
+        try:
+            return str(msgspec.json.decode(content)["prompt"])
+        except ODD_SHAPE:
+            raise CannotContinueError(f"the server answered /apply-template with HTTP {reply.status}") from None
 
     async def _tokenize(self, content: object) -> list[int]:
         return list((await self._ask("/tokenize", {"content": content}))["tokens"])
@@ -159,12 +173,13 @@ def _remove_token(event: Json, choice: Json, delta: Json) -> None:
 
 
 def _can_prefill(messages: Any) -> bool:
-    return messages[-1].get("role") != "assistant" or isinstance(messages[-1].get("content"), str)
+    last = opened(messages[-1])
+    return last.get("role") != "assistant" or isinstance(opened(last.get("content")), str)
 
 
 def _with_answer(messages: list[Json], answer: str, thinking: str) -> list[Json]:
-    *earlier, last = messages
+    earlier, last = messages[:-1], opened(messages[-1])
     if last.get("role") != "assistant":
         earlier, last = messages, {"role": "assistant", "content": ""}
-    last = last | {"content": last["content"] + answer}
+    last = last | {"content": opened(last["content"]) + answer}
     return [*earlier, last | {"reasoning_content": thinking} if thinking else last]

@@ -35,6 +35,10 @@ class ApiError(Exception):
         return cls(_STATUS_OF_REFUSAL.get(refusal.code, 503), str(refusal.code), refusal.message, retry)
 
     @classmethod
+    def busy(cls, code: str, message: str) -> "ApiError":
+        return cls(429, code, message, {"Retry-After": "1"})
+
+    @classmethod
     def from_server(cls, status: int, body: bytes) -> "ApiError":
         """The server's own error, for when its reply cannot be passed on as it is."""
         error = None

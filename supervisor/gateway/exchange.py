@@ -27,11 +27,13 @@ from supervisor.gateway.client_stream import (
 )
 from supervisor.gateway.continuation import CannotContinueError, Continuation, why_not_continuable
 from supervisor.gateway.errors import ApiError
+from supervisor.gateway.outgoing import sendable
 from supervisor.gateway.passthrough import refuse_if_private, relay_bytes, relay_websocket
 from supervisor.gateway.record import RequestRecord
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.resume_buffer import ResumeBuffer
 from supervisor.gateway.transcript import Transcript
+from supervisor.host.open_files import is_out_of_files
 from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run
 from supervisor.runtime.supervisor import Supervisor
@@ -115,6 +117,8 @@ class Exchange:
             except CannotContinueError as obstacle:
                 broken = replace(broken, cannot_continue=str(obstacle))
             except (source.BrokenReplyError, *Unreachable) as failure:
+                if is_out_of_files(failure):
+                    raise ApiError.busy("too_many_requests", "the daemon is out of open files") from None
                 obstacle_now = self._why_not_continuable(run)
                 broken = BrokenReply(str(failure), await run.has_died(), run is previous_run, obstacle_now)
             finally:
@@ -127,7 +131,7 @@ class Exchange:
             previous_run = run
 
     async def _attempt(self, run: Run) -> web.StreamResponse:
-        request, body, rewrite = self._request, self._request.body, self._request.rewrite
+        request, body, rewrite = self._request, sendable(self._request.pieces), self._request.rewrite
         refuse_if_private(run, request.path)
         outgoing = headers.for_server(request, self._supervisor.config.server, run)
         if request.is_websocket:
@@ -146,7 +150,7 @@ class Exchange:
 
     async def _relay_events(self, run: Run, reply: ClientResponse, rewrite: Rewrite | None) -> web.StreamResponse:
         sink, transcript = self._sink(headers.for_client(reply, run)), self._transcript
-        prompts = self._request.head.prompt_count()
+        prompts = self._request.head.prompts
         async for events in source.read_events(run, reply, self._api, prompts, self._record.usage, rewrite):
             await self._pass_on(events, sink)
             if transcript.is_looping and not transcript.is_complete:

@@ -11,6 +11,7 @@ from supervisor.core.spec import ServerSpec
 from supervisor.gateway import headers
 from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, ClientStream
 from supervisor.gateway.errors import ApiError
+from supervisor.gateway.outgoing import sendable
 from supervisor.gateway.request import ClientRequest, normal_path
 from supervisor.host.upstream import LARGEST_MESSAGE, Unreachable, Upstream
 from supervisor.runtime.run import Run
@@ -25,7 +26,8 @@ async def relay_once(run: Run, request: ClientRequest, server: ServerSpec) -> we
     try:
         if request.is_websocket:
             return await relay_websocket(request, run.upstream, outgoing)
-        async with await run.upstream.send(request.http.method, request.target, outgoing, request.body) as reply:
+        body = sendable(request.pieces)
+        async with await run.upstream.send(request.http.method, request.target, outgoing, body) as reply:
             return await relay_bytes(run, reply, client)
     except ClientLeftError:
         return web.Response(status=CLIENT_LEFT)

@@ -6,6 +6,7 @@ from anyio import current_time
 
 from supervisor.core.events import RequestEvent
 from supervisor.core.unit import Unit
+from supervisor.engines.llama.cache_keeper import MAX_REQUEST_BODY
 from supervisor.engines.plan import CachedRequest
 from supervisor.gateway.apis.usage import Usage
 from supervisor.gateway.client_stream import CLIENT_LEFT
@@ -26,7 +27,7 @@ class RequestRecord:
             streamed=request.is_streaming,
             start_time=time.time(),
             end_time=0,
-            messages=len(head.messages) if isinstance(head.messages, list) else None,
+            messages=head.messages,
             has_media=bool(unit.traits.image_tokens) and request.has_media,
         )
         self._waiting_since: float | None = current_time()
@@ -62,9 +63,11 @@ class RequestRecord:
         answered = request.api and request.api.builder and (usage.completion_tokens or transcript.deltas)
         if answered or (request.api is None and request.http.method == "POST"):
             tokens = (usage.prompt_tokens or 0) + usage.completion_tokens if usage.completion_tokens else 0
-            body, conversation = request.body if answered else b"", request.head.conversation()
-            sets_adapters = bool(request.head.lora) or request.path == "/lora-adapters"
-            run.note_cached(CachedRequest(conversation, request.path, body, tokens, usage.cached_tokens, sets_adapters))
+            head, pieces = request.head, request.pieces
+            body = b"".join(pieces) if answered and sum(map(len, pieces)) <= MAX_REQUEST_BODY else b""
+            sets_adapters = head.sets_adapters or request.path == "/lora-adapters"
+            cached = CachedRequest(head.conversation, request.path, body, tokens, usage.cached_tokens, sets_adapters)
+            run.note_cached(cached)
 
     def close(self, transcript: Transcript) -> RequestEvent:
         event = self.event

@@ -2,8 +2,7 @@
 
 import posixpath
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from email.message import Message
@@ -11,52 +10,17 @@ from email.parser import BytesHeaderParser
 from typing import Any
 from urllib.parse import unquote
 
-import msgspec
 from aiohttp import web
 
 from supervisor.core.fallback import PromptSize
 from supervisor.gateway.apis.base import ODD_SHAPE, Api, Rewrite
 from supervisor.gateway.errors import ApiError
+from supervisor.gateway.head import Head, read_head
+from supervisor.gateway.json_parts import Body, Piece, fields_of
 
 MOST_FORM_PARTS = 100
 LONGEST_FORM_FIELD = 4096
 _MEDIA_PART = re.compile(rb'"(?:image_url|input_audio|image_data|multimodal_data|media_type)" ?:')
-OPENING_BYTES = 256
-_Scalar = str | float | bool | None
-
-
-class Head(msgspec.Struct):
-    """The fields that routing needs. The rest of the body is checked, but not built."""
-
-    model: str | None = None
-    stream: Any = None
-    messages: list[msgspec.Raw] | _Scalar | dict[str, msgspec.Raw] = None
-    input: list[msgspec.Raw] | _Scalar | dict[str, msgspec.Raw] = None
-    prompt: msgspec.Raw = msgspec.Raw()
-    lora: Any = None
-    max_output_tokens: Any = None
-
-    def conversation(self) -> int:
-        """The same for every turn of one conversation: a checksum of how it opens."""
-        turns = self.messages or self.input
-        if not isinstance(turns, list):
-            text = turns[:OPENING_BYTES].encode() if isinstance(turns, str) else memoryview(self.prompt)[:OPENING_BYTES]
-            return zlib.crc32(text)
-        checksum = 0
-        for message in turns[:3]:
-            checksum = zlib.crc32(message, checksum)
-            if b'"user"' in bytes(memoryview(message)[:40]) + bytes(memoryview(message)[-40:]):
-                break
-        return checksum
-
-    def prompt_count(self) -> int:
-        """A list is one prompt if there is a token id in it, and otherwise several."""
-        is_list = bytes(memoryview(self.prompt)[:1]) == b"["
-        parts = msgspec.json.decode(self.prompt, type=list[msgspec.Raw]) if is_list else []
-        return 1 if not parts or any(bytes(part).isdigit() for part in parts) else len(parts)
-
-
-_decode_head = msgspec.json.Decoder(Head).decode
 
 
 @dataclass
@@ -64,7 +28,8 @@ class ClientRequest:
     http: web.Request
     target: str
     """The path and query for the server, as the client encoded them."""
-    body: bytes
+    body: Body
+    """As it came. What the server gets is `pieces`."""
     api: Api | None = None
     """None for a route that the gateway does not know."""
     head: Head = field(default_factory=Head)
@@ -77,6 +42,9 @@ class ClientRequest:
     rewrite: Rewrite | None = None
     finish_whole_reply: Rewrite | None = None
     """Set if the server is asked for a stream, which is assembled because the client wants the reply whole."""
+    shaped_fields: dict[str, Any] | None = None
+    shaped_pieces: Sequence[Piece] = ()
+    """Set if the unit's config changes the body. What is long and unchanged in them is a view of `body`."""
 
     def has_form_for(self, api: Api) -> bool:
         """Whether the body is a form. An API that takes forms may be sent JSON instead."""
@@ -91,8 +59,7 @@ class ClientRequest:
             return replace(self, api=api, head=Head(model))
         with as_bad_json():
             target, body = api.request_for_server(self.target, self.body)
-            # msgspec does not check the encoding of the strings that it skips.
-            head = _decode_head(body if body.isascii() else body.decode())
+            head = read_head(body)
         return replace(self, api=api, target=target, body=body, head=head, client_path=self.path)
 
     @property
@@ -100,8 +67,12 @@ class ClientRequest:
         return self.target.partition("?")[0]
 
     @property
+    def pieces(self) -> Sequence[Piece]:
+        return self.shaped_pieces or [self.body if isinstance(self.body, bytes) else memoryview(self.body)]
+
+    @property
     def is_streaming(self) -> bool:
-        return self.head.stream is True
+        return self.head.is_streaming
 
     @property
     def wants_events(self) -> bool:
@@ -116,8 +87,9 @@ class ClientRequest:
         return _MEDIA_PART.search(self.body) is not None
 
     def fields(self) -> dict[str, Any]:
+        """Long values are left `Raw`."""
         with as_bad_json():
-            return msgspec.json.decode(self.body, type=dict)
+            return self.shaped_fields or fields_of(self.body)
 
     def prompt_size(self) -> PromptSize:
         """Never raises, because it is called while a crash is dealt with."""
@@ -130,19 +102,7 @@ def normal_path(raw_path: str) -> str:
     return "/" + posixpath.normpath(unquote(raw_path)).lstrip("/")
 
 
-async def read_body(request: web.Request, limit: int, set_by: str = "[server] max_body") -> bytes:
-    chunks, size = [], request.content_length or 0
-    if size <= limit:
-        size = 0
-        while size <= limit and (chunk := await request.content.readany()):
-            chunks.append(chunk)
-            size += len(chunk)
-    if size > limit:
-        raise ApiError(413, "request_too_large", f"the body is larger than the {limit:,} bytes that {set_by} allows")
-    return b"".join(chunks)
-
-
-def form_field(request: web.Request, body: bytes, name: str) -> slice | None:
+def form_field(request: web.Request, body: Body, name: str) -> slice | None:
     """Where the field's value is. Reads only each part's headers, so that a long upload is not copied."""
     content_type = Message()
     content_type["Content-Type"] = request.headers.get("Content-Type", "")

@@ -14,6 +14,7 @@ import msgspec
 from aiohttp import web
 
 from supervisor.core.unit import Unit
+from supervisor.gateway.admission import SHARE
 from supervisor.gateway.apis.base import EVENT_STREAM
 from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, ClientStream
 from supervisor.gateway.errors import ApiError, json_response
@@ -38,7 +39,8 @@ class _Key(NamedTuple):
 @dataclass
 class _Stream:
     resume_buffer: ResumeBuffer
-    cancel: Callable[[], None]
+    cancel: Callable[[], None] | None
+    """None once it has ended."""
     expiry: anyio.CancelScope
 
 
@@ -67,7 +69,7 @@ class ResumableStreams:
         assert resume_buffer
         self._discard(key)
         stream = self._streams[key] = _Stream(resume_buffer, exchange.cancel, anyio.CancelScope())
-        working = anyio.CancelScope()
+        working, share = anyio.CancelScope(), request.http[SHARE]
 
         async def work_then_keep() -> web.StreamResponse:
             try:
@@ -75,9 +77,12 @@ class ResumableStreams:
                     return await work()
                 return web.Response(status=CLIENT_LEFT)
             finally:
+                share.release()
+                stream.cancel = None  # or the stream would keep its request's body
                 resume_buffer.end()
                 self._supervisor.tasks.start_soon(self._keep, key, stream)
 
+        share.hold()
         try:
             return await self._supervisor.run_to_end(work_then_keep, ApiError)
         finally:
@@ -97,7 +102,7 @@ class ResumableStreams:
     def _discard(self, key: _Key) -> None:
         if stream := self._streams.pop(key, None):
             stream.expiry.cancel()
-            if stream.resume_buffer.is_resumable and stream.resume_buffer.ended_at is None:
+            if stream.resume_buffer.is_resumable and stream.cancel:
                 stream.cancel()
 
     async def _resume(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:

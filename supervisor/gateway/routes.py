@@ -11,17 +11,17 @@ from aiohttp import web
 from supervisor.core.claim import Claim
 from supervisor.core.lifecycle import SERVING
 from supervisor.core.unit import Unit
-from supervisor.engines.base import Access
-from supervisor.engines.registry import engine_for
+from supervisor.engines.base import Access, Engine
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.apis.base import Api
 from supervisor.gateway.apis.without_text import Upload
 from supervisor.gateway.auth import Level, guard_tools, requires
+from supervisor.gateway.body import read_body
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.headers import CONVERSATION_ID
 from supervisor.gateway.passthrough import relay_once
-from supervisor.gateway.request import ClientRequest, normal_path, read_body
+from supervisor.gateway.request import ClientRequest, normal_path
 from supervisor.gateway.resumable import ResumableStreams
 from supervisor.gateway.resume_buffer import ResumeBuffer
 from supervisor.gateway.shaping import shaped
@@ -78,9 +78,10 @@ class Gateway:
     async def infer(self, http: web.Request) -> web.StreamResponse:
         request = (await self._read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
         unit = self.find_unit(request.head.model or http.query.get("model"))
-        if reason := self._supervisor.engines[unit.name].no_inference:
+        engine = self._supervisor.engines[unit.name]
+        if reason := engine.no_inference:
             raise ApiError(400, "wrong_kind", reason.format(unit.name))
-        return await self._answer(unit, request)
+        return await self._answer(unit, engine, request)
 
     @requires(Level.INFERENCE)
     async def by_model(self, http: web.Request) -> web.StreamResponse:
@@ -95,7 +96,7 @@ class Gateway:
         if not engines[unit.name].serves_any_api:
             message = f"{unit.name} is a {unit.spec.kind} unit; this route is for a generic one"
             raise ApiError(400, "wrong_kind", message)
-        return await self._answer(unit, request)
+        return await self._answer(unit, engines[unit.name], request)
 
     @requires(Level.INFERENCE)
     async def upstream(self, request: web.Request) -> web.StreamResponse:
@@ -125,7 +126,8 @@ class Gateway:
             return await handler(unit, request)
         if access is Access.WORK:
             api = ROUTES.get(path) if http.method == "POST" else None
-            return await self._answer(unit, request.in_api(api) if api else request)
+            latest = supervisor.engines.get(unit.name, engine)  # a reload may have removed it while the body came
+            return await self._answer(unit, latest, request.in_api(api) if api else request)
         if access is Access.PAGE_LOAD:
             with supervisor.holding(Claim(unit.name, anyio.current_time(), page_load=True)) as claim:
                 run = await supervisor.run_for(claim)
@@ -138,11 +140,10 @@ class Gateway:
         return await relay_once(run, request, server)
 
     async def _read(self, http: web.Request, raw_path: str) -> ClientRequest:
-        body, query = await read_body(http, self._supervisor.config.server.max_body), http.rel_url.raw_query_string
+        body, query = await read_body(http, self._supervisor.config.server), http.rel_url.raw_query_string
         return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, body)
 
-    async def _answer(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
-        engine = self._supervisor.engines.get(unit.name) or engine_for(unit.spec)
+    async def _answer(self, unit: Unit, engine: Engine, request: ClientRequest) -> web.StreamResponse:
         may_resume = engine.has_resumable_streams and request.wants_events and request.http.headers.get(CONVERSATION_ID)
         request = shaped(request, unit.spec, is_remote=engine.is_remote)
         exchange = Exchange(next(self._ids), self._supervisor, unit, request, ResumeBuffer() if may_resume else None)

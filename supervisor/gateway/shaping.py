@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-import msgspec
+from msgspec import Raw
 from yarl import URL
 
 from supervisor.core.spec import Params, UnitSpec
-from supervisor.gateway.apis.base import limit_in
+from supervisor.gateway.apis.base import Api, limit_in
 from supervisor.gateway.apis.usage import Json
-from supervisor.gateway.request import ClientRequest, form_field
+from supervisor.gateway.json_parts import encoded, opened, starts_with
+from supervisor.gateway.request import ClientRequest, as_bad_json, form_field
 
 
 def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> ClientRequest:
@@ -19,19 +20,24 @@ def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> Client
         return request
     if request.has_form_for(api):
         if model and (place := form_field(request.http, body, "model")):
-            return replace(request, body=body[: place.start] + model.encode() + body[place.stop :])
+            view = memoryview(body)
+            return replace(request, shaped_pieces=[view[: place.start], model.encode(), view[place.stop :]])
         return request
     layers = [params for params in (spec.params, spec.alias_params.get(request.head.model or "")) if params]
     layers += [Params(set={"model": model})] if model and model != request.head.model else []
     if not (layers or (api.builder and (spec.max_tokens or spec.has_stream_guard))):
         return request
-    fields = _with_params(request.fields(), layers)
+    with as_bad_json():
+        return _with_fields(request, api, spec, _with_params(request.fields(), layers))
+
+
+def _with_fields(request: ClientRequest, api: Api, spec: UnitSpec, fields: Json) -> ClientRequest:
     if api.builder and spec.max_tokens and _cap(fields, api.limit_keys, spec.max_tokens):
         request = replace(request, is_capped=True, rewrite=api.rewrite_at_limit(spec.max_tokens))
     # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
     if api.builder and spec.has_stream_guard and not request.is_streaming:
         request = replace(request, finish_whole_reply=api.ask_for_stream(fields))
-    return replace(request, body=msgspec.json.encode(fields))
+    return replace(request, shaped_fields=fields, shaped_pieces=encoded(fields))
 
 
 def _with_params(request: Json, layers: list[Params]) -> Json:
@@ -49,11 +55,15 @@ def _merged(under: Json, over: Json) -> Json:
     """Tables such as `chat_template_kwargs` are merged key by key. A null is no choice, and hides nothing."""
     merged = dict(under)
     for key, value in over.items():
-        if isinstance(value, dict) and isinstance(under.get(key), dict):
-            merged[key] = _merged(under[key], value)
+        if _is_table(value) and _is_table(under.get(key)):
+            merged[key] = _merged(opened(under[key]), opened(value))
         elif value is not None or key not in under:
             merged[key] = value
     return merged
+
+
+def _is_table(value: object) -> bool:
+    return starts_with(value, b"{") if isinstance(value, Raw) else isinstance(value, dict)
 
 
 def _cap(request: Json, keys: tuple[str, ...], cap: int) -> bool:

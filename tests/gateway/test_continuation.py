@@ -83,6 +83,14 @@ def test_a_seam_changes_nothing(real, cut, route, seam):
     assert summary(cut(route, body, seam)) == summary(real.post(route, body))
 
 
+@pytest.mark.parametrize("route", [CHAT, "/completion"])
+def test_a_seam_after_a_long_prompt_in_a_large_body(real, cut, route):
+    body = ask(
+        route, "Something particularly interesting happened. " * 25 + COUNT, ignore_eos=True, padding="x" * 100_000
+    )
+    assert summary(cut(route, body, 4)) == summary(real.post(route, body))
+
+
 @every_route
 def test_a_seam_in_white_space(real, cut, route):
     body = ask(route, "Write a list:\n1. one\n2. two\n3. three\n4.", max_tokens=16)

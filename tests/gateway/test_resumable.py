@@ -104,3 +104,14 @@ def test_a_recording_keeps_its_end():
     for _ in range(3):
         recording.append(bytes(LARGEST_BUFFER // 2))
     assert (recording.oldest, recording.size) == (LARGEST_BUFFER // 2, LARGEST_BUFFER * 3 // 2)
+
+
+def test_its_body_counts_until_it_ends_and_not_until_its_client_leaves(resuming):
+    daemon, padding = resuming(), {"padding": "x" * 600_000}
+    daemon.amend(max_buffered="1MiB")
+    leave_after_a_line(daemon, ENDLESS_STREAM | padding)
+    [tokens] = tokens_so_far(daemon)
+    wait_for(lambda: tokens_so_far(daemon)[0] > (tokens or 0) + 20)
+    assert daemon.chat("m", **padding).error["code"] == "buffer_full"
+    daemon.request("DELETE", STREAM)
+    wait_for(lambda: daemon.chat("m", **padding).status == 200)

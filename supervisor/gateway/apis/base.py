@@ -9,6 +9,7 @@ import msgspec
 
 from supervisor.core.fallback import PromptSize
 from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.json_parts import Body, windows
 
 Rewrite = Callable[[Any], Any]
 """Changes an event or a whole reply. Returning None drops an event."""
@@ -16,6 +17,8 @@ ODD_SHAPE = (ValueError, AttributeError, TypeError, LookupError)
 """What reading a reply raises when the reply does not follow its API."""
 EVENT_STREAM = "text/event-stream"
 _ENCODED_MEDIA = re.compile(rb"[A-Za-z0-9+/\\]{2000,}")
+_LONGEST_MEASURED = 2 << 20
+"""Bytes of text, more than most contexts hold. What follows is taken to be like them, so the loop is not held up."""
 _REPEATED_KEYS = ("id", "type", "role", "index", "finish_reason")
 
 
@@ -78,7 +81,7 @@ class Api:
     stream_type = EVENT_STREAM
     keep_alive = b": waiting\n\n"
 
-    def request_for_server(self, target: str, body: bytes) -> tuple[str, bytes]:
+    def request_for_server(self, target: str, body: Body) -> tuple[str, Body]:
         """An API that the server lacks subclasses one that it has, and translates in this and the next two methods."""
         return target, body
 
@@ -88,8 +91,8 @@ class Api:
     def reply_for_client(self, body: bytes) -> bytes:
         return body
 
-    def prompt_size(self, body: bytes) -> PromptSize:
-        return text_size(_ENCODED_MEDIA.sub(b"", body) if b"base64" in body else body)
+    def prompt_size(self, body: Body) -> PromptSize:
+        return text_size(body, has_media=body.find(b"base64") >= 0)
 
     def ask_for_stream(self, request: Json) -> Rewrite:
         """Changes a request for a whole reply. Returns the last step in putting that reply together."""
@@ -124,11 +127,17 @@ def encode_event(data: Json, name: str | None = None) -> StreamEvent:
     return StreamEvent(head + b"data: " + msgspec.json.encode(data) + b"\n\n", data)
 
 
-def text_size(text: bytes) -> PromptSize:
+def text_size(text: Body | memoryview, *, has_media: bool = False) -> PromptSize:
     """A token takes 3 to 9 bytes of unescaped text, but a digit may be a token by itself. Token ids end in a comma."""
-    text = re.sub(rb"\\u[0-9a-fA-F]{4}", b"...", text)
-    digits = sum(map(len, re.findall(rb"(?<!\d)\d++(?!,)", text)))
-    return PromptSize(fewest_tokens=len(text) // 9, most_tokens=(len(text) + 2 * digits) // 3)
+    read = length = digits = 0
+    for window in windows(text):
+        plain = re.sub(rb"\\u[0-9a-fA-F]{4}", b"...", _ENCODED_MEDIA.sub(b"", window) if has_media else window)
+        digits += sum(map(len, re.findall(rb"(?<!\d)\d++(?!,)", plain)))
+        read, length = read + len(window), length + len(plain)
+        if length >= _LONGEST_MEASURED:
+            length, digits = length * len(text) // read, digits * len(text) // read
+            break
+    return PromptSize(fewest_tokens=length // 9, most_tokens=(length + 2 * digits) // 3)
 
 
 def limit_in(request: Json, key: str) -> int | None:

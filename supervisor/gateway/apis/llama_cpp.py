@@ -3,6 +3,7 @@
 from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend
 from supervisor.gateway.apis.openai import Completions
 from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.json_parts import opened
 from supervisor.host.upstream import dig
 
 _STOP_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
@@ -34,7 +35,7 @@ class NativeCompletion(Api):
 
     def ask_for_stream(self, request: Json) -> Rewrite:
         """In a stream the server would apply `response_fields` to the last event only."""
-        paths, request["stream"] = request.pop("response_fields", None), True
+        paths, request["stream"] = opened(request.pop("response_fields", None)), True
 
         def select_fields(reply: object) -> object:
             if not (isinstance(paths, list) and paths and isinstance(reply, dict)):
