@@ -17,10 +17,11 @@ pytestmark = [
 
 
 def verify(scope: str, text: str, home: Path) -> subprocess.CompletedProcess[str]:
-    # The checker wants the program to exist, so one is put where a user's install would be.
+    # The checker wants the programs to exist, so they are put where a user's install would be.
     program = home / ".local" / "bin" / "llama-supervisor"
     program.parent.mkdir(parents=True)
     program.touch(0o755)
+    program.with_name("llama-supervisorctl").touch(0o755)
     (home / NAME).write_text(text.replace("/usr/local/bin/llama-supervisor", str(program)))
     return subprocess.run(
         # Without --recursive-errors, a misspelt key is only a warning.
