@@ -3,12 +3,13 @@
 asyncio's own server accepts without limit, and aiohttp sees a connection only once its TLS handshake is over.
 """
 
+import fcntl
 import socket
+import termios
 from asyncio import TimerHandle, get_running_loop
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import Any
 
 from aiohttp import web
 
@@ -21,29 +22,30 @@ TIME_TO_SPEAK = 0.5
 ACCEPTED_AT_ONCE = 32
 READ_AT_ONCE = 4 << 20
 """Bytes, of all connections together, in one turn of the event loop. They are read before anything can refuse them."""
+_NO_BYTES = bytes(4)
 
 Serve = Callable[[socket.socket], None]
 
 
 class Connection(socket.socket):
-    """It is idle while no handler works for it, since the last bytes went out. Half a request is no activity."""
+    """It is idle while no handler works for it and its client takes no reply. Half a request is no activity."""
 
     def __init__(self, accepted: socket.socket, owner: "Connections") -> None:
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
         self._owner = owner
         self.has_handler = False
         self.active_at = monotonic()
+        self._unsent = _NO_BYTES
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         return super().recv(min(size, READ_AT_ONCE // len(self._owner)), flags)
 
-    def send(self, *args: Any) -> int:
-        self.active_at = monotonic()
-        return super().send(*args)
-
-    def sendmsg(self, *args: Any) -> int:
-        self.active_at = monotonic()
-        return super().sendmsg(*args)
+    def has_been_idle_for(self, seconds: float) -> bool:
+        """Asks the kernel whether a reply has moved since the last call, so that writing costs nothing more."""
+        with suppress(OSError):
+            if (unsent := fcntl.ioctl(self, termios.TIOCOUTQ, _NO_BYTES)) != self._unsent:
+                self._unsent, self.active_at = unsent, monotonic()
+        return monotonic() - self.active_at >= seconds
 
     def hang_up(self) -> None:
         """The event loop then finds it broken, and closes it, whether it was shaking hands, reading or writing."""
@@ -112,9 +114,10 @@ class Connections:
         """Meanwhile the new client waits in the kernel's backlog."""
         get_running_loop().remove_reader(listener)
         self._waiting[listener] = get_running_loop().call_later(TIME_TO_SPEAK / 5, self._resume, listener)
-        idlest = min(self._idle(), key=lambda connection: connection.active_at, default=None)
-        if idlest and monotonic() - idlest.active_at >= TIME_TO_SPEAK:
-            idlest.hang_up()
+        for connection in sorted(self._idle(), key=lambda connection: connection.active_at):
+            if connection.has_been_idle_for(TIME_TO_SPEAK):
+                connection.hang_up()
+                return
 
     def _resume(self, listener: socket.socket) -> None:
         self._waiting.pop(listener).cancel()
@@ -124,7 +127,7 @@ class Connections:
 
     def _end_idle(self) -> None:
         for connection in self._idle():
-            if monotonic() - connection.active_at >= LONGEST_IDLE:
+            if connection.has_been_idle_for(LONGEST_IDLE):
                 connection.hang_up()
         self._idle_check = get_running_loop().call_later(LONGEST_IDLE / 10, self._end_idle) if self._open else None
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import resource
+import select
 import socket
 import ssl
 import subprocess
@@ -140,13 +141,21 @@ def test_trickling_is_no_activity(serve_after, connect, start):
         wait_for(lambda: not client.send(b" "), 20)
 
 
-def test_a_large_reply_is_dropped_if_it_is_not_read(serve_after, connect):
+def test_a_large_reply_is_dropped_if_it_is_not_read_but_not_if_it_is_read_slowly(serve_after, connect):
     daemon = serve_after(HASTY, {"m": llama()})
-    deaf = connect(daemon.port, post("/tokenize", {"model": "m", "content": "a " * 250_000, "with_pieces": True}))
-    reply = reply_to(deaf)
-    wait_for(lambda: not is_connected(daemon, deaf))
+    request = post("/tokenize", {"model": "m", "content": "a " * 250_000, "with_pieces": True})
+    slow = reply_to(connect(daemon.port, request))
+    taken = []
+
+    def sip_until(condition):
+        wait_for(lambda: taken.append(slow.read(8192)) or condition())
+
+    deaf = connect(daemon.port, request)
+    sip_until(lambda: select.select([deaf], [], [], 0)[0])
+    sip_until(lambda: not is_connected(daemon, deaf))
     with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
-        reply.read()
+        reply_to(deaf).read()
+    assert json.loads(b"".join(taken) + slow.read())["tokens"]
 
 
 def test_a_tls_handshake_that_never_ends(serve_after, connect, tmp_path):
