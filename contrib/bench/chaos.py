@@ -1,4 +1,4 @@
-"""8 clients on 3 units of the simulated GPU, under random kills, freezes, sleeps, reloads and memory pressure."""
+"""8 clients on 3 units of the simulated GPU, under random faults of the servers, the GPU and the daemon's surroundings."""
 
 import argparse
 import shutil

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE
-from supervisor.host.paths import is_trusted, runtime_dirs
+from supervisor.host.paths import SERVICE_LINK, is_trusted, runtime_dirs
 
 CONNECT_TIMEOUT = 5.0
 LONGEST_SILENCE = 60.0
@@ -111,7 +111,7 @@ def _find_daemon(preferred: str | None = None) -> str:
     for folder in folders:
         answering = []
         with suppress(OSError):
-            for path in sorted(folder.glob("*.sock")) if is_trusted(folder) else ():
+            for path in (sorted(folder.glob("*.sock")) or [folder / SERVICE_LINK]) if is_trusted(folder) else ():
                 with socket.socket(socket.AF_UNIX) as probe:
                     answering += [f"unix:{path}"] if probe.connect_ex(str(path)) == 0 else []
         if preferred and preferred in answering:

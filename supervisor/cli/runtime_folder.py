@@ -4,18 +4,24 @@ import os
 import shutil
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from supervisor.core.spec import ServerSpec
-from supervisor.host.paths import make_runtime_dir, systemd_runtime_dir
+import anyio
+from anyio.abc import TaskStatus
 
-SERVICE_LINK = "service"
-"""Under systemd, a link to the control socket, by which the service file's ExecReload finds this daemon."""
+from supervisor.cli.web_server import Listen
+from supervisor.core.spec import ServerSpec
+from supervisor.host.blocking import in_thread
+from supervisor.host.paths import SERVICE_LINK, make_runtime_dir, systemd_runtime_dir
+from supervisor.runtime.bus import Bus
+
+CHECK_EVERY = 2.0
+_SUBJECT = "the runtime folder"
 
 
 class RuntimeFolder:
-    """Every method blocks. The files are named after the daemon's TCP address, so whoever has that may replace them."""
+    """The files are named after the daemon's TCP address, so whoever has that may replace them. Plain methods block."""
 
     def __init__(self, server: ServerSpec, tcp: socket.socket) -> None:
         self._configured_socket = server.socket
@@ -33,7 +39,7 @@ class RuntimeFolder:
                 self._unit_sockets.mkdir(mode=0o700)
             return self._unit_sockets
 
-    def has_control_socket(self) -> bool:
+    def _has_control_socket(self) -> bool:
         with suppress(OSError):
             return self._control is not None and os.path.samestat(self._control[0].stat(), self._control[1])
         return False
@@ -58,11 +64,40 @@ class RuntimeFolder:
             (folder / SERVICE_LINK).symlink_to(path)
         return control
 
-    def remove(self) -> None:
-        if self._control and self.has_control_socket():
-            self._control[0].unlink()
-        if self._unit_sockets:
-            shutil.rmtree(self._unit_sockets, ignore_errors=True)
+    async def keep_listening(
+        self, control: socket.socket, listen: Listen, bus: Bus, task_status: TaskStatus[None]
+    ) -> None:
+        """Answers on the control socket, and on a new one whenever its file is gone. Runs until cancelled."""
+        with ExitStack() as listening:
+            listening.enter_context(listen(control))
+            task_status.started()
+            last_problem = None
+            while True:
+                await anyio.sleep(CHECK_EVERY)
+                try:
+                    if not await in_thread(_SUBJECT, self._has_control_socket):
+                        control, last_problem = await in_thread(_SUBJECT, self.bind_control_socket), None
+                        listening.close()
+                        listening.enter_context(listen(control))
+                        self._warn_if_out_of_reach(bus)
+                except OSError as error:
+                    if str(error) != last_problem:
+                        bus.warn("control_socket_lost", f"supervisorctl cannot find the daemon: {error}")
+                    last_problem = str(error)
+
+    def _warn_if_out_of_reach(self, bus: Bus) -> None:
+        if (folder := systemd_runtime_dir()) and self._unit_sockets and self._unit_sockets.parent != folder:
+            bus.warn("control_socket_lost", f"{folder} was removed, so supervisorctl needs a restart of the service")
+
+    async def remove(self) -> None:
+        def remove() -> None:
+            if self._control and self._has_control_socket():
+                self._control[0].unlink()
+            if self._unit_sockets:
+                shutil.rmtree(self._unit_sockets, ignore_errors=True)
+
+        with anyio.move_on_after(CHECK_EVERY, shield=True), suppress(OSError):
+            await in_thread(_SUBJECT, remove)
 
 
 def _remove_if_stale(path: Path) -> None:

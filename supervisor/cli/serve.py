@@ -6,7 +6,6 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -18,7 +17,6 @@ from supervisor.cli.web_server import web_server
 from supervisor.config.tables import ConfigError
 from supervisor.control.app import applications
 from supervisor.core.events import Event, StateEvent
-from supervisor.host.blocking import in_thread
 from supervisor.host.paths import default_state_dir, locked
 from supervisor.host.systemd import Notifier
 from supervisor.recorder.recorder import Recorder
@@ -28,8 +26,6 @@ from supervisor.runtime.notifications import Notifications
 from supervisor.runtime.reloader import ConfigSource, Reloader
 from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
-
-CHECK_SOCKET_EVERY = 2.0
 
 
 async def serve(source: ConfigSource) -> None:
@@ -42,7 +38,7 @@ async def serve(source: ConfigSource) -> None:
         stack.enter_context(locked(state_dir))
         store, tcp = Store(state_dir, bus), stack.enter_context(listen_on(config.server.listen, config))
         folder = RuntimeFolder(config.server, tcp)
-        stack.push_async_callback(_remove, folder)
+        stack.push_async_callback(folder.remove)
         control = stack.enter_context(folder.bind_control_socket())
         signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         tasks = await stack.enter_async_context(anyio.create_task_group())
@@ -58,10 +54,10 @@ async def serve(source: ConfigSource) -> None:
         stack.push_async_callback(store.save)
 
         main, others = applications(supervisor, reloader, recorder)
-        await stack.enter_async_context(web_server(main, tls, tcp))
+        listen = await stack.enter_async_context(web_server(main, tls, tcp))
         for address, app in others.items():
             await stack.enter_async_context(web_server(app, tls, listen_on(address, config)))
-        await tasks.start(_keep_control_socket, main, control, folder, bus)
+        await tasks.start(folder.keep_listening, control, listen, bus)
         host, port = tcp.getsockname()[:2]
         log.info("listening", host=host, port=port, socket=control.getsockname(), state_dir=str(state_dir))
         _report_to_systemd(supervisor, notifier)
@@ -77,25 +73,6 @@ async def serve(source: ConfigSource) -> None:
         ):
             tasks.start_soon(loop)
         await _until_told_to_stop(signals, supervisor, reloader, notifier)
-
-
-async def _keep_control_socket(app: Any, control: Any, folder: RuntimeFolder, bus: Bus, task_status: Any) -> None:
-    while True:
-        async with web_server(app, None, control):
-            if task_status:
-                task_status.started()
-                task_status = None
-            while True:
-                await anyio.sleep(CHECK_SOCKET_EVERY)
-                with suppress(OSError):
-                    if not await in_thread("the runtime folder", folder.has_control_socket):
-                        control = await in_thread("the runtime folder", folder.bind_control_socket)
-                        break
-
-
-async def _remove(folder: RuntimeFolder) -> None:
-    with anyio.CancelScope(shield=True), suppress(OSError):
-        await in_thread("the runtime folder", folder.remove, CHECK_SOCKET_EVERY)
 
 
 async def _until_told_to_stop(

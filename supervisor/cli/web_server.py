@@ -5,8 +5,8 @@ import asyncio.sslproto
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 import anyio
@@ -28,8 +28,13 @@ _log = logging.getLogger(__name__)
 _log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], MALFORMED_HTTP)))
 
 
+Listen = Callable[[socket.socket], AbstractContextManager[None]]
+"""Accepts connections from a bound socket, and closes it on leaving. Those that were accepted live on."""
+
+
 @asynccontextmanager
-async def web_server(app: web.Application, tls: ssl.SSLContext | None, *sockets: socket.socket) -> AsyncIterator[None]:
+async def web_server(app: web.Application, tls: ssl.SSLContext | None, tcp: socket.socket) -> AsyncIterator[Listen]:
+    """Yields the way to serve the application on further sockets."""
     # Without handler_cancellation, a handler would not notice that its client has left until it next wrote.
     runner = web.AppRunner(
         app,
@@ -54,13 +59,17 @@ async def web_server(app: web.Application, tls: ssl.SSLContext | None, *sockets:
         openings.add(opening := asyncio.create_task(hand_over(context, connection)))
         opening.add_done_callback(openings.discard)
 
+    @contextmanager
+    def listen(bound: socket.socket) -> Iterator[None]:
+        context = None if bound.family == socket.AF_UNIX else tls
+        with bound:
+            bound.listen(BACKLOG)
+            with app[CONNECTIONS].accepting(bound, partial(serve, context)):
+                yield
+
     try:
-        with ExitStack() as listening:
-            for each in map(listening.enter_context, sockets):
-                each.listen(BACKLOG)
-                context = None if each.family == socket.AF_UNIX else tls
-                listening.enter_context(app[CONNECTIONS].accepting(each, partial(serve, context)))
-            yield
+        with listen(tcp):
+            yield listen
     finally:
         for opening in openings:
             opening.cancel()

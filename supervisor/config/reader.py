@@ -74,6 +74,8 @@ def _load(path: Path, listen: str | None) -> Config:
         units[name] = build_unit(name, table, tables["defaults"], places[name], file.absolute().parent)
     _check_aliases(units, places)
     server = ServerSpec(**tables["server"])
+    if "max_buffered" not in tables["server"]:
+        server = replace(server, max_buffered=max(server.max_buffered, server.max_body))
     if listen:
         server = replace(server, listen=listen)
         with errors_in("--listen"):
@@ -106,8 +108,9 @@ def check_server(server: ServerSpec, place_of: Callable[[str], str]) -> None:
     if bool(server.tls_cert) != bool(server.tls_key):
         given = "tls_cert" if server.tls_cert else "tls_key"
         raise ConfigError(f"{place_of(given)}: TLS needs a certificate and a key")
-    if not server.max_body:
-        raise ConfigError(f'{place_of("max_body")}: 0 would refuse every request; write a size such as "64MiB"')
+    for key in ("max_body", "max_buffered"):
+        if not getattr(server, key):
+            raise ConfigError(f'{place_of(key)}: 0 would refuse every request; write a size such as "64MiB"')
     if not server.keep_alive:
         raise ConfigError(f'{place_of("keep_alive")}: 0 is ambiguous; write "never", or a time such as "15s"')
     for name, keys in (("api_keys", server.api_keys), ("admin_keys", server.admin_keys)):

@@ -6,6 +6,7 @@ WARNING_CODES = (
     "cache_refused",
     "cache_useless",
     "config",
+    "control_socket_lost",
     "cpu_fallback",
     "cpu_offload",
     "cuda_failed",

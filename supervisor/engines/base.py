@@ -51,7 +51,8 @@ class UpstreamError:
 class Engine:
     """Reads one unit's spec, and does not change after that. Raises ValueError for a spec that it cannot run.
 
-    Making one reads files, as do `notes`, `files`, `definition`, `version` and `plan`: keep them off the event loop.
+    Making one reads files, as do `notes`, `files`, `file_problems`, `definition`, `version` and `plan`. The
+    daemon calls them on a thread.
     """
 
     program: str | None = None
@@ -100,9 +101,17 @@ class Engine:
 
     def notes(self, *, has_config_file: bool = True) -> list[str]:
         """What the owner should know before relying on this unit."""
+        return self.file_problems()
+
+    def file_problems(self) -> list[str]:
+        """Why this account cannot use the unit's folder, program or model."""
         programs = dict.fromkeys(filter(None, (*self.spec.command[:1], self.command.executable)))
-        notes = [self.command.why_not_found(program) for program in programs if not self.command.locate(program)]
-        return notes + [f"the file {problem}" for problem in map(why_unreadable, self.model_files()) if problem]
+        folder = self.spec.cwd and why_unreadable(Path(self.spec.cwd), is_folder=True)
+        return [
+            *([f"the working folder {folder}"] if folder else []),
+            *(self.command.why_not_found(program) for program in programs if not self.command.locate(program)),
+            *(f"the file {problem}" for problem in map(why_unreadable, self.model_files()) if problem),
+        ]
 
     def model_files(self) -> list[Path]:
         return []

@@ -71,8 +71,9 @@ class ServerCommand:
 
     def why_not_found(self, program: str) -> str:
         """For a program that `locate` does not find."""
-        problem = why_unreadable(self.resolve(program)) if os.sep in program else None
-        return f"the program {program} was not found" + (f": {problem}" if problem else "")
+        path = self.resolve(program)
+        is_there = os.sep in program and (problem := why_unreadable(path)) not in (None, f"{path} does not exist")
+        return f"the program {problem}" if is_there else f"the program {program} was not found"
 
     def resolve(self, path: str) -> Path:
         return Path(self._spec.cwd or ".", path)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from aiohttp import Payload
 
 from supervisor.gateway.apis.base import ODD_SHAPE, Api, limit_in
 from supervisor.gateway.apis.openai import first_choice
@@ -55,7 +56,7 @@ class Continuation:
         self._is_at_limit = False
         """No token is left. The server is still asked for one, because only it knows the usage."""
 
-    async def request_for_the_rest(self) -> Any:
+    async def request_for_the_rest(self) -> bytes | Payload:
         request, sent = dict(self._request), self._sent
         probe = {"prompt": "a", "n_predict": 1, "response_fields": [_DEFAULT_GRAMMAR]}
         if dig(await self._ask("/completion", probe), _DEFAULT_GRAMMAR):

@@ -1,7 +1,6 @@
 """Sends a body to a server a little at a time. Given it whole, aiohttp and asyncio would each make a copy."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from aiohttp import Payload
 from aiohttp.abc import AbstractStreamWriter
@@ -33,6 +32,6 @@ class _Pieces(Payload):
         return b"".join(self._value).decode(encoding, errors)
 
 
-def sendable(pieces: Sequence[Piece]) -> Any:
-    """The body for `Upstream.send`: bytes if it is short, and otherwise an aiohttp payload."""
+def sendable(pieces: Sequence[Piece]) -> bytes | Payload:
+    """The body for `Upstream.send`. Only a short one is copied."""
     return b"".join(pieces) if sum(map(len, pieces)) <= WINDOW else _Pieces(pieces)

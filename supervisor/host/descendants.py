@@ -31,17 +31,16 @@ class _Process(NamedTuple):
 class Descendants:
     """The processes whose mark starts with `mark`, those in the leader's session, and the children of either."""
 
-    def __init__(self, mark: str, leader: int | None = None) -> None:
-        self._variable, self._leader = f"\0{MARK}={mark}".encode(), leader
+    def __init__(self, mark: str, leader: int | None = None, elder: int = 1) -> None:
+        """`elder` started before all of them. Older processes are not read: one that is stuck hangs its reader."""
+        self._variable, self._leader, self._elder = f"\0{MARK}={mark}".encode(), leader, elder
         self._seen: set[tuple[int, int]] = set()
 
     def find(self) -> list[_Process]:
         """One that was found once stays found, although it has no mark and loses its parent."""
         everyone = [process for name in os.listdir("/proc") if name.isdigit() and (process := _read(name))]  # noqa: PTH208
-        own = _read("self")
-        # Reading the variables of a process that hangs can hang too, so those that are too old are left alone.
-        born_after = own.started if own and self._leader else 0
-        others = [process for process in everyone if process.started >= born_after and process != own]
+        earliest = next((process.started for process in everyone if process.pid == self._elder), 0)
+        others = [process for process in everyone if process.started >= earliest and process.pid != os.getpid()]
         found = {process.pid: process for process in others if self._is_ours(process)}
         while children := {each.pid: each for each in others if each.parent in found and each.pid not in found}:
             found |= children
@@ -74,10 +73,9 @@ class Descendants:
 def _read(name: str) -> _Process | None:
     """None for a process that has ended. proc_pid_stat(5) lists the fields."""
     with suppress(OSError, IndexError):
-        stat = Path(f"/proc/{name}/stat").read_bytes()
-        fields = stat.rpartition(b") ")[2].split()
+        fields = Path(f"/proc/{name}/stat").read_bytes().rpartition(b") ")[2].split()
         if fields[0] not in b"ZX":
-            return _Process(int(stat.split()[0]), *(int(fields[index]) for index in (1, 2, 3, 19)))
+            return _Process(int(name), *(int(fields[index]) for index in (1, 2, 3, 19)))
     return None
 
 
@@ -89,4 +87,4 @@ def _send(process: _Process, number: signal.Signals) -> bool:
 
 
 if __name__ == "__main__":
-    Descendants(sys.argv[1], int(sys.argv[2])).kill()
+    Descendants(sys.argv[1], int(sys.argv[2]), elder=os.getppid()).kill()

@@ -7,11 +7,11 @@ import stat
 from pathlib import Path
 
 
-def why_unreadable(path: Path) -> str | None:
+def why_unreadable(path: Path, *, is_folder: bool = False) -> str | None:
     """A clause that begins with the path, as in "/a/b does not exist", or None if all is well. May block."""
     try:
-        if stat.S_ISDIR(path.stat().st_mode):
-            return f"{path} is a folder"
+        if stat.S_ISDIR(path.stat().st_mode) != is_folder:
+            return f"{path} is {'not ' * is_folder}a folder"
     except (FileNotFoundError, NotADirectoryError):
         return _why_missing(path)
     except PermissionError:
@@ -20,9 +20,10 @@ def why_unreadable(path: Path) -> str | None:
         return f"{path} cannot be read: {error.strerror}"
     except ValueError:
         return f"{path} does not exist"
-    if os.access(path, os.R_OK, effective_ids=True):
+    if os.access(path, os.X_OK if is_folder else os.R_OK, effective_ids=True):
         return None
-    return f"{path} may not be read by the account {_account()}; {_how_to_allow('r', _real(path))}"
+    cure = _how_to_allow("rx" if is_folder else "r", _real(path))
+    return f"{path} may not be read by the account {_account()}; {cure}"
 
 
 def _why_missing(path: Path) -> str:

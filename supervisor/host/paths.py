@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 APP = "llama-supervisor"
+SERVICE_LINK = "service"
+"""In a systemd service's runtime folder: a link to its control socket, which the service file's ExecReload names."""
 
 
 def default_state_dir() -> Path:

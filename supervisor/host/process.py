@@ -47,7 +47,7 @@ class Child:
     def __init__(self, process: Process, command: Command) -> None:
         self._process = process
         self._command = command
-        self._descendants = Descendants(command.env[MARK], process.pid)
+        self._descendants = Descendants(command.env[MARK], process.pid, elder=os.getpid())
         self._output_closed = anyio.Event()
         self._give_up_at = math.inf
         self._waits: set[anyio.CancelScope] = set()

@@ -65,7 +65,7 @@ class Upstream:
         return bool(self._key)
 
     async def send(
-        self, method: str, target: str, headers: Mapping[str, str], body: bytes | None = None
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes | aiohttp.Payload | None = None
     ) -> aiohttp.ClientResponse:
         """`target` is a path and query, already encoded. Our key is added unless `headers` has an Authorization."""
         url, headers = self._prepare(target, headers)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +34,7 @@ from supervisor.runtime.jobs import keep_counting_jobs, release_memory_when_aske
 from supervisor.runtime.run import Run
 from supervisor.runtime.stalls import StallWatch, report_loading
 from supervisor.runtime.store import Store
-from supervisor.runtime.unit_files import with_files_of
+from supervisor.runtime.unit_files import PATIENCE, with_files_of
 from supervisor.runtime.workers import START_WITHIN, Workers
 
 LINES_AT_A_TIME = 20
@@ -103,8 +104,17 @@ class ProcessRun(Run):
         except ExceptionGroup as errors:  # a bug of ours with one server must not end the others
             logging.getLogger(__name__).exception("supervising %s", self.unit.name)
             crash = Crash(Cause.CRASH_OTHER, evidence=(f"the supervisor failed it: {errors.exceptions[0]!r}",))
+        if crash.cause is Cause.CONFIG_ERROR and not self._told_to_stop.is_set():
+            crash = await self._with_file_problems(crash)
         if is_unexplained(crash) and not self._told_to_stop.is_set():
             await self._around.gpu_sampler.read()
+        return crash
+
+    async def _with_file_problems(self, crash: Crash) -> Crash:
+        """A server says "Permission denied", but not which folder keeps it out."""
+        with anyio.move_on_after(PATIENCE), suppress(OSError):
+            problems = await with_files_of(self.unit.name, self.engine.file_problems)
+            return replace(crash, evidence=tuple(dict.fromkeys((*crash.evidence, *problems))))
         return crash
 
     async def _start_and_supervise(self) -> Crash:

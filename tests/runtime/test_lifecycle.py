@@ -76,14 +76,14 @@ def test_no_child_survives_the_daemon(serve, forking_script, ending):
     wait_for(lambda: not any(is_running(process.pid) for process in descendants))
 
 
-def test_the_stop_command_runs_before_a_start_at_a_stop_and_when_the_daemon_is_killed(serve, tmp_path):
+def test_the_stop_command_runs_at_each_start_and_stop_of_the_daemon_and_of_its_unit(serve, tmp_path):
     calls = tmp_path / "calls"
     daemon = serve({"m": {"command": standin("llama"), "stop_command": ["sh", "-c", f"echo >> {calls}"]}})
     for count, action in enumerate(("start", "sleep", "start"), 2):
         daemon.act("m", action)
         assert len(calls.read_text()) == count
     daemon.process.kill()
-    wait_for(lambda: len(calls.read_text()) == 4)
+    wait_for(lambda: len(calls.read_text()) == 5)
 
 
 def test_sigterm_lets_running_work_finish_and_refuses_new_work(serve, background):

@@ -4,27 +4,37 @@ The seed fixes the order of the faults and of each client's requests, but not ho
 Each fault waits for a few whole answers since the last, so a slow machine meets no more trouble than a fast one.
 """
 
+import os
 import random
+import shutil
 import signal
+import socket
+import subprocess
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import tools
-from tests.support.daemon import Daemon, llama, wait_for
+from tests.support.daemon import BIN, Daemon, chat_body, is_running, llama, wait_for
+from tests.support.faults import NEVER_READY, hung_mount
 from tests.support.simgpu import SimGpu
 
 UNITS = ("a", "b", "c")
+"""A script starts the last one, in a process group and a session of its own."""
 CLIENTS = 8
 CARD_MIB = 180
 """Holds any two of the units, and not all three."""
 HUNG_AFTER = 60
 MOST_ANSWERS_BETWEEN_FAULTS = 6
+OPEN_FILES = 1024
+MAX_BUFFERED_MIB = 8
 
 
 @dataclass
@@ -34,6 +44,7 @@ class Report:
     faults: Counter = field(default_factory=Counter)
     memory_mib: list[float] = field(default_factory=list)
     """The daemon's, at the start and after each fault."""
+    notifications: int = 0
     violations: list[str] = field(default_factory=list)
 
     @property
@@ -49,6 +60,7 @@ class Report:
         return (
             f"requests: {tally(self.outcomes)}\nfaults: {tally(self.faults)}\n"
             f"the daemon's memory, by quarter: {', '.join(f'{mib:.1f}' for mib in quarters)} MiB\n"
+            f"notifications: {self.notifications}\n"
             f"violations: {'; '.join(self.violations) or 'none'}"
         )
 
@@ -78,24 +90,28 @@ class Chaos:
         self._outsider = ExitStack()
         self._over = threading.Event()
         self._seen = set()
+        self._mount, self._messages = folder / "mount", folder / "messages"
+        self._mount.mkdir()
         self._whole_answers = threading.Semaphore(0)
 
     def run(self, until):
         """Makes each kind of fault once, over and over, until `until(report)` is true."""
-        with ThreadPoolExecutor(CLIENTS) as pool, ExitStack() as cleanup:
+        with ThreadPoolExecutor(CLIENTS + 1) as pool, ExitStack() as cleanup:
             cleanup.callback(self.daemon.close)
             cleanup.callback(self._over.set)
             self._configure()
-            self._process = psutil.Process(self.daemon.start().process.pid)
+            self._start(cleanup)
             assert self.daemon.chat("a").status == 200
             self._put_all_to_sleep()
             descriptors = self._process.num_fds()
             self._note_memory()
 
             clients = [pool.submit(self._keep_asking, number) for number in range(CLIENTS)]
+            clients.append(pool.submit(self._keep_counting_tokens))
             with self._outsider:
                 self._make_trouble(until)
             self._over.set()
+            self._log_reader.resume()
             done, hung = wait(clients, HUNG_AFTER)
             for client in done:
                 self.report.outcomes += client.result()
@@ -105,12 +121,27 @@ class Chaos:
                 self._check_what_is_left(descriptors)
         return self.report
 
-    def _configure(self):
-        def unit(context):
-            return {"command": llama(f"-c {context} -ub 128 -ngl 99", tools.tiny_model()), "stall": "3s"}
+    def _start(self, cleanup):
+        """With a hard limit on open files, and with stderr on a pipe whose reader can be stopped."""
+        os.mkfifo(pipe := self.daemon.folder / "stderr")
+        reader = cleanup.enter_context(subprocess.Popen(["sh", "-c", f"exec cat {pipe} >>{self.daemon.log}"]))
+        cleanup.callback(reader.kill)
+        limited = f"ulimit -n {OPEN_FILES}; exec {BIN}/llama-supervisor --config {self.daemon.config} 2>{pipe}"
+        self._process = psutil.Process(self.daemon.start("-c", limited, program="sh").process.pid)
+        self._log_reader = psutil.Process(reader.pid)
 
-        units = {name: unit(context) for name, context in self._contexts.items()}
-        self.daemon.configure(units, {"max_wait": "1s", "keep_alive": "2s"}, gpu={"headroom": "32MiB"})
+    def _configure(self):
+        commands = {
+            name: llama(f"-c {size} -ub 128 -ngl 99", tools.tiny_model()) for name, size in self._contexts.items()
+        }
+        commands["c"] = f"sh -c 'setsid timeout 1d {commands['c']} --port ${{PORT}} ${{PROFILE_ARGS}}; exit'"
+        units = {name: {"command": command, "stall": "3s"} for name, command in commands.items()}
+        units["never"] = NEVER_READY | {"start_timeout": "3s"}
+        units["lost"] = {"command": llama(model=self._mount / "model.gguf"), "gpus": [], "start_timeout": "1s"}
+        server = {"max_wait": "1s", "keep_alive": "2s", "max_buffered": f"{MAX_BUFFERED_MIB}MiB"}
+        slow_and_failing = {"command": ["sh", "-c", "sleep 2; exit 1"], "on": ["crash", "failed"]}
+        notify = [{"command": ["tee", "-a", str(self._messages)]}, slow_and_failing]
+        self.daemon.configure(units, server, gpu={"headroom": "32MiB"}, notify=notify)
 
     def _keep_asking(self, number):
         dice, outcomes = random.Random(f"{self._seed}/{number}"), Counter()
@@ -132,14 +163,26 @@ class Chaos:
                 self.report.violations.append(f"a request to {unit} hung for {waited:.0f} s")
         return outcomes
 
+    def _keep_counting_tokens(self):
+        """And gives up quickly. Neither may hide a server that is frozen."""
+        dice = random.Random(f"{self._seed}/tokens")
+        while not self._over.wait(0.5):
+            with self.daemon.unanswered("POST", "/tokenize", {"model": dice.choice(UNITS), "content": "a"}):
+                self._over.wait(0.2)
+        return Counter()
+
     def _make_trouble(self, until):
-        faults = [self.kill, self.freeze, self.sleep, self.reload, self.reload_a_broken_file, self.take_memory]
+        faults = [
+            *(self.kill, self.terminate, self.freeze, self.sleep, self.reload, self.reload_a_broken_file),
+            *(self.take_memory, self.remove_runtime_folder, self.stop_or_resume_reading_the_log, self.hang_a_mount),
+            *(self.open_silent_connections, self.send_large_bodies, self.abandon_a_load, self.ask_for_a_stuck_load),
+        ]
         while not until(self.report):
             for fault in self._dice.sample(faults, len(faults)):
                 if not self._await_whole_answers(self._dice.randint(1, MOST_ANSWERS_BETWEEN_FAULTS)):
                     self.report.violations.append(f"no whole answer for {HUNG_AFTER} s: {self.daemon.status()}")
                     return
-                self._seen.update(self._process.children(recursive=True))
+                self._seen = {each for each in (*self._seen, *self._process.children(True)) if each.is_running()}
                 fault(self._dice.choice(UNITS))
                 self.report.faults[fault.__name__] += 1
                 self._note_memory()
@@ -154,6 +197,9 @@ class Chaos:
 
     def kill(self, unit):
         self._signal(unit, signal.SIGKILL)
+
+    def terminate(self, unit):
+        self._signal(unit, signal.SIGTERM)
 
     def freeze(self, unit):
         self._signal(unit, signal.SIGSTOP)
@@ -177,35 +223,69 @@ class Chaos:
         with suppress(RuntimeError):  # a server took it first
             self._outsider.enter_context(self.card.hold(mib))
 
+    def remove_runtime_folder(self, _unit):
+        shutil.rmtree(Path(self.daemon.runtime_dir, "llama-supervisor"), ignore_errors=True)
+        self._expect("supervisorctl finds the daemon again", lambda: self.daemon.ctl("requests").returncode == 0)
+
+    def stop_or_resume_reading_the_log(self, _unit):
+        self._log_reader.send_signal(self._dice.choice([signal.SIGSTOP, signal.SIGCONT]))
+
+    def hang_a_mount(self, _unit):
+        """Where no mount can be made, the model is only missing."""
+        with ExitStack() as hanging:
+            with suppress(pytest.skip.Exception):
+                hanging.enter_context(hung_mount(self._mount))
+            assert self.daemon.chat("lost").status == 503
+
+    def open_silent_connections(self, _unit):
+        with ExitStack() as connections:
+            for _ in range(OPEN_FILES // 2):
+                connections.enter_context(socket.create_connection(("127.0.0.1", self.daemon.port)))
+            assert self.daemon.get("/health").status == 200
+
+    def send_large_bodies(self, unit):
+        """Any two fit `max_buffered`, and leave room for the clients."""
+        body = {"model": unit, "content": "a", "padding": "x" * (3 << 20)}
+        with ThreadPoolExecutor(6) as pool:
+            for reply in pool.map(lambda _: self.daemon.post("/tokenize", body), range(6)):
+                assert reply.status == 200 or reply.error["code"]
+
+    def abandon_a_load(self, _unit):
+        with self.daemon.unanswered("POST", "/v1/chat/completions", chat_body("never")):
+            self.daemon.until("never", state="starting")
+
+    def ask_for_a_stuck_load(self, _unit):
+        assert self.daemon.chat("never").error["code"] == "stalled"
+
     def _signal(self, unit, number):
         """To that unit's server if it runs, or else to another's."""
 
         def signalled():
-            children = {child.pid: child for child in self._process.children(recursive=True)}
-            for status in sorted(self.daemon.status()["units"], key=lambda status: status["name"] != unit):
-                with suppress(KeyError, psutil.NoSuchProcess):
-                    children[status["pid"]].send_signal(number)
+            running = [status for status in self.daemon.status()["units"] if status["pid"] and status["name"] in UNITS]
+            for status in sorted(running, key=lambda status: status["name"] != unit):
+                with suppress(StopIteration, psutil.NoSuchProcess):
+                    family = [leader := psutil.Process(status["pid"]), *leader.children(recursive=True)]
+                    next(each for each in family if each.name() == "llama-server").send_signal(number)
                     return True
             return False
 
         wait_for(signalled)
 
+    def _expect(self, promise, condition):
+        try:
+            wait_for(condition)
+        except AssertionError:
+            self.report.violations.append(f"not so: {promise}")
+
     def _put_all_to_sleep(self):
         assert self.daemon.post("/control/units/all/sleep").status == 200
 
     def _check_what_is_left(self, descriptors):
-        daemon, report = self.daemon, self.report
-
-        def expect(promise, condition):
-            try:
-                wait_for(condition)
-            except AssertionError:
-                report.violations.append(f"not so: {promise}")
-
+        daemon, report, expect = self.daemon, self.report, self._expect
         report.violations += [
             f"a request failed with no replay and no forced sleep: {request}"
             for request in daemon.events("request", replays=0)
-            if request["error"] not in (None, "interrupted")
+            if request["error"] not in (None, "interrupted") and request["unit"] in UNITS
         ]
         expect("no claim is left", lambda: not any(u["in_flight"] or u["queued"] for u in daemon.status()["units"]))
         expect("every unit answers again", lambda: all(daemon.chat(unit).status == 200 for unit in UNITS))
@@ -214,5 +294,7 @@ class Chaos:
         expect("the card is empty", lambda: self.card.free_mib() == CARD_MIB)
         expect("no descriptor is left", lambda: self._process.num_fds() <= descriptors)
         expect("the daemon stops cleanly", lambda: daemon.stop() == 0)
+        expect("the log is whole", lambda: not is_running(self._log_reader.pid))
+        report.notifications = len(self._messages.read_text().splitlines())
         if "Traceback" in daemon.log.read_text():
             report.violations.append(f"{daemon.log} has a traceback")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
+from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.diagnosis import is_nearly_full
 from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
 from supervisor.core.quantities import format_duration, format_size
@@ -36,7 +37,9 @@ def cpu_fallback(facts: Facts) -> Advice | None:
     return Advice(
         "The whole model is on the CPU, although the command asks for a GPU.",
         warning,
-        "Check the driver and the build with `llama-server --list-devices`, or set -ngl 0 if this is meant.",
+        "Put every unit to sleep, and reload nvidia_uvm as the evidence says."
+        if CURE_FOR_CUDA in warning
+        else "Check the driver and the build with `llama-server --list-devices`, or set -ngl 0 if this is meant.",
     )
 
 

@@ -1,0 +1,96 @@
+"""No process outlives its unit, however a script started it and however the daemon ended."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.daemon import is_running, llama, wait_for
+from tests.support.faults import kill_as_systemd_does
+
+SCRIPTS = {
+    "timeout": "timeout 600 {server}; exit",
+    "setsid": "setsid {server}; exit",
+    "set -m": "set -m; {server} & wait",
+    "orphaned": "(setsid {server} &); sleep 600",
+    "no variables": "setsid env -i {server}; exit",
+}
+
+
+@pytest.fixture
+def servers(tmp_path):
+    """Lists the llama-servers that run in the test's folder, and kills them at its end."""
+
+    def running():
+        every = psutil.process_iter(["cwd", "name"])
+        return [each for each in every if each.info == {"cwd": str(tmp_path), "name": "llama-server"}]
+
+    yield running
+    for server in running():
+        with suppress(psutil.NoSuchProcess):
+            server.kill()
+
+
+def scripted(script, folder):
+    return {"command": ["bash", "-c", script.format(server=llama("--port ${PORT}"))], "cwd": str(folder)}
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+def test_a_server_that_left_its_process_group_ends_with_its_unit(serve, tmp_path, servers, script):
+    daemon = serve({"m": scripted(script, tmp_path)})
+
+    def start():
+        assert daemon.chat("m").status == 200
+        (server,) = servers()
+        return server.pid
+
+    server = start()
+    daemon.act("m", "sleep")
+    assert not is_running(server)
+
+    server = start()
+    os.kill(daemon.unit("m")["pid"], signal.SIGKILL)
+    wait_for(lambda: daemon.events("crash"))
+    assert not is_running(server)
+
+    server = start()
+    assert daemon.stop() == 0
+    assert not is_running(server)
+
+    daemon.start()
+    server = start()
+    daemon.process.kill()
+    wait_for(lambda: not is_running(server))
+
+
+def test_a_daemon_kills_what_its_predecessor_left_and_nothing_of_another_daemon(serve, tmp_path, servers):
+    daemon, neighbour = serve({"m": scripted(SCRIPTS["setsid"], tmp_path)}), serve({"m": llama()})
+    assert daemon.chat("m").status == neighbour.chat("m").status == 200
+    kill_as_systemd_does(daemon)
+    assert servers()
+
+    daemon.configure({"renamed": llama()}).start()
+    assert daemon.chat("renamed").status == 200
+    assert not servers()
+    assert daemon.events("warning", code="leftovers")
+    assert neighbour.unit("m")["state"] == "ready"
+    assert not neighbour.events("crash")
+
+
+def test_a_container_that_was_left_is_stopped_by_its_own_name_before_anything_starts(serve, tmp_path, background):
+    gate = tmp_path / "gate"
+    stop = f"test -e {tmp_path}/name-${{PORT}} && cat {gate} && rm {tmp_path}/name-${{PORT}}"
+    unit = scripted("touch name-${{PORT}}; exec {server}", tmp_path) | {"stop_command": ["sh", "-c", stop]}
+    daemon = serve({"container": unit, "other": llama()})
+    assert daemon.chat("container").status == 200
+    kill_as_systemd_does(daemon)
+    os.mkfifo(gate)
+
+    reply = background(daemon.start().chat, "other")
+    assert daemon.until("other", queued=1)["state"] == "asleep"
+    subprocess.run(["tee", gate], input=b"", check=True, timeout=60)
+    assert reply.result().status == 200
+    assert not list(tmp_path.glob("name-*"))
