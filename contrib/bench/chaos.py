@@ -1,4 +1,4 @@
-"""8 clients on 3 units of the simulated GPU, under random faults of the servers, the GPU and the daemon's surroundings."""
+"""8 clients on 3 units of the simulated GPU, under random faults in the servers and around the daemon."""
 
 import argparse
 import shutil
