@@ -1,12 +1,8 @@
 """The run of a server on this machine: start the process, read its log, watch it, and find out why it ended."""
 
-import dataclasses
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
@@ -23,18 +19,14 @@ from supervisor.engines.base import Engine, UpstreamError
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
 from supervisor.engines.plan import CachedRequest, CacheKeeper, LaunchPlan
-from supervisor.host.blocking import in_thread
-from supervisor.host.cache_dir import CacheDir
 from supervisor.host.process import Child, describe_exit, spawn
 from supervisor.host.upstream import Upstream
-from supervisor.runtime.bus import Bus
-from supervisor.runtime.feed import Feed, Signal
-from supervisor.runtime.gpu_sampler import GpuSampler
+from supervisor.runtime.feed import Signal
 from supervisor.runtime.jobs import keep_counting_jobs, release_memory_when_asked
+from supervisor.runtime.launch import Surroundings, plan_launch
 from supervisor.runtime.run import Run
 from supervisor.runtime.stalls import StallWatch, report_loading
-from supervisor.runtime.store import Store
-from supervisor.runtime.unit_files import PATIENCE, with_files_of
+from supervisor.runtime.unit_files import with_file_problems
 from supervisor.runtime.workers import START_WITHIN, Workers
 
 LINES_AT_A_TIME = 20
@@ -43,18 +35,6 @@ DEATH_SHOWS_WITHIN = 3.0
 FAULTS_WHEN_BROKEN = 2
 ABORT_ENDS_WITHIN = 1.0
 CHECK_LISTENING_EVERY = 0.5
-CACHE_DIR_TIMEOUT = 10.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Surroundings:
-    bus: Bus
-    store: Store
-    gpu_sampler: GpuSampler
-    output: Feed[str]
-    socket: Callable[[], Path]
-    """A private path that the server may listen on. Blocks."""
-    cache_dir: CacheDir
 
 
 class ProcessRun(Run):
@@ -105,41 +85,20 @@ class ProcessRun(Run):
             logging.getLogger(__name__).exception("supervising %s", self.unit.name)
             crash = Crash(Cause.CRASH_OTHER, evidence=(f"the supervisor failed it: {errors.exceptions[0]!r}",))
         if crash.cause is Cause.CONFIG_ERROR and not self._told_to_stop.is_set():
-            crash = await self._with_file_problems(crash)
+            crash = await with_file_problems(crash, self.engine)
         if is_unexplained(crash) and not self._told_to_stop.is_set():
             await self._around.gpu_sampler.read()
         return crash
 
-    async def _with_file_problems(self, crash: Crash) -> Crash:
-        """A server says "Permission denied", but not which folder keeps it out."""
-        with anyio.move_on_after(PATIENCE), suppress(OSError):
-            problems = await with_files_of(self.unit.name, self.engine.file_problems)
-            return replace(crash, evidence=tuple(dict.fromkeys((*crash.evidence, *problems))))
-        return crash
-
     async def _start_and_supervise(self) -> Crash:
         with self._preparing:
-            plan = await self._plan()
+            plan = await plan_launch(self.unit, self.engine, self._around)
             if absent := await self._workers.absent(START_WITHIN):
                 return absent
         if self._preparing.cancel_called:
             return self.kill_reason or Crash(Cause.KILLED)
         self._cache_keeper, self.capabilities = plan.cache_keeper, plan.capabilities
         return await self._supervise(plan)
-
-    async def _plan(self) -> LaunchPlan:
-        around, name = self._around, self.unit.name
-        cache_dir: CacheDir | None = around.cache_dir
-        try:
-            await in_thread(f"the disk with {around.cache_dir.folder.parent}", around.cache_dir.make, CACHE_DIR_TIMEOUT)
-        except OSError as error:
-            around.bus.warn("cache_not_saved", f"there is no place for caches: {error}", name)
-            cache_dir = None
-        plan = await with_files_of(name, lambda: self.engine.plan(self._profile, around.socket(), cache_dir))
-        if self.engine.command.stop_needs_port:
-            await around.store.save_port(name, plan.port)
-        env = {**plan.command.env, **around.gpu_sampler.confining_env(self.unit)}
-        return dataclasses.replace(plan, command=dataclasses.replace(plan.command, env=env))
 
     async def _supervise(self, plan: LaunchPlan) -> Crash:
         log, self.upstream = plan.log, Upstream(plan.address, plan.key)

@@ -34,7 +34,8 @@ from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Feed, Signal
 from supervisor.runtime.gpu_sampler import GpuSampler
-from supervisor.runtime.process_run import ProcessRun, Surroundings
+from supervisor.runtime.launch import Surroundings
+from supervisor.runtime.process_run import ProcessRun
 from supervisor.runtime.remote_run import RemoteRun
 from supervisor.runtime.run import Run
 from supervisor.runtime.store import Store

@@ -6,7 +6,9 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
+from supervisor.core.crash import Crash
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.core.unit import Definition
 from supervisor.engines.base import Engine
@@ -27,6 +29,14 @@ class Examined(NamedTuple):
 
 async def with_files_of(unit: str, work: Callable[[], T]) -> T:
     return await in_thread(f"the disk with the files of {unit}", work)
+
+
+async def with_file_problems(crash: Crash, engine: Engine) -> Crash:
+    """A server says "Permission denied", but not which folder keeps it out."""
+    with anyio.move_on_after(PATIENCE), suppress(OSError):
+        problems = await with_files_of(engine.spec.name, engine.file_problems)
+        return replace(crash, evidence=tuple(dict.fromkeys((*crash.evidence, *problems))))
+    return crash
 
 
 async def examine_all(config: Config, store: Store) -> dict[str, Examined]:

@@ -112,3 +112,11 @@ def test_a_second_daemon_does_not_take_a_control_socket_that_is_in_use(serve, ne
     refused = subprocess.run(argv, env=second.env, capture_output=True, text=True, timeout=60)
     assert (refused.returncode, "another program answers" in refused.stderr) == (1, True)
     assert first.ctl("--url", f"unix:{shared['socket']}", "status").returncode == 0
+
+
+def test_a_start_that_fails_for_its_folder_says_what_is_wrong_with_it(serve, tmp_path):
+    (link := tmp_path / "link").symlink_to("unplugged")
+    daemon = serve({"m": {"command": llama(), "cwd": str(link)}})
+    problem = f"the working folder {link} is a link to {tmp_path}/unplugged, which does not exist"
+    assert daemon.events("warning", code="config", message=problem)
+    assert problem in daemon.chat("m").error["message"]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.daemon import is_running, llama, wait_for
-from tests.support.faults import kill_as_systemd_does
+from tests.support.faults import hung_mount, kill_as_systemd_does, take_a_request_and_keep_it
 
 SCRIPTS = {
     "timeout": "timeout 600 {server}; exit",
@@ -94,3 +94,17 @@ def test_a_container_that_was_left_is_stopped_by_its_own_name_before_anything_st
     subprocess.run(["tee", gate], input=b"", check=True, timeout=60)
     assert reply.result().status == 200
     assert not list(tmp_path.glob("name-*"))
+
+
+def test_a_server_that_sigkill_cannot_end_is_left_behind_with_a_warning(serve, tmp_path, background):
+    (mount := tmp_path / "mount").mkdir()
+    daemon = serve({"stuck": {"kind": "generic", "command": f"cat {mount}/model ${{PORT}}"}, "m": llama()})
+    with hung_mount(mount) as device:
+        background(daemon.chat, "stuck")
+        take_a_request_and_keep_it(device)
+        pid = wait_for(lambda: daemon.unit("stuck")["pid"])
+        assert daemon.act("stuck", "stop", force=True).json["state"] == "stopped"
+        assert str(pid) in daemon.events("warning", code="process_stuck")[0]["message"]
+        assert daemon.chat("m").status == 200
+        assert daemon.stop() == 0
+        assert is_running(pid)

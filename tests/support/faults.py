@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import struct
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -25,10 +26,18 @@ def hung_mount(folder):
     try:
         if _libc.mount(b"hung", bytes(folder), b"fuse", 0, options):
             pytest.skip(f"a hung mount needs root: {os.strerror(ctypes.get_errno())}")
-        yield
+        yield device
     finally:
         os.close(device)
         _libc.umount2(bytes(folder), MNT_DETACH)
+
+
+def take_a_request_and_keep_it(device):
+    """On a hung mount. The kernel then lets no signal end the process that asked, until the mount is gone."""
+    init_id = struct.unpack_from("Q", os.read(device, 1 << 20), 8)[0]
+    protocol_7_22 = struct.pack("IIIIHHI", 7, 22, 0, 0, 0, 0, 4096)
+    os.write(device, struct.pack("IiQ", 16 + len(protocol_7_22), 0, init_id) + protocol_7_22)
+    os.read(device, 1 << 20)
 
 
 @contextmanager
