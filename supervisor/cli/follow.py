@@ -32,7 +32,7 @@ def follow_stream(client: Client, path: str, **query: object) -> Iterator[Json]:
             if not (has_answered and error.may_pass):
                 raise
         if not has_answered:
-            raise DaemonError(f"{client.url} ended the stream at once", NOT_FOUND)
+            raise DaemonError(f"{client.url} ended the stream at once; restart it if it is an older release", NOT_FOUND)
         if not is_lost:
             _say("lost the daemon; waiting for it to come back")
         is_lost = True

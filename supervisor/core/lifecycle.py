@@ -84,6 +84,8 @@ def making_room_for(name: str) -> Why:
 
 HEALTHY_AFTER = 60.0
 """Seconds of serving after which a crash no longer counts as one in a row. A clean stop ends the row too."""
+CRASHES_OF_A_LOOP, SPAN_OF_A_LOOP = 3, 2 * 3600.0
+"""So many crashes within so many seconds are a crash loop, of which the owner is told as of a failure."""
 
 
 def backoff(crashes: int, chance: float) -> float:

@@ -29,7 +29,8 @@ def _start_timeout(world: World, unit: Unit, *, is_in_the_way: bool) -> float:
     if not is_in_the_way:
         return START_TIMEOUT
     # Half of queue_timeout leaves the unit that waits the time for a load of its own.
-    never_got_ready = unit.previous_process and unit.previous_process.is_given_up
+    has_ever_run = unit.learned.footprints or unit.learned.served_context
+    never_got_ready = unit.previous_process and unit.previous_process.is_given_up and not has_ever_run
     patience = world.server.max_wait if never_got_ready else world.server.queue_timeout / 2
     return min(max(patience, SHORTEST_START_TIMEOUT), START_TIMEOUT)
 

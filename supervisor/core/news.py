@@ -8,12 +8,10 @@ from msgspec import Struct
 from supervisor.core import room, sentences
 from supervisor.core.crash import Crash
 from supervisor.core.events import CrashEvent, Event, StateEvent, WarningEvent
-from supervisor.core.lifecycle import State
+from supervisor.core.lifecycle import CRASHES_OF_A_LOOP, SPAN_OF_A_LOOP, State
 from supervisor.core.profile import FULL
 from supervisor.core.unit import Unit
 from supervisor.core.world import World
-
-CRASHES_OF_A_LOOP = 3
 
 
 class Condition(IntEnum):
@@ -59,8 +57,9 @@ def _crash_news(event: CrashEvent, unit: Unit, crash: Crash) -> News:
     if unit.state is State.FAILED:
         return News(Condition.CRASHED, event, ("crash",), sentences.failed(unit.name, crash), is_fatal=True)
     had_served = bool(unit.previous_process and unit.previous_process.ready_at < math.inf)
-    is_looping = had_served and unit.crashes.in_a_row >= CRASHES_OF_A_LOOP
+    recent = [at for at in unit.crashes.while_serving if at >= unit.status.since - SPAN_OF_A_LOOP]
+    is_looping = had_served and len(recent) >= CRASHES_OF_A_LOOP
     is_passing = not had_served or (crash.cause.is_oom and unit.learned.profile != FULL and not is_looping)
-    sentence = sentences.crashed(unit.name, crash, is_looping=is_looping)
+    sentence = sentences.crashed(unit.name, crash, had_served=had_served, is_looping=is_looping)
     words = ("crash", "failed") if is_looping else ("crash",)
     return News(Condition.CRASHED, event, words, sentence, is_passing=is_passing)

@@ -18,6 +18,7 @@ FIRST_HOLD, LONGEST_HOLD = 300.0, 3600.0
 FORGET_AFTER = 2 * LONGEST_HOLD
 WARNING_GAP = 6 * 3600.0
 RETRY_AFTER = (60.0, 300.0, 1800.0)
+"""The last is repeated until the message gets through, or a newer one outdates it."""
 
 
 class Notice(Struct, frozen=True):
@@ -46,19 +47,19 @@ class _Story:
     """Whether `told` went out, or was only noted."""
     sent_at: float = -math.inf
     hold: float = FIRST_HOLD
-    entered: set[Condition] = field(default_factory=set)
-    left: set[Condition] = field(default_factory=set)
+    conditions_seen: set[Condition] = field(default_factory=set)
+    recovered_from: set[Condition] = field(default_factory=set)
 
     def hear(self, news: News, now: float) -> None:
-        if not self._minds(news):
+        if not self._follows(news):
             return
         if (news.condition, news.detail) != (self.latest.condition, self.latest.detail):
             if now - self.since >= FORGET_AFTER:
-                self.hold, self.entered, self.left = FIRST_HOLD, set(), set()
+                self.hold, self.conditions_seen, self.recovered_from = FIRST_HOLD, set(), set()
             self.since = now
         self.latest = news
 
-    def _minds(self, news: News) -> bool:
+    def _follows(self, news: News) -> bool:
         """A failure is reported twice, as a crash and as a state. A rule takes the one that it asks for."""
         takes_failures_as_crashes = "crash" in self.on and "failed" not in self.on
         if news.is_fatal:
@@ -85,8 +86,9 @@ class _Story:
 
     @property
     def _is_first(self) -> bool:
-        is_new_trouble = self.latest.condition not in {Condition.WELL, *self.entered}
-        return is_new_trouble or (self._is_recovery and "recovered" in self.on and self.told.condition not in self.left)
+        is_new_trouble = self.latest.condition not in {Condition.WELL, *self.conditions_seen}
+        is_new_recovery = self._is_recovery and self.told.condition not in self.recovered_from
+        return is_new_trouble or (is_new_recovery and "recovered" in self.on)
 
     @property
     def due_at(self) -> float:
@@ -103,8 +105,8 @@ class _Story:
         if not (self._is_first or self._is_worse):
             self.hold = min(2 * self.hold, LONGEST_HOLD)
         if self._is_recovery:
-            self.left.add(before)
-        self.entered.add(news.condition)
+            self.recovered_from.add(before)
+        self.conditions_seen.add(news.condition)
         self.told, self.was_sent = news, bool(word)
         if not word:
             return None
@@ -143,9 +145,9 @@ class NotifyPolicy:
 
     def not_delivered(self, notice: Notice, now: float) -> None:
         _, latest = self._scheduled.get(notice.subject, (now, None))
-        if latest is notice and notice.failures < len(RETRY_AFTER):
+        if latest is notice:
             again = replace(notice, failures=notice.failures + 1)
-            self._scheduled[notice.subject] = now + RETRY_AFTER[notice.failures], again
+            self._scheduled[notice.subject] = now + RETRY_AFTER[min(notice.failures, len(RETRY_AFTER) - 1)], again
 
     def take_due(self, now: float, *, is_last_chance: bool = False) -> list[Notice]:
         for name, story in self._stories.items():

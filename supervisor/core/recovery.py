@@ -9,7 +9,7 @@ from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
 from supervisor.core.events import CrashEvent
 from supervisor.core.fallback import Action, CrashContext, PromptSize, Remedy, choose_remedy
-from supervisor.core.lifecycle import HEALTHY_AFTER, Move, Reason, State, Why, backoff
+from supervisor.core.lifecycle import CRASHES_OF_A_LOOP, HEALTHY_AFTER, Move, Reason, State, Why, backoff
 from supervisor.core.step import Step
 from supervisor.core.unit import CrashHistory, Pressure, Process, RestartPolicy, Unit
 from supervisor.core.world import World
@@ -77,10 +77,12 @@ def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
     fails = remedy.action is Action.GIVE_UP and (was_starting or crash.cause is Cause.CONFIG_ERROR)
     in_a_row = before.in_a_row + (not remedy.is_new)
     wait = round(backoff(in_a_row, step.random()), 3)
+    while_serving = before.while_serving + (() if was_starting or remedy.is_new else (now,))
     unit.crashes = CrashHistory(
         count=before.count + 1,
         in_a_row=in_a_row,
         failed_starts=0 if remedy.is_new else before.failed_starts + was_starting,
+        while_serving=while_serving[-CRASHES_OF_A_LOOP:],
         recovering_since=None if fails else before.recovering_since or (process.launched_at if was_starting else now),
         last=crash,
         last_error=f"{crash}; {remedy.text}",

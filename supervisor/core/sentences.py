@@ -42,9 +42,12 @@ def failed(name: str, crash: Crash, holders: Sequence[tuple[str, int]] = ()) -> 
     return f"{name} has failed and cannot serve because {_reason(crash)}; {advice}{_quote(crash)}."
 
 
-def crashed(name: str, crash: Crash, *, is_looping: bool) -> str:
-    what = "keeps crashing" if is_looping else "crashed"
-    advice = f"it restarts by itself, but {_run('logs', name)} to see more"
+def crashed(name: str, crash: Crash, *, had_served: bool, is_looping: bool) -> str:
+    what = "keeps crashing" if is_looping else "crashed" if had_served else "crashed while starting"
+    if had_served:
+        advice = f"it restarts by itself, but {_run('logs', name)} to see more"
+    else:
+        advice = f"it is tried again and may fail for good, so {_run('status', name)}"
     return f"{name} {what} because {_reason(crash)}; {advice}{_quote(crash)}."
 
 
@@ -79,9 +82,7 @@ def recovered(name: str, past: str) -> str:
 
 
 def recovered_from_crash(name: str) -> str:
-    return (
-        f"{name} has recovered from a crash and is serving again; {_run('events --unit', name)} to see why it crashed."
-    )
+    return f"{name} has recovered from a crash and is serving again; {_run('logs', name)} to see why it crashed."
 
 
 def warned(warning: WarningEvent) -> str:

@@ -146,6 +146,8 @@ class CrashHistory(Struct, frozen=True):
     """Crashes with no new remedy since the last healthy run. These set the backoff."""
     failed_starts: int = 0
     """Starts in a row that died with no new remedy."""
+    while_serving: tuple[float, ...] = ()
+    """When the latest few crashes of a ready server were, of those that led to no new remedy."""
     recovering_since: float | None = None
     last: Crash | None = None
     last_error: str | None = None

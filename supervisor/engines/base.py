@@ -61,6 +61,8 @@ class Engine:
     jobs: JobQueue | None = None
     health = "/health"
     default_stall = math.inf
+    accepts_while_busy = False
+    """It takes connections while it works, so it can be checked by opening one."""
     is_remote = False
     serves_any_api = True
     """Whether the server may have APIs that the supervisor knows only by their routes, such as /sdapi."""

@@ -53,6 +53,7 @@ class ComfyQueue:
 class ComfyEngine(Engine):
     health = "/prompt"
     log_reader, jobs = ComfyLog, ComfyQueue()
+    accepts_while_busy = True
     serves_any_api = False
     no_inference = "{0} takes jobs at /upstream/{0}/prompt"
 

@@ -44,6 +44,7 @@ def refuse_if_private(run: Run, path: str) -> None:
 
 async def relay_bytes(run: Run, reply: aiohttp.ClientResponse, client: ClientStream) -> web.StreamResponse:
     client.is_raw = True
+    run.note_chunk(reply)  # its body may be empty
     response = await client.open(reply.status, headers.for_client(reply, run), length=reply.content_length)
     async for chunk in reply.content.iter_any():
         run.note_chunk(reply)

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 
@@ -13,6 +15,8 @@ from supervisor.core.quantities import format_duration
 
 DISK_TIMEOUT = 30.0
 """Seconds. A disk that has spun down, or a share that is mounted on demand, can take half of this."""
+SLOW_DISK = 2.0
+"""Seconds for which one unit's disk may hold up the others."""
 PROC_TIMEOUT = 5.0
 """Seconds, for /proc, where the files of a process that is stuck in the kernel can hang too."""
 T = TypeVar("T")
@@ -22,30 +26,13 @@ class HungError(OSError):
     pass
 
 
-class _Call(Generic[T]):
-    def __init__(self, subject: str, function: Callable[[], T], time_limit: float) -> None:
-        self.outcome: Future[T] = Future()
-        self.outcome.set_running_or_notify_cancel()
-        self._message = f"{subject} has not answered for {format_duration(time_limit)}"
-        self._deadline = anyio.current_time() + time_limit
-        # Not a pool's thread: the interpreter waits for those at exit, and this one may never return.
-        threading.Thread(target=self._run, args=(function,), daemon=True).start()
-
-    def _run(self, function: Callable[[], T]) -> None:
-        try:
-            self.outcome.set_result(function())
-        except Exception as error:
-            self.outcome.set_exception(error)
-
-    async def wait(self) -> None:
-        if anyio.current_time() < self._deadline:
-            with anyio.CancelScope(deadline=self._deadline), suppress(Exception):
-                await asyncio.wrap_future(self.outcome)
-        if not self.outcome.done():
-            raise HungError(self._message)
+class _Call(NamedTuple):
+    outcome: Future[Any]
+    deadline: float
+    overdue: str
 
 
-_latest: dict[str, _Call[Any]] = {}
+_unfinished: dict[str, _Call] = {}
 
 
 async def in_thread(subject: str, function: Callable[[], T], time_limit: float = DISK_TIMEOUT) -> T:
@@ -54,13 +41,36 @@ async def in_thread(subject: str, function: Callable[[], T], time_limit: float =
     `subject` names what may hang, as in "the disk with /srv/models". Calls about one subject take turns, so it never
     has more than one thread. While that thread is overdue, every further call raises HungError at once.
     """
-    while (earlier := _latest.get(subject)) and not earlier.outcome.done():
-        await earlier.wait()
-    call = _Call(subject, function, time_limit)
-    _latest[subject] = call
+    outcome, overdue = Future[T](), f"{subject} has not answered for {format_duration(time_limit)}"
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            end = partial(outcome.set_result, function())
+        except Exception as error:
+            end = partial(outcome.set_exception, error)
+        del _unfinished[subject]
+        end()
+
+    while True:
+        call = _Call(outcome, monotonic() + time_limit, overdue)
+        # setdefault is atomic, which matters since another thread may have an event loop of its own.
+        if (earlier := _unfinished.setdefault(subject, call)) is call:
+            break
+        await _wait_for(earlier)
     try:
-        await call.wait()
-    finally:
-        if call.outcome.done() and _latest.get(subject) is call:
-            del _latest[subject]
-    return call.outcome.result()
+        # Not a pool's thread: the interpreter waits for those at exit, and this one may never return.
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError as error:
+        del _unfinished[subject]
+        raise HungError(f"{subject} cannot be asked: {error}") from None
+    await _wait_for(call)
+    return outcome.result()
+
+
+async def _wait_for(call: _Call) -> None:
+    if (left := call.deadline - monotonic()) > 0:
+        with anyio.move_on_after(left), suppress(Exception):
+            await asyncio.wrap_future(call.outcome)
+    if not call.outcome.done():
+        raise HungError(call.overdue)

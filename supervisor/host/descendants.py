@@ -31,15 +31,15 @@ class _Process(NamedTuple):
 class Descendants:
     """The processes whose mark starts with `mark`, those in the leader's session, and the children of either."""
 
-    def __init__(self, mark: str, leader: int | None = None, elder: int = 1) -> None:
-        """`elder` started before all of them. Older processes are not read: one that is stuck hangs its reader."""
-        self._variable, self._leader, self._elder = f"\0{MARK}={mark}".encode(), leader, elder
+    def __init__(self, mark: str, leader: int | None = None, older_pid: int = 1) -> None:
+        """They all began after `older_pid`. Earlier processes are not read, as one that is stuck hangs its reader."""
+        self._variable, self._leader, self._older_pid = f"\0{MARK}={mark}".encode(), leader, older_pid
         self._seen: set[tuple[int, int]] = set()
 
     def find(self) -> list[_Process]:
         """One that was found once stays found, although it has no mark and loses its parent."""
         everyone = [process for name in os.listdir("/proc") if name.isdigit() and (process := _read(name))]  # noqa: PTH208
-        earliest = next((process.started for process in everyone if process.pid == self._elder), 0)
+        earliest = next((process.started for process in everyone if process.pid == self._older_pid), 0)
         others = [process for process in everyone if process.started >= earliest and process.pid != os.getpid()]
         found = {process.pid: process for process in others if self._is_ours(process)}
         while children := {each.pid: each for each in others if each.parent in found and each.pid not in found}:
@@ -87,4 +87,5 @@ def _send(process: _Process, number: signal.Signals) -> bool:
 
 
 if __name__ == "__main__":
-    Descendants(sys.argv[1], int(sys.argv[2]), elder=os.getppid()).kill()
+    signal.alarm(int(2 * GONE_WITHIN))  # the lifeline has more to do, even if this hangs
+    Descendants(sys.argv[1], int(sys.argv[2]), older_pid=os.getppid()).kill()

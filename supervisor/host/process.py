@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -44,15 +45,16 @@ class Command:
 
 
 class Child:
-    def __init__(self, process: Process, command: Command) -> None:
+    def __init__(self, process: Process, command: Command, lifeline: Process) -> None:
         self._process = process
         self._command = command
-        self._descendants = Descendants(command.env[MARK], process.pid, elder=os.getpid())
+        self._descendants = Descendants(command.env[MARK], process.pid, older_pid=lifeline.pid)
         self._output_closed = anyio.Event()
         self._give_up_at = math.inf
         self._waits: set[anyio.CancelScope] = set()
         self._is_ended = False
         self.pid = process.pid
+        self.output_characters = 0
 
     @property
     def is_alive(self) -> bool:
@@ -61,6 +63,7 @@ class Child:
     async def lines(self) -> AsyncIterator[list[str]]:
         """The child's stdout and stderr, in batches of lines."""
         async for lines in _lines(self._process):
+            self.output_characters += sum(map(len, lines)) + len(lines)
             yield lines
         self._output_closed.set()
 
@@ -126,7 +129,7 @@ async def spawn(command: Command, owner: str = "") -> AsyncIterator[Child]:
         _group(command.argv, marked, stdout=subprocess.PIPE) as process,
     ):
         assert lifeline.stdin
-        child = Child(process, marked)
+        child = Child(process, marked, lifeline)
         try:
             await lifeline.stdin.send(b"%d\n" % child.pid)
             yield child
@@ -151,21 +154,25 @@ async def output_of(command: Command) -> str:
 
 async def run_command(command: Command, stdin: bytes, time_limit: float) -> str | None:
     """Runs a command to its end. Returns None if it succeeded, and otherwise what went wrong, as "exit 7: its line"."""
-    last_line = ""
-    with anyio.move_on_after(time_limit):
-        try:
-            async with _group(command.argv, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    last_line, status = "", None
+    try:
+        async with _group(command.argv, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            with anyio.move_on_after(time_limit):
                 assert process.stdin
                 with suppress(anyio.BrokenResourceError, OSError):  # it need not read
                     await process.stdin.send(stdin)
                     await process.stdin.aclose()
                 async for lines in _lines(process):
                     last_line = next(filter(None, reversed(lines)), last_line)
-                status = await process.wait()
-        except OSError as error:
-            return str(error)
-        return f"exit {describe_exit(status, through_wrapper=False)}: {last_line}".rstrip(": ") if status else None
-    return f"it had not ended after {time_limit:g} s"
+                # A program such as sendmail exits at once, and leaves the work to a child.
+                while await process.wait() == 0 and _signal_group(process, 0):
+                    await anyio.sleep(0.1)
+            status = process.returncode
+    except OSError as error:
+        return str(error)
+    if status is None:
+        return f"it had not ended after {time_limit:g} s"
+    return f"exit {describe_exit(status, through_wrapper=False)}: {last_line}".rstrip(": ") if status else None
 
 
 def describe_exit(status: int, *, through_wrapper: bool) -> str:
@@ -179,7 +186,8 @@ def describe_exit(status: int, *, through_wrapper: bool) -> str:
 async def _group(
     argv: Sequence[str], command: Command, *, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.DEVNULL
 ) -> AsyncIterator[Process]:
-    await in_thread(f"the disk with {argv[0]} or {command.cwd or '.'}", partial(_touch, argv[0], command))
+    subject = f"the disk with {argv[0]} or {command.cwd or '.'}"
+    await in_thread(subject, partial(_open_as_exec_would, argv[0], command))
     # Cancelled while it opens or closes a process, asyncio kills the leader alone, and races its watcher to reap it.
     with anyio.CancelScope(shield=True):
         process = await anyio.open_process(
@@ -204,12 +212,15 @@ async def _group(
                     await part.aclose()
 
 
-def _touch(program: str, command: Command) -> None:
+def _open_as_exec_would(program: str, command: Command) -> None:
     """Starting a process blocks its parent until the program has been opened. If that would hang, this hangs first."""
     with suppress(OSError):
         (folder := Path(command.cwd or ".")).stat()
         if found := shutil.which(folder / program if os.sep in program else program, path=command.env.get("PATH")):
-            Path(found).open("rb").close()
+            with Path(found).open("rb") as file:
+                first_line = file.readline(256)
+            if interpreter := re.match(rb"#!\s*([^\s\0]+)", first_line):
+                (folder / os.fsdecode(interpreter[1])).open("rb").close()
 
 
 async def _lines(process: Process) -> AsyncIterator[list[str]]:
@@ -228,9 +239,12 @@ async def _lines(process: Process) -> AsyncIterator[list[str]]:
         yield [rest.decode(errors="replace")]
 
 
-def _signal_group(leader: Process, number: signal.Signals) -> None:
+def _signal_group(leader: Process, number: int) -> bool:
+    """Returns whether the group has a process left."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader.pid, number)
+        return True
+    return False
 
 
 async def run_stop_command(command: Command) -> None:

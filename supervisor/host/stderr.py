@@ -18,7 +18,8 @@ class Stderr(io.TextIOBase):
     """A thread does the writing. Lines that it cannot keep up with, or cannot write, are dropped and counted."""
 
     def __init__(self) -> None:
-        self._waiting: queue.Queue[str | threading.Event] = queue.Queue(MOST_WAITING_WRITES)
+        # Unlike Queue it is reentrant, and a finalizer may log at any moment.
+        self._waiting: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
         self._not_queued = self._not_written = 0
 
     @property
@@ -36,9 +37,9 @@ class Stderr(io.TextIOBase):
         atexit.register(self._wait_until_written)
 
     def write(self, text: str) -> int:
-        try:
-            self._waiting.put_nowait(text)
-        except queue.Full:
+        if self._waiting.qsize() < MOST_WAITING_WRITES:
+            self._waiting.put(text)
+        else:
             self._not_queued += text.count("\n")
         return len(text)
 
@@ -50,14 +51,13 @@ class Stderr(io.TextIOBase):
                 item.set()
             elif not _written(item):
                 self._not_written += item.count("\n")
-            elif (missed := self.dropped_lines - described) and self._waiting.empty():
-                described += missed * _written(describe_gap(missed))
+            missed = self.dropped_lines - described
+            if missed and self._waiting.empty() and _written(describe_gap(missed)):
+                described += missed
 
     def _wait_until_written(self) -> None:
-        reached = threading.Event()
-        with suppress(queue.Full):
-            self._waiting.put(reached, timeout=FLUSH_AT_EXIT)
-            reached.wait(FLUSH_AT_EXIT)
+        self._waiting.put(reached := threading.Event())
+        reached.wait(FLUSH_AT_EXIT)
 
 
 def _written(text: str) -> bool:

@@ -23,6 +23,12 @@ _OUTCOMES = """
         OR type = 'profile' AND json_extract(data, '$.reduced')
     ) AND type IN ('state', 'profile') GROUP BY unit, cause, type
 """
+_RAN_REDUCED = """
+    SELECT unit, count(*), min(time), max(time) FROM events
+    WHERE type = 'warning' AND time >= :start AND (:unit IS NULL OR unit = :unit)
+        AND json_extract(data, '$.code') = 'reduced' GROUP BY unit
+"""
+_MESSAGE = "SELECT json_extract(data, '$.message') FROM events WHERE type = 'warning' AND time = ? AND unit = ?"
 _NEXT_READY = """
     SELECT time FROM events
     WHERE type = 'state' AND time >= ? AND unit = ? AND json_extract(data, '$.state') = 'ready' ORDER BY time LIMIT 1
@@ -30,7 +36,10 @@ _NEXT_READY = """
 
 
 class Incident(Struct):
-    """The crashes of one unit that had one cause. `exit`, `evidence` and `remedy` are those of the last."""
+    """The crashes of one unit that had one cause. `exit`, `evidence` and `remedy` are those of the last.
+
+    A unit that ran reduced with no crash in that time has an incident too, with the cause "reduced" and 0 crashes.
+    """
 
     unit: str
     cause: str
@@ -64,4 +73,13 @@ def read_incidents(history: sqlite3.Connection, start: float, unit: str | None =
             incident.failures, incident.failed_time = count, latest
         else:
             incident.reductions, incident.reduced_time, incident.reduced_to = count, latest, profile
-    return list(incidents.values())
+    explained = {incident.unit for incident in incidents.values() if incident.reductions}
+    reduced = [row for row in history.execute(_RAN_REDUCED, chosen).fetchall() if row[0] not in explained]
+    every = [*incidents.values(), *(_ran_reduced(history, *row) for row in reduced)]
+    return sorted(every, key=lambda incident: -incident.last_time)
+
+
+def _ran_reduced(history: sqlite3.Connection, unit: str, starts: int, first: float, last: float) -> Incident:
+    (message,) = history.execute(_MESSAGE, (last, unit)).fetchone()
+    remedy = f"free some memory, then run `supervisorctl reset {unit}`"
+    return Incident(unit, "reduced", 0, first, last, None, [message], remedy, reductions=starts)

@@ -34,7 +34,8 @@ LOG_SETTLES = 0.05
 DEATH_SHOWS_WITHIN = 3.0
 FAULTS_WHEN_BROKEN = 2
 ABORT_ENDS_WITHIN = 1.0
-CHECK_LISTENING_EVERY = 0.5
+EXIT_FOLLOWS_WITHIN = 1.0
+FIRST_LISTENING_CHECK, SLOWEST_LISTENING_CHECK = 0.5, 8.0
 
 
 class ProcessRun(Run):
@@ -115,6 +116,7 @@ class ProcessRun(Run):
         finally:
             with anyio.CancelScope(shield=True):
                 await self.upstream.aclose()
+        self._around.store.forget_port(self.unit.name)
         if child.is_alive:
             message = f"SIGKILL has not ended process {child.pid}; it is stuck on a disk or in the GPU's driver"
             self._around.bus.warn("process_stuck", f"{message}, and may hold its memory until a reboot", self.unit.name)
@@ -135,7 +137,7 @@ class ProcessRun(Run):
     async def _until_exit(self, child: Child, plan: LaunchPlan) -> int:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._become_ready, child, plan, tasks)
-            tasks.start_soon(report_loading, self.unit, child.pid, partial(self._tell, facts.load_advanced, self.unit))
+            tasks.start_soon(report_loading, self.unit, child, partial(self._tell, facts.load_advanced, self.unit))
             tasks.start_soon(self._kill_if_stalled, child, plan)
             tasks.start_soon(self._kill_if_abort_hangs, child, plan.log)
             tasks.start_soon(_cancel_on_exit, child, tasks)
@@ -185,16 +187,20 @@ class ProcessRun(Run):
                     child.kill()
 
     async def _keep_checking_that_it_listens(self) -> None:
-        while True:
+        """Ever more rarely in a long silence, because a server that is busy may let the connections pile up."""
+        pause = FIRST_LISTENING_CHECK
+        while self.engine.accepts_while_busy:
             heard = self.reply_chunks
-            await anyio.sleep(CHECK_LISTENING_EVERY)
-            if self.unit.is_working and self.reply_chunks == heard:
+            await anyio.sleep(pause)
+            is_silent = self.unit.is_working and self.reply_chunks == heard
+            pause = min(2 * pause, SLOWEST_LISTENING_CHECK) if is_silent else FIRST_LISTENING_CHECK
+            if is_silent:
                 await self._kill_if_not_listening()
 
     async def _kill_if_not_listening(self) -> None:
         """A busy llama-server that gets SIGTERM closes its socket, and then neither answers nor exits."""
         if await self.upstream.refuses_connections():
-            with anyio.move_on_after(ABORT_ENDS_WITHIN):  # one that is on its way out tells more by its own exit
+            with anyio.move_on_after(EXIT_FOLLOWS_WITHIN):  # one that is on its way out tells more by its own exit
                 await self._ended.wait()
             if self._child and self._child.is_alive and not self.is_over and await self.upstream.refuses_connections():
                 self.kill(Crash(Cause.KILLED, evidence=("it stopped listening but did not exit, as after a SIGTERM",)))

@@ -8,7 +8,7 @@ from supervisor.core.crash import Crash
 from supervisor.core.fleet import Tell
 from supervisor.core.lifecycle import State
 from supervisor.core.unit import Unit
-from supervisor.engines.base import Engine, UpstreamError
+from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.plan import CachedRequest, Capabilities
 from supervisor.host.upstream import Upstream
 
@@ -70,9 +70,11 @@ class Run:
 
     def note_chunk(self, reply: ClientResponse) -> None:
         """Call for every part of a reply's body, so that a server that is at work is not taken for a stuck one."""
-        if reply.method != "GET":  # a server that is stuck may still serve its pages
+        path, is_get = reply.url.path, reply.method == "GET"
+        if not is_get or self.engine.access("GET", path) is Access.WORK:  # one that is stuck still serves its pages
             self.reply_chunks += 1
-            self.model_chunks += reply.status == 200 and self.engine.runs_the_model(reply.url.path)
+        if not is_get and reply.status == 200 and self.engine.runs_the_model(path):
+            self.model_chunks += 1
 
     def note_reply(self, error: UpstreamError | None) -> None:
         """Call for every reply, so that a server whose replies show it to be broken is killed."""

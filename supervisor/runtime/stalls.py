@@ -10,6 +10,7 @@ from supervisor.core.quantities import MIB
 from supervisor.core.unit import JobState, Unit
 from supervisor.engines.plan import LaunchPlan
 from supervisor.host.effort import effort_of
+from supervisor.host.process import Child
 from supervisor.runtime.run import Run
 
 CHECKS_PER_STALL = 8
@@ -18,7 +19,7 @@ BUSY_SHARE = 0.1
 """The share of a core that counts as computing. Answering our probes takes less."""
 MOVED_BYTES = 64 << 10
 LOADED_BYTES = 4 * MIB
-"""More than a server writes by logging while it fails to get ready."""
+"""More than a server's memory drifts by while it fails to get ready."""
 CHECK_LOAD_EVERY = 0.5
 
 
@@ -29,13 +30,13 @@ class StallWatch:
         self._pause = self._stall / CHECKS_PER_STALL
         self._short_pause = min(self._pause, LONGEST_PAUSE)
         """Between checks that cost the server nothing."""
-        self._is_probed = False
-        """The server owes us an answer, or has said that it is at work."""
+        self._owes_an_answer = False
+        """To a question of ours, or to work that its counters show."""
 
     async def until_stalled(self) -> None:
         while True:
             seen = self._cheap_signs()
-            had_work = await self._had_work_during_a_pause()
+            had_work = await self._pause_and_see_if_it_had_work()
             if had_work and (self._has_work or seen == self._cheap_signs()) and not await self._shows_progress():
                 return
 
@@ -46,7 +47,7 @@ class StallWatch:
             return not (self._unit.traits.is_wrapped and self._unit.spec.stop_command)
         return self._unit.is_working
 
-    async def _had_work_during_a_pause(self) -> bool:
+    async def _pause_and_see_if_it_had_work(self) -> bool:
         """A request counts although its client gave up before the pause was over."""
         last_used = self._unit.requests.last_used
         await anyio.sleep(self._short_pause)
@@ -56,12 +57,12 @@ class StallWatch:
     async def _keep_waiting(self, seconds: float) -> None:
         """The clock stands still while nobody waits for the server, and goes on when a client comes back."""
         while seconds > 0:
-            if await self._had_work_during_a_pause() or self._is_probed:
+            if await self._pause_and_see_if_it_had_work() or self._owes_an_answer:
                 seconds -= self._short_pause
 
     async def _shows_progress(self) -> bool:
         """Returns at the first sign, or when the time is up. The cheap signs get the first half of the time."""
-        found, loading, self._is_probed = anyio.Event(), self._unit.state is State.STARTING, False
+        found, loading, self._owes_an_answer = anyio.Event(), self._unit.state is State.STARTING, False
 
         async def look_for(sign: Callable[[], Awaitable[None]]) -> None:
             await sign()
@@ -103,18 +104,18 @@ class StallWatch:
             await anyio.sleep(self._pause)
             if (now := await self._ask_for_counters()) is not None and now != first:
                 return
-            if now is None and (self._run.reply_chunks != replies or await self._is_healthy_and_unused()):
+            if now is None and (self._run.reply_chunks != replies or await self._ask_for_health_if_unused()):
                 return
 
     async def _ask_for_counters(self) -> tuple[object, ...] | None:
-        self._is_probed = True
+        self._owes_an_answer = True
         counters = await self._plan.progress.counters(self._run.upstream)
-        self._is_probed = counters is not None
+        self._owes_an_answer = counters is not None
         return counters
 
-    async def _is_healthy_and_unused(self) -> bool:
-        self._is_probed = not self._has_work and current_time() >= self._unit.requests.last_used + self._stall
-        return self._is_probed and await self._run.engine.is_ready(self._run.upstream)
+    async def _ask_for_health_if_unused(self) -> bool:
+        self._owes_an_answer = not self._has_work and current_time() >= self._unit.requests.last_used + self._stall
+        return self._owes_an_answer and await self._run.engine.is_ready(self._run.upstream)
 
     async def _until_load_advances(self) -> None:
         """A download, a read from a slow disk and the compiling of kernels all log nothing."""
@@ -127,12 +128,13 @@ class StallWatch:
                 return
 
 
-async def report_loading(unit: Unit, pid: int, on_data: Callable[[], None]) -> None:
+async def report_loading(unit: Unit, child: Child, on_data: Callable[[], None]) -> None:
     """While the unit starts, calls `on_data` whenever more has been downloaded, read or taken into memory."""
     most = 0
     await anyio.sleep(CHECK_LOAD_EVERY)
     while unit.state is State.STARTING:
-        if (moved := (await effort_of(pid)).moved_bytes + sum(unit.held.values())) >= most + LOADED_BYTES:
+        moved = (await effort_of(child.pid)).moved_bytes - child.output_characters + sum(unit.held.values())
+        if moved >= most + LOADED_BYTES:
             most = moved
             on_data()
         await anyio.sleep(CHECK_LOAD_EVERY)

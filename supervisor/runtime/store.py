@@ -32,7 +32,7 @@ class StateFile(Struct, omit_defaults=True):
     version: Literal[1]
     units: dict[str, UnitRecord]
     ports: dict[str, int] = {}
-    """By unit: the ${PORT} of its last start, if its `stop_command` needs that."""
+    """By unit: the ${PORT} of its running server, if its `stop_command` needs that."""
 
 
 class Store:
@@ -63,6 +63,11 @@ class Store:
     async def save_port(self, unit: str, port: int) -> None:
         self._state.ports[unit] = port
         await self.save()
+
+    def forget_port(self, unit: str) -> None:
+        """Another program may have it by the time that the next daemon runs the `stop_command`."""
+        if self._state.ports.pop(unit, None):
+            self._touched.fire()
 
     def update(self, units: Iterable[Unit]) -> None:
         records = self._state.units

@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -235,7 +235,8 @@ class Supervisor:
         unit = min(asking, key=lambda unit: unit.requests.waiting[0].since, default=None)
 
         async def read(unit: Unit, files: list[Path]) -> None:
-            await in_thread("reading ahead", partial(read_ahead, files, partial(awaits_start, unit)), math.inf)
+            with suppress(OSError):
+                await in_thread("reading ahead", partial(read_ahead, files, partial(awaits_start, unit)), math.inf)
             self._is_reading_ahead = False
 
         if unit and not self._is_reading_ahead:

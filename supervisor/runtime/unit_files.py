@@ -13,11 +13,9 @@ from supervisor.core.spec import Config, UnitSpec
 from supervisor.core.unit import Definition
 from supervisor.engines.base import Engine
 from supervisor.engines.registry import engine_for
-from supervisor.host.blocking import in_thread
+from supervisor.host.blocking import SLOW_DISK, in_thread
 from supervisor.runtime.store import Store
 
-PATIENCE = 2.0
-"""Seconds for which one unit's slow disk may hold up the others."""
 T = TypeVar("T")
 
 
@@ -33,7 +31,7 @@ async def with_files_of(unit: str, work: Callable[[], T]) -> T:
 
 async def with_file_problems(crash: Crash, engine: Engine) -> Crash:
     """A server says "Permission denied", but not which folder keeps it out."""
-    with anyio.move_on_after(PATIENCE), suppress(OSError):
+    with anyio.move_on_after(SLOW_DISK), suppress(OSError):
         problems = await with_files_of(engine.spec.name, engine.file_problems)
         return replace(crash, evidence=tuple(dict.fromkeys((*crash.evidence, *problems))))
     return crash
@@ -43,7 +41,7 @@ async def examine_all(config: Config, store: Store) -> dict[str, Examined]:
     """A unit whose disk is slow is taken to have the files that it last had. Raises HungError."""
     specs = config.units.values()
     engines = await in_thread("the disk with llama.cpp's config", lambda: [engine_for(spec) for spec in specs])
-    slow = [f"its disk has not answered within {PATIENCE:g} s, so its files are checked when it starts"]
+    slow = [f"its disk has not answered within {SLOW_DISK:g} s, so its files are checked when it starts"]
     examined = {
         engine.spec.name: Examined(engine, Definition(engine.spec, engine.traits, store.identity(engine.spec)), slow)
         for engine in engines
@@ -53,7 +51,7 @@ async def examine_all(config: Config, store: Store) -> dict[str, Examined]:
         def look() -> Examined:
             return Examined(engine, engine.definition(), engine.notes(has_config_file=not config.standalone_unit))
 
-        with anyio.move_on_after(PATIENCE), suppress(OSError):
+        with anyio.move_on_after(SLOW_DISK), suppress(OSError):
             examined[engine.spec.name] = await with_files_of(engine.spec.name, look)
 
     async with anyio.create_task_group() as tasks:
@@ -70,12 +68,12 @@ class Rechecker:
         self._under_way: dict[str, anyio.Event] = {}
 
     async def recheck(self, specs: Iterable[UnitSpec]) -> None:
-        """Waits for `PATIENCE` at most. A slower check goes on, and still reports."""
+        """Waits for `SLOW_DISK` at most. A slower check goes on, and still reports."""
         new = {spec.name: spec for spec in specs if spec.name not in self._under_way}
         for name, spec in new.items():
             self._under_way[name] = anyio.Event()
             self._tasks.start_soon(self._check, spec)
-        with anyio.move_on_after(PATIENCE):
+        with anyio.move_on_after(SLOW_DISK):
             for done in [self._under_way[name] for name in new]:
                 await done.wait()
 

@@ -62,8 +62,10 @@ def test_a_load_that_never_gets_ready_fails_before_its_rival_times_out(rival):
     assert waiting in other.requests.running if rival == "unit" else waiting.expires
 
 
-def test_the_next_try_of_such_a_load_holds_up_a_rival_only_for_max_wait():
-    rig, slow, other = rivals()
+@pytest.mark.parametrize("has_run", [False, True])
+def test_the_next_try_of_such_a_load_holds_up_a_rival_only_for_max_wait_unless_it_has_run_before(has_run):
+    rig = Rig(150, max_wait=30)
+    slow, other = rig.add("slow", known=has_run), rig.add("other")
     rig.ask(slow)
     rig.step(START_TIMEOUT - 1)
     assert not slow.process.is_given_up
@@ -73,7 +75,7 @@ def test_the_next_try_of_such_a_load_holds_up_a_rival_only_for_max_wait():
     rig.ask(slow)
     rig.ask(other)
     rig.step(30)
-    assert slow.process.is_given_up
+    assert slow.process.is_given_up is not has_run
 
 
 def test_a_load_that_keeps_loading_data_is_never_given_up():

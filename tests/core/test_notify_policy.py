@@ -106,6 +106,24 @@ def test_a_slow_crash_loop_falls_silent_too():
     assert owner.words == ["crash"] * 3
 
 
+@pytest.mark.parametrize("minutes", [2, 10, 45])
+def test_a_server_that_crashes_now_and_then_ends_with_a_message_that_it_keeps_crashing(minutes):
+    owner = Owner()
+    owner.serve()
+    for _ in range(100):
+        owner.crash()
+        owner.wait(minutes * 60)
+    assert "keeps crashing" in owner.notices[-1].sentence
+    assert len(owner.notices) < 10
+
+
+def test_a_crash_in_a_start_does_not_promise_a_restart():
+    owner = Owner(["crash"])
+    owner.start()
+    owner.end(owner.unit)
+    assert "may fail for good" in owner.notices[0].sentence
+
+
 def test_reductions_in_a_row_are_one_message_and_later_one_with_the_size_that_stayed():
     owner = Owner()
     owner.start()
@@ -186,13 +204,13 @@ def test_a_warning_is_passed_on_once_for_each_unit_and_again_hours_later():
     assert sent == [(1, "a"), (1, "b"), (1 + WARNING_GAP, "a"), (1 + WARNING_GAP, "b")]
 
 
-def test_a_lost_message_is_tried_a_few_more_times_unless_it_is_outdated():
+def test_a_lost_message_is_tried_again_and_again_unless_it_is_outdated():
     owner = Owner()
     owner.fail()
     for _ in range(10):
         owner.policy.not_delivered(owner.notices[-1], owner.now)
         owner.wait(HOUR)
-    assert owner.words == ["failed"] * 4
+    assert owner.words == ["failed"] * 11
 
     owner = Owner()
     owner.fail()

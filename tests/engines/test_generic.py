@@ -45,9 +45,9 @@ def test_stop_command_runs_before_a_start_and_at_a_stop(serve, tmp_path):
     record = tmp_path / "stops"
     daemon = serve({"a": unit("a", stop_command=["sh", "-c", f"echo stop >> {record}"])})
     daemon.act("a", "start")
-    assert record.read_text() == "stop\n"
+    assert record.read_text() == "stop\n" * 2  # the first as the daemon started
     assert daemon.act("a", "sleep").json["pid"] is None
-    assert record.read_text() == "stop\nstop\n"
+    assert record.read_text() == "stop\n" * 3
 
 
 def test_a_pytorch_oom_moves_to_the_next_fallback(serve, simgpu):

@@ -3,7 +3,6 @@
 import json
 import shlex
 
-import anyio
 import pytest
 
 from supervisor.config.standalone import standalone_config
@@ -44,7 +43,7 @@ def engine(command, **env):
 
 
 def launched(command, tmp_path, profile=FULL, **env):
-    return " ".join(anyio.run(engine(command, **env).plan, profile, tmp_path / "s.sock", None).command.argv)
+    return " ".join(engine(command, **env).plan(profile, tmp_path / "s.sock", None).command.argv)
 
 
 @pytest.mark.parametrize(

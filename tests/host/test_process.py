@@ -2,7 +2,7 @@ import anyio
 import psutil
 import pytest
 
-from supervisor.host.process import Command, spawn
+from supervisor.host.process import Command, run_command, spawn
 from tests.support.daemon import wait_for
 
 
@@ -31,3 +31,14 @@ def test_a_spawn_cancelled_at_any_step_leaves_nothing_and_reaps_once(script, tmp
         for orphan in running_in(tmp_path):
             orphan.kill()
     assert caplog.messages == []
+
+
+def test_a_command_may_leave_its_work_to_a_child_until_the_time_limit(tmp_path):
+    def run(script):
+        return anyio.run(run_command, Command(["/bin/sh", "-c", script], {}, cwd=str(tmp_path)), b"", 2)
+
+    assert run("(sleep 0.3; echo >sent; sleep 600) >/dev/null 2>&1 &") is None
+    assert (tmp_path / "sent").exists()
+    assert run("echo no luck; exit 7") == "exit 7: no luck"
+    assert run("sleep 600") == "it had not ended after 2 s"
+    wait_for(lambda: not running_in(tmp_path))

@@ -137,6 +137,11 @@ def test_a_run_that_fit_squeezed_is_reduced_and_grows_back(serve, simgpu):
     wait_for(lambda: starts(daemon) == 2)
     profile = daemon.until("m", state="ready")["profile"]
     assert (profile["context"], profile["reduced"]) == (32768, False)
+    daemon.stop()
+    (incident,) = daemon.start().get("/control/report").json["incidents"]
+    assert (incident["cause"], incident["crashes"], incident["reductions"]) == ("reduced", 0, 1)
+    assert "others held memory" in daemon.ctl("report").stdout
+    assert "It started reduced" in daemon.ctl("doctor").stdout
 
 
 def test_units_are_pinned_by_uuid_and_a_users_own_setting_is_honoured(serve, simgpu):

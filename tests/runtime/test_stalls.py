@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from urllib.request import urlopen
@@ -92,6 +93,14 @@ def test_a_server_that_only_counts_tokens_is_left_alone(serve, command):
     assert (daemon.unit("m")["pid"], causes(daemon)) == (pid, [])
 
 
+def test_a_quiet_server_that_works_through_get_is_left_alone(serve):
+    command = f"sh -c '{sys.executable} -m http.server -b 127.0.0.1 ${{PORT}} >/dev/null 2>&1'"
+    daemon = serve({"m": {"kind": "generic", "command": command, "health": "/", "stall": "2s"}})
+    pid, end = daemon.act("m", "start").json["pid"], time.monotonic() + 5
+    wait_for(lambda: daemon.get("/upstream/m/config.toml").status != 200 or time.monotonic() > end)
+    assert (daemon.unit("m")["pid"], causes(daemon)) == (pid, [])
+
+
 def test_a_silent_server_whose_only_client_gave_up_is_left_alone(serve):
     daemon = serve({"m": {"kind": "generic", "command": standin("llama"), "stall": "2s"}})
     daemon.act("m", "start")
@@ -134,7 +143,8 @@ def test_a_load_that_nobody_wants_gives_way(serve):
 
 
 def test_a_load_that_talks_but_never_gets_ready_fails_and_frees_the_gpu(serve, background):
-    daemon = serve({"slow": NEVER_READY, "m": llama()}, server={"queue_timeout": "10s"})
+    flood = "sh -c 'while yes $(seq 500) | head -n 100; do sleep 0.1; done' ${PORT}"
+    daemon = serve({"slow": NEVER_READY | {"command": flood}, "m": llama()}, server={"queue_timeout": "10s"})
     own = background(daemon.chat, "slow")
     daemon.until("slow", state="starting")
     assert daemon.chat("m").status == 200

@@ -108,3 +108,13 @@ def test_a_server_that_sigkill_cannot_end_is_left_behind_with_a_warning(serve, t
         assert daemon.chat("m").status == 200
         assert daemon.stop() == 0
         assert is_running(pid)
+
+
+def test_after_a_clean_stop_the_old_port_is_left_to_whoever_has_it_now(serve, tmp_path):
+    stop = ["sh", "-c", f"echo ${{PORT}} >>{tmp_path}/calls"]
+    daemon = serve({"container": {"command": llama("--port ${PORT}"), "stop_command": stop}, "other": llama()})
+    assert daemon.chat("container").status == 200
+    daemon.stop()
+    (tmp_path / "calls").unlink()
+    assert daemon.start().chat("other").status == 200
+    assert not (tmp_path / "calls").exists()

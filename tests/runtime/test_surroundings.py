@@ -115,15 +115,21 @@ def stays_responsive(daemon):
         return reply.status == 200
 
 
-@pytest.mark.parametrize("what", ["model", "program", "cwd"])
+@pytest.mark.parametrize("what", ["model", "program", "interpreter", "cwd"])
 def test_a_unit_on_a_hung_mount_holds_up_nothing_else(new_daemon, tmp_path, background, what):
     (mount := tmp_path / "mount").mkdir()
+    (script := tmp_path / "script").write_text(f"#!{mount}/python")
+    script.chmod(0o755)
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").touch()  # with one, even reading the config asks each program about itself
     lost = {
+        "interpreter": {"command": f"{script} ${{PORT}}"},
         "model": {"command": llama(model=mount / "model.gguf")},
         "program": {"command": f"{mount}/llama-server -m {tools.fast_model()}"},
         "cwd": {"command": llama(), "cwd": str(mount)},
     }[what]
-    daemon = new_daemon().configure({"lost": lost, "well": llama()}, defaults={"gpus": []}).start()
+    daemon = new_daemon({"XDG_CONFIG_HOME": str(tmp_path)})
+    daemon.configure({"lost": lost, "well": llama()}, defaults={"gpus": []}).start()
     with hung_mount(mount):
         reply = background(daemon.chat, "lost")
         daemon.until("lost", state="starting")

@@ -232,6 +232,7 @@ class Chaos:
 
     def hang_a_mount(self, _unit):
         """Where no mount can be made, the model is only missing."""
+        self._forget_failures("lost")
         with ExitStack() as hanging:
             with suppress(pytest.skip.Exception):
                 hanging.enter_context(hung_mount(self._mount))
@@ -251,11 +252,17 @@ class Chaos:
                 assert reply.status == 200 or reply.error["code"]
 
     def abandon_a_load(self, _unit):
+        self._forget_failures("never")
         with self.daemon.unanswered("POST", "/v1/chat/completions", chat_body("never")):
             self.daemon.until("never", state="starting")
 
     def ask_for_a_stuck_load(self, _unit):
+        self._forget_failures("never")
         assert self.daemon.chat("never").error["code"] == "stalled"
+
+    def _forget_failures(self, unit):
+        """Or its requests would be refused, with no start, until its backoff is over."""
+        assert self.daemon.act(unit, "sleep", force=True).status == self.daemon.act(unit, "reset").status == 200
 
     def _signal(self, unit, number):
         """To that unit's server if it runs, or else to another's."""

@@ -12,7 +12,8 @@ from supervisor.engines.llama.config_files import existing_config_files
 from supervisor.host.process import Command, output_of
 from supervisor.host.stamps import fingerprint, stamps
 
-HELP_TIMEOUT = 30.0
+HELP_TIMEOUT = 25.0
+"""Below DISK_TIMEOUT, so that a start goes on without the answer."""
 MAX_CACHED_BUILDS = 64
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _HELP_ROW = re.compile(rf"^({_FLAG.pattern}(?:, *{_FLAG.pattern})*)( \S)?(?!.*has been removed)", re.MULTILINE)

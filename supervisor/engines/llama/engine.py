@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
+from anyio.from_thread import start_blocking_portal
 
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.events import Event, WarningEvent
@@ -25,6 +26,7 @@ from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.slots import Slots
 from supervisor.engines.log import Log
 from supervisor.engines.plan import CacheKeeper, Capabilities, LaunchPlan, ProgressProbe
+from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.gguf import parts_of
 from supervisor.host.process import Command
@@ -46,6 +48,7 @@ class LlamaEngine(Engine):
     program = "llama-server"
     default_stall = 120.0
     tool_paths = ("/tools", "/cors-proxy")
+    accepts_while_busy = True
     serves_any_api = False
     has_resumable_streams = True
 
@@ -53,7 +56,7 @@ class LlamaEngine(Engine):
         super().__init__(spec)
         self.launcher = self.command.launcher
         self._config_files = existing_config_files(self.command.env) if self.launcher else []
-        if self._config_files and not self.build().reads_config_files:
+        if self._config_files and not self._reads_config_files():
             self._config_files = []
         self.flags = LlamaFlags(self.command.args, self.command.env, read_config_files(self._config_files))
         general = msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile, loses_last_lines=True)
@@ -124,6 +127,14 @@ class LlamaEngine(Engine):
         with suppress(OSError):
             return probe(self._bare_server())
         return Build(frozenset(), has_unix_sockets=False)
+
+    def _reads_config_files(self) -> bool:
+        """Every unit waits for this. So a program on a slow disk is taken to, and is asked again before its start."""
+        program = self.command.executable
+        with suppress(HungError), start_blocking_portal() as own_loop:
+            own_loop.call(in_thread, f"the disk with {program}", partial(self.command.locate, program), SLOW_DISK)
+            return self.build().reads_config_files
+        return True
 
     def _bare_server(self) -> Command:
         if not (binary := self.command.locate(self.command.executable)):

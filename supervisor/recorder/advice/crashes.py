@@ -21,6 +21,9 @@ def crash_finding(incident: Incident) -> Finding:
     severity: Severity = "error" if incident.failures and not incident.ready_time else "warning"
     ending = f" (exit {incident.exit})" if incident.exit else ""
     evidence = ": ".join(filter(None, [incident.cause + ending, " | ".join(incident.evidence)]))
+    if not incident.crashes:
+        story = f"It started reduced at {format_time(incident.last_time)}."
+        return Finding(rule, incident.unit, severity, story, incident.evidence[0], f"Try to {incident.remedy}.")
     logs = f"`supervisorctl logs {incident.unit}` has the output of its last crash."
     fix = " ".join(filter(None, [_FIXES.get(incident.cause), logs]))
     return Finding(rule, incident.unit, severity, _story(incident), evidence, fix)
@@ -29,7 +32,7 @@ def crash_finding(incident: Incident) -> Finding:
 def _story(incident: Incident) -> str:
     first, last = format_time(incident.first_time), format_time(incident.last_time)
     when = f"at {last}" if incident.crashes == 1 else f"{incident.crashes} times from {first} to {last}"
-    sentences = [f"It crashed {when} ({incident.cause}). Remedy: {incident.remedy}."]
+    sentences = [f"It crashed {when} ({incident.cause}). Outcome: {incident.remedy}."]
     if incident.reduced_time:
         sentences.append(f"It was reduced to {incident.reduced_to} at {format_time(incident.reduced_time)}.")
     if incident.failed_time:

@@ -52,7 +52,7 @@ async def examine(units: Sequence[Unit], gpus: Sequence[Reading], recorder: Reco
 
     def findings_with(history: History) -> list[Finding]:
         known = {name: _with_history(facts, name, history, since, name in have_run) for name, facts in subjects.items()}
-        crashes = [crash_finding(incident) for incident in reversed(history.incidents) if incident.unit in names]
+        crashes = [crash_finding(incident) for incident in history.incidents if incident.unit in names]
         return crashes + judge({None: Facts(samples=history.samples)} | known)
 
     def read_and_judge(database: sqlite3.Connection) -> list[Finding]:

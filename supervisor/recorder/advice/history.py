@@ -32,6 +32,7 @@ class History:
     """Includes events before `since`: a unit that has run for weeks still runs as it was loaded."""
     samples: list[GpuSample] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
+    """Unlike the others, the latest first."""
 
 
 def read_history(database: sqlite3.Connection, units: Iterable[str], since: float) -> History:
@@ -47,7 +48,7 @@ def read_history(database: sqlite3.Connection, units: Iterable[str], since: floa
         {unit: msgspec.convert(rows(_REQUESTS, since, unit), list[RequestEvent], strict=False) for unit in units},
         sorted(events, key=lambda event: event.time),
         [_sample(row) for row in rows(_SAMPLES, since)],
-        read_incidents(database, since)[::-1],
+        read_incidents(database, since),
     )
 
 
