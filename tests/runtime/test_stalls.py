@@ -143,7 +143,7 @@ def test_a_load_that_nobody_wants_gives_way(serve):
 
 
 def test_a_load_that_talks_but_never_gets_ready_fails_and_frees_the_gpu(serve, background):
-    flood = "sh -c 'while yes $(seq 500) | head -n 100; do sleep 0.1; done' ${PORT}"
+    flood = "sh -c 'while seq -f %01000g 200; do sleep 0.1; done' ${PORT}"
     daemon = serve({"slow": NEVER_READY | {"command": flood}, "m": llama()}, server={"queue_timeout": "10s"})
     own = background(daemon.chat, "slow")
     daemon.until("slow", state="starting")
