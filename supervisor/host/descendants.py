@@ -3,6 +3,7 @@
 Every call blocks. A lifeline runs this file by itself if the daemon dies, so it imports only the standard library.
 """
 
+import io
 import os
 import signal
 import sys
@@ -73,9 +74,11 @@ class Descendants:
 def _read(name: str) -> _Process | None:
     """None for a process that has ended. proc_pid_stat(5) lists the fields."""
     with suppress(OSError, IndexError):
-        fields = Path(f"/proc/{name}/stat").read_bytes().rpartition(b") ")[2].split()
+        # Every swap waits for this, once for each process of the machine, and a Path's read_bytes is much slower.
+        with io.FileIO(f"/proc/{name}/stat") as stat:
+            fields = stat.read(1024).rpartition(b") ")[2].split(maxsplit=20)
         if fields[0] not in b"ZX":
-            return _Process(int(name), *(int(fields[index]) for index in (1, 2, 3, 19)))
+            return _Process(int(name), int(fields[1]), int(fields[2]), int(fields[3]), int(fields[19]))
     return None
 
 
