@@ -96,6 +96,7 @@ def test_a_value_from_the_environment_stays_one_word(load, monkeypatch):
         ('[server]\nlisten = "0.0.0.0:80"', "set api_keys"),
         ('[server]\nlisten = "localhost:99999"', "not an address"),
         ("[server]\nmax_body = 0", "max_body: 0 would refuse"),
+        ("[server]\nmax_buffered = 0", "max_buffered: 0 would refuse"),
         ('[server]\ntls_key = "k"', "tls_key: TLS needs"),
         pytest.param("aliases = " + "[" * 5000, "nested too deeply", id="nesting"),
     ],
@@ -107,3 +108,10 @@ def test_a_mistake_says_where_and_what_and_tells_no_secret(load, tmp_path, addit
     assert file == str(tmp_path / "my.toml")
     assert message in rest
     assert "secret" not in rest.replace(str(tmp_path / "secrets.env"), "")
+
+
+@pytest.mark.parametrize(
+    ("keys", "mib"), [("", 512), ('max_body = "1GiB"', 1024), ('max_body = "1GiB"\nmax_buffered = "100MiB"', 100)]
+)
+def test_max_buffered_has_room_for_the_largest_body_unless_it_is_set(load, keys, mib):
+    assert load(f"[server]\n{keys}\n{UNIT}").server.max_buffered == mib << 20
