@@ -3,6 +3,7 @@
 import logging
 import math
 from functools import partial
+from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
@@ -125,6 +126,9 @@ class ProcessRun(Run):
             self._cache_keeper.discard_save()
         ending = describe_exit(status, through_wrapper=self.engine.traits.is_wrapped)
         crash = self._read_crash(log, "SIGABRT" if self._hung_in_abort else ending)
+        if isinstance(plan.address, Path) and crash.cause is Cause.CONFIG_ERROR and str(plan.address) in str(crash):
+            # The socket is of our choosing, and the next start makes its folder again.
+            crash = replace(crash, cause=Cause.CRASH_OTHER)
         return crash if self._told_to_stop.is_set() else await self._workers.with_lost_worker(crash)
 
     def _read_crash(self, log: Log, ending: str) -> Crash:

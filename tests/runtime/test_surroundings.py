@@ -93,6 +93,17 @@ def test_a_removed_runtime_folder_disturbs_no_server_and_comes_back(serve):
     assert not daemon.events("crash")
 
 
+def test_a_start_whose_folder_is_removed_under_it_is_tried_again(serve, tmp_path):
+    (server := tmp_path / "llama-server").write_text(
+        f'#!/bin/sh\n[ "$1" != --help ] && mkdir {tmp_path}/once && rm -r "$XDG_RUNTIME_DIR/llama-supervisor"\n'
+        f'exec {tools.llama_server()} "$@"'
+    )
+    server.chmod(0o755)
+    daemon = serve({"m": f"{server} -m {tools.fast_model()} -c 512"})
+    assert daemon.chat("m").status == 200
+    assert len(daemon.events("crash")) == 1
+
+
 def test_after_a_logout_the_sockets_move_to_the_temporary_folder(serve, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     daemon = serve({"m": llama()}, env={"TMPDIR": str(temporary)})
