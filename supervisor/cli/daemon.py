@@ -16,6 +16,7 @@ from supervisor.config.reader import load_config
 from supervisor.config.standalone import standalone_config
 from supervisor.config.tables import ConfigError
 from supervisor.core.spec import Config
+from supervisor.host.heap import use_one_heap
 from supervisor.runtime.reloader import ConfigSource
 
 main = command_line()
@@ -47,6 +48,7 @@ def run(
         )
         return replace(loaded, server=server)
 
+    use_one_heap()
     set_up_log()
     try:
         anyio.run(serve, ConfigSource(load, config))

@@ -17,6 +17,7 @@ from supervisor.cli.web_server import web_server
 from supervisor.config.tables import ConfigError
 from supervisor.control.app import applications
 from supervisor.core.events import Event, StateEvent
+from supervisor.host.heap import keep_trimming_heap
 from supervisor.host.paths import default_state_dir, locked
 from supervisor.host.systemd import Notifier
 from supervisor.recorder.recorder import Recorder
@@ -70,6 +71,7 @@ async def serve(source: ConfigSource) -> None:
             recorder.keep_recording,
             notifications.keep_sending,
             notifier.keep_watchdog_fed,
+            keep_trimming_heap,
         ):
             tasks.start_soon(loop)
         await _until_told_to_stop(signals, supervisor, reloader, notifier)
