@@ -38,6 +38,8 @@ class ServerCommand:
         self.launcher = () if at is None else (*spec.command[: at + 1], *self.subcommand)
         """The command up to the server's flags; empty for a script or a container."""
         self.args = spec.command[len(self.launcher) :]
+        self.process_names = {program, *(name for (name, _), server in SUBCOMMANDS.items() if server == program)}
+        """What the server's own process can be called."""
 
     def hide_gpus(self) -> None:
         """Even with nothing to place there, a CUDA program takes memory on every GPU that it can see."""

@@ -9,7 +9,7 @@ from supervisor.core.lifecycle import State
 from supervisor.core.quantities import MIB
 from supervisor.core.unit import JobState, Unit
 from supervisor.engines.plan import LaunchPlan
-from supervisor.host.effort import effort_of
+from supervisor.host.effort import Effort, effort_of
 from supervisor.host.process import Child
 from supervisor.runtime.run import Run
 
@@ -80,12 +80,16 @@ class StallWatch:
             before, began = await effort_of(self._pid), current_time()
             await self._keep_waiting(self._stall / 2)
             # One batch of a prefill is silent, and keeps the counters waiting too.
-            cpu_seconds = (await effort_of(self._pid)).cpu_seconds - before.cpu_seconds
-            is_computing = cpu_seconds > BUSY_SHARE * (current_time() - began)
-            if not loading and (is_computing or self._unit.traits.is_wrapped):
+            now = await effort_of(self._pid)
+            is_computing = now.cpu_seconds - before.cpu_seconds > BUSY_SHARE * (current_time() - began)
+            if not loading and (is_computing or self._is_out_of_sight(now)):
                 await anyio.sleep(self._plan.progress.longest_silence())
             tasks.cancel_scope.cancel()
         return found.is_set()
+
+    def _is_out_of_sight(self, effort: Effort) -> bool:
+        """A script's server is usually its descendant. A container's is not, and may be computing for all we know."""
+        return self._unit.traits.is_wrapped and effort.process_names.isdisjoint(self._run.engine.command.process_names)
 
     async def _until_output(self) -> None:
         seen = self._cheap_signs()

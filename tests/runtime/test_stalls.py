@@ -46,6 +46,14 @@ def test_a_request_outlives_its_frozen_server(serve):
     assert causes(daemon) == ["stalled"]
 
 
+def test_a_frozen_server_under_a_script_gets_no_time_for_a_prefill(serve):
+    daemon = serve(impatient(f"sh -c 'timeout 1d {llama('--port ${PORT}')}; exit'"))
+    _timeout, server = psutil.Process(daemon.act("m", "start").json["pid"]).children(recursive=True)
+    server.suspend()
+    assert daemon.chat("m").status == 200
+    assert causes(daemon) == ["stalled"]
+
+
 def test_clients_that_give_up_do_not_hide_a_stall(serve, background):
     daemon = serve(impatient(llama()))
     os.kill(daemon.act("m", "start").json["pid"], signal.SIGSTOP)
@@ -185,6 +193,19 @@ def test_a_slow_prefill_and_a_slow_answer_are_left_alone(serve, background):
         daemon.until(name, in_flight=1)
     time.sleep(2 * stall)
     assert not any(reply.done() for reply in replies)
+    assert not causes(daemon)
+
+
+@pytest.mark.parametrize("script", ["{server}; exit", "setsid --fork {server}; sleep 600"], ids=["child", "detached"])
+def test_a_slow_prefill_under_a_script_is_left_alone(serve, background, script):
+    """A detached server's CPU time is out of sight, as a container's is."""
+    server = llama("-np 1 -c 8192 --port ${PORT}", tools.smol_model())
+    daemon = serve({"m": {"command": ["sh", "-c", script.format(server=server)], "stall": "2s"}})
+    assert daemon.act("m", "start").status == 200
+    reply = background(daemon.chat, "m", "word " * 8000)
+    daemon.until("m", in_flight=1)
+    time.sleep(4)
+    assert not reply.done()
     assert not causes(daemon)
 
 
