@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import anyio
 from anyio.abc import Process
+from anyio.lowlevel import checkpoint
 
 from supervisor.host import descendants
 from supervisor.host.blocking import PROC_TIMEOUT, in_thread
@@ -52,6 +53,7 @@ class Child:
         self._output_closed = anyio.Event()
         self._give_up_at = math.inf
         self._waits: set[anyio.CancelScope] = set()
+        self._reading_pause = anyio.CancelScope()
         self._is_ended = False
         self.pid = process.pid
         self.output_characters = 0
@@ -62,10 +64,20 @@ class Child:
 
     async def lines(self) -> AsyncIterator[list[str]]:
         """The child's stdout and stderr, in batches of lines."""
-        async for lines in _lines(self._process):
+        async for lines in _lines(self._process, self._pause_reading):
             self.output_characters += sum(map(len, lines)) + len(lines)
             yield lines
         self._output_closed.set()
+
+    async def _pause_reading(self) -> None:
+        """A server logs as it answers. Waking for each line would delay the replies that we relay."""
+        with self._reading_pause, anyio.move_on_after(READ_INTERVAL):
+            await self._process.wait()
+        self._reading_pause = anyio.CancelScope()
+
+    def read_output_now(self) -> None:
+        """Lets `lines` catch up with what the child has written, without its pause."""
+        self._reading_pause.cancel()
 
     async def wait(self) -> int:
         """The exit status. A child that SIGKILL does not end counts as killed, although it `is_alive`."""
@@ -223,7 +235,7 @@ def _open_as_exec_would(program: str, command: Command) -> None:
                 (folder / os.fsdecode(interpreter[1])).open("rb").close()
 
 
-async def _lines(process: Process) -> AsyncIterator[list[str]]:
+async def _lines(process: Process, pause: Callable[[], Awaitable[None]] = checkpoint) -> AsyncIterator[list[str]]:
     """A progress bar's updates are lines too."""
     assert process.stdout
     rest = b""
@@ -232,9 +244,7 @@ async def _lines(process: Process) -> AsyncIterator[list[str]]:
         rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()[:LONGEST_LINE]
         yield [line[:LONGEST_LINE].decode(errors="replace") for line in lines]
         if len(chunk) < BACKLOG_BYTES:
-            # A server logs as it answers. Waking for each line would delay the replies that we relay.
-            with anyio.move_on_after(READ_INTERVAL):
-                await process.wait()
+            await pause()
     if rest:
         yield [rest.decode(errors="replace")]
 

@@ -160,8 +160,10 @@ class ProcessRun(Run):
         while not await self.engine.is_ready(self.upstream):
             # The delay that polling adds stays a small share of any load, without flooding a long one.
             await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
+        child.read_output_now()
         self._report(plan.log, await self.engine.inspect(self.upstream, self._profile, plan.log.observed))
         self._publish(await self._cache_keeper.restore(self.upstream))
+        self._kill_if_its_log_says_so(plan.log)  # a quick load ends before its log has settled
         if self.kill_reason:
             return
         self.ready_at = anyio.current_time()
@@ -227,8 +229,11 @@ class ProcessRun(Run):
                 seen = self._around.output.count
                 await anyio.sleep(LOG_SETTLES)
             self._publish(log.flush())
-            if reason := self.engine.reason_to_kill(log):
-                self.kill(reason)
+            self._kill_if_its_log_says_so(log)
+
+    def _kill_if_its_log_says_so(self, log: Log) -> None:
+        if reason := self.engine.reason_to_kill(log):
+            self.kill(reason)
 
     def _report(self, log: Log, events: list[Event]) -> None:
         if log.observed != self.unit.observed:

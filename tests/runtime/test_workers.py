@@ -122,6 +122,12 @@ def test_a_load_that_kills_its_worker_is_not_tried_for_ever(serve, simgpu):
     assert (daemon.unit("m")["state"], daemon.unit("m")["restarts"]) == ("failed", 2)
 
 
+def test_a_server_that_misses_its_worker_at_the_last_moment_never_counts_as_ready(serve):
+    daemon = serve({"m": standin("llama", "--log-when-ready loading 'Failed to connect to 127.0.0.1:1'")})
+    assert "127.0.0.1:1 is not there" in daemon.chat("m").error["message"]
+    assert not daemon.events("state", state="ready")
+
+
 @needs_rpc
 def test_a_script_that_hides_its_worker_does_not_run_without_it(serve, tmp_path):
     (script := tmp_path / "serve.sh").write_text(

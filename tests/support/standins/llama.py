@@ -54,6 +54,9 @@ async def open_stream(request):
 
 
 async def health(request):
+    for line in args.log_when_ready:
+        await asyncio.sleep(0.005)
+        print(line, flush=True)
     return web.json_response({"status": "ok"})
 
 
@@ -138,6 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("--ignore-term", action="store_true")
     parser.add_argument("--download", type=int, metavar="SECONDS")
     parser.add_argument("--front", metavar="URL")
+    parser.add_argument("--log-when-ready", nargs="+", default=(), metavar="LINE")
     parser.add_argument("--rpc", default="")
     args, _ = parser.parse_known_args()
     workers += [socket.create_connection(address.split(":")) for address in args.rpc.split(",") if address]
