@@ -14,7 +14,7 @@ class Effort(NamedTuple):
     moved_bytes: int
     """Read, written, or taken into memory."""
     process_names: set[str]
-    """Of the processes that were counted."""
+    """The names of the processes that these totals cover."""
 
 
 async def effort_of(pid: int) -> Effort:

@@ -55,7 +55,7 @@ async def open_stream(request):
 
 async def health(request):
     for line in args.log_when_ready:
-        await asyncio.sleep(0.005)
+        await asyncio.sleep(0.005)  # so that a line comes while the daemon pauses after reading the one before
         print(line, flush=True)
     return web.json_response({"status": "ok"})
 
