@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from supervisor.core import room
 from supervisor.core.claim import SHUTTING_DOWN, Refusal
+from supervisor.core.footprints import gpus_of
 from supervisor.core.lifecycle import DAEMON_STOPPING, RESTARTING, RUNNING, Move, Reason, State, Why, making_room_for
 from supervisor.core.spec import Config
 from supervisor.core.step import Refuse, Step
@@ -62,9 +63,9 @@ def swap(step: Step, unit: Unit, hold: float, *, force: bool = False) -> None:
     """Evict every unit that is not pinned from this one's GPUs, and protect this one for `hold` seconds."""
     world = step.world
     enable(step, unit)
-    gpus, conflicting = room.gpus_of(world, unit), room.conflicting_units(world, unit)
+    gpus, conflicting = gpus_of(world, unit), room.conflicting_units(world, unit)
     for other in world.units.values():
-        if other in conflicting or not gpus.isdisjoint(room.gpus_of(world, other)):
+        if other in conflicting or not gpus.isdisjoint(gpus_of(world, other)):
             other.target = other.target.without_hold()
     for other in room.evicted_by_swap(world, unit):
         sleep(step, other, force=force, why=making_room_for(unit.name))

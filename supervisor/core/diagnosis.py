@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from supervisor.core import room
+from supervisor.core.cards import allowed_gpus
 from supervisor.core.crash import Cause, Crash, Detail
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import Observed, ubatch_in_use
@@ -57,7 +57,7 @@ def _by_the_gpu(world: World, unit: Unit, crash: Crash) -> Crash | None:
         return None
     observed, peak = unit.observed, unit.process.peak_held
     scratch = SCRATCH_PER_TOKEN * ubatch_in_use(unit.profile, observed, unit.traits)
-    used = peak.keys() or room.allowed_gpus(world, unit)
+    used = peak.keys() or allowed_gpus(world, unit)
     for index in sorted(used & world.gpus.keys()):
         gpu = world.gpus[index]
         # The driver may or may not have handed the dead process's memory back yet.

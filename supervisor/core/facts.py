@@ -15,6 +15,7 @@ from supervisor.core.step import Step
 from supervisor.core.unit import JobState, Learned, RestartPolicy, Unit
 from supervisor.core.workers import local_workers
 from supervisor.core.world import Holder
+from supervisor.core.yielding import follow_programs
 
 
 def time_passed(step: Step) -> None:
@@ -106,6 +107,7 @@ def peer_returned(step: Step, unit: Unit) -> None:
 def gpus_read(step: Step, readings: Sequence[Reading], pids: Mapping[Holder, frozenset[int]], began: float) -> None:
     """`readings` is empty if the GPUs cannot be read."""
     step.ledger.record(readings, pids, began, step.now)
+    follow_programs(step, readings, pids)
 
 
 def _readmit_neighbours(unit: Unit) -> None:

@@ -7,7 +7,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core import room
+from supervisor.core.cards import allowed_gpus
+from supervisor.core.footprints import footprint
 from supervisor.core.lifecycle import RUNNING, SERVING, State
 from supervisor.core.quantities import MIB
 from supervisor.core.unit import JobState, PerGpu, Unit
@@ -26,7 +27,8 @@ class Reading(Struct, frozen=True):
     free: int
     processes: dict[int, int] = {}
     """Bytes by pid, for those processes that have a figure and that this machine can see."""
-    process_names: dict[int, str] = {}
+    process_names: dict[int, tuple[str, ...]] = {}
+    """By pid, also for a process with no figure: what it is called, its own name first and then its ancestors'."""
     vendor: Literal["nvidia", "amd"] = "nvidia"
     utilisation: int | None = None
     temperature: int | None = None
@@ -97,14 +99,14 @@ class Ledger:
             # Units that load side by side each get what is expected of them first.
             for unit in (holder for holder in unlisted if isinstance(holder, Unit)):
                 if unit.state is State.STARTING or unit.requests.last_used >= suspect.status.since:
-                    share = max(min(growth, (room.footprint(self._world, unit) or {}).get(gpu, 0) - held[unit]), 0)
+                    share = max(min(growth, (footprint(self._world, unit) or {}).get(gpu, 0) - held[unit]), 0)
                     held[unit], growth = held[unit] + share, growth - share
         return held | {suspect: held[suspect] + growth}
 
     def _may_use(self, holder: Holder, gpu: int) -> bool:
         if isinstance(holder, Lease):
             return holder.gpu == gpu and holder.expires is not None
-        return gpu in room.allowed_gpus(self._world, holder)
+        return gpu in allowed_gpus(self._world, holder)
 
     def _activity(self, holder: Holder) -> int:
         """How likely the holder is to have allocated or freed memory since the last reading, from 0 to 3."""
@@ -142,7 +144,7 @@ class Ledger:
 
 def _as_gpu(reading: Reading, our_pids: frozenset[int]) -> Gpu:
     outsiders = {
-        f"{reading.process_names.get(pid, 'a program')} (pid {pid})": size
+        f"{reading.process_names.get(pid, ['a program'])[0]} (pid {pid})": size
         for pid, size in reading.processes.items()
         if pid not in our_pids
     }

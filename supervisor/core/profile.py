@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from supervisor.core.crash import Crash
+from supervisor.core.sizes import Sizes
 
 
 class Profile(Struct, frozen=True, omit_defaults=True):
@@ -73,6 +74,8 @@ class Traits(Struct, frozen=True):
     """The server may exit before its log has said why."""
     is_wrapped: bool = False
     """A script or a container: the server may not be among our descendants."""
+    has_dry_run: bool = False
+    """Its memory can be estimated without starting it."""
 
 
 class Observed(Struct):
@@ -89,6 +92,8 @@ class Observed(Struct):
     """Bytes of weights on all GPUs."""
     has_kv_cache: bool = False
     """The load got as far as allocating its KV cache."""
+    sizes: Sizes | None = None
+    """What the load takes, or would have taken."""
     projected_shortage: Crash | None = None
     """During a load: the allocation that will fail, according to the server's dry run."""
     takes_images: bool | None = None

@@ -4,6 +4,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from supervisor.core import room
+from supervisor.core.cards import allowed_gpus
 from supervisor.core.claim import Claim, Interruption, Refusal
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
@@ -117,7 +118,7 @@ def _context(world: World, unit: Unit, process: Process, crash: Crash, now: floa
     prompts = [claim.prompt_size() for claim in requests.claims]
     if requests.running and (tokens := observed.prompt_tokens):
         prompts.append(PromptSize(fewest_tokens=tokens, most_tokens=tokens + REPLY_ROOM))
-    neighbours = [] if unit.sizing.needs_empty_gpu else room.neighbours(world, unit, room.allowed_gpus(world, unit))
+    neighbours = [] if unit.sizing.needs_empty_gpu else room.neighbours(world, unit, allowed_gpus(world, unit))
     return CrashContext(
         crash,
         unit.spec,

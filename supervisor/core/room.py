@@ -6,8 +6,10 @@ from itertools import chain, combinations, islice
 
 from msgspec import Struct
 
-from supervisor.core.lifecycle import ALIVE, SERVING, State
-from supervisor.core.profile import FULL, Profile
+from supervisor.core.cards import allowed_gpus
+from supervisor.core.footprints import expected_memory, footprint, footprint_in, gpus_of
+from supervisor.core.lifecycle import ALIVE, State
+from supervisor.core.profile import FULL
 from supervisor.core.unit import PerGpu, Unit
 from supervisor.core.workers import local_workers
 from supervisor.core.world import Lease, World
@@ -32,60 +34,8 @@ class EvictionPlan(Struct, frozen=True):
     """The lease, hold or pinned unit that leaves no room, however many units are evicted."""
 
 
-def allowed_gpus(world: World, unit: Unit) -> frozenset[int]:
-    named = unit.named_gpus
-    if named is None:
-        return _all_gpus(world)
-    return frozenset().union(*({name} if isinstance(name, int) else _with_uuid(world, name) for name in named))
-
-
-def _with_uuid(world: World, start: str) -> frozenset[int]:
-    return frozenset(index for index, gpu in world.gpus.items() if gpu.uuid.startswith(start)) or _all_gpus(world)
-
-
-def _all_gpus(world: World) -> frozenset[int]:
-    """If no GPU can be read, those that the config names."""
-    named = (name for unit in world.units.values() for name in unit.named_gpus or () if isinstance(name, int))
-    return frozenset(world.gpus or (0, *named))
-
-
-def footprint(world: World, unit: Unit) -> PerGpu | None:
-    """The most that the unit is expected to hold as it is now; None if unmeasured, or if it takes whole GPUs."""
-    return _footprint(world, unit, without_jobs=unit.has_released_memory)
-
-
-def _footprint(world: World, unit: Unit, *, without_jobs: bool) -> PerGpu | None:
-    if unit.named_gpus == () or unit.profile.on_cpu:
-        return {}
-    if without_jobs:
-        held = unit.held if unit.state in SERVING else unit.learned.footprints.get(unit.profile.name, {})
-        return dict.fromkeys(allowed_gpus(world, unit), 0) | held
-    if unit.is_fit_reduced and unit.state in SERVING and unit.spec.memory is None and not unit.sizing.needs_empty_gpu:
-        return unit.held
-    return footprint_in(world, unit, unit.profile)
-
-
-def footprint_in(world: World, unit: Unit, profile: Profile) -> PerGpu | None:
-    """What the unit takes in that profile, at its full size and with jobs running."""
-    if unit.sizing.needs_empty_gpu:
-        return None
-    if unit.spec.memory is not None:
-        return _split_by_size(world, unit, unit.spec.memory)
-    return None if unit.traits.elastic else unit.learned.footprints.get(profile.name)
-
-
-def _split_by_size(world: World, unit: Unit, memory: int) -> PerGpu:
-    sizes = {gpu: world.gpus[gpu].total if gpu in world.gpus else 1 for gpu in allowed_gpus(world, unit)}
-    return {gpu: memory * size // sum(sizes.values()) for gpu, size in sizes.items() if memory}
-
-
-def gpus_of(world: World, unit: Unit) -> frozenset[int]:
-    expected = footprint(world, unit)
-    return allowed_gpus(world, unit) if expected is None else frozenset(expected)
-
-
 def unit_demand(world: World, unit: Unit, *, without_jobs: bool = False) -> Demand:
-    memory = None if unit.sizing.needs_empty_gpu else _footprint(world, unit, without_jobs=without_jobs)
+    memory = None if unit.sizing.needs_empty_gpu else expected_memory(world, unit, without_jobs=without_jobs)
     return _demand(world, unit, memory)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, Refusal
+from supervisor.core.footprints import awaits_estimate
 from supervisor.core.lifecycle import DAEMON_STOPPING, DOWN, RUNNING, SERVING, Reason, State, Why
 from supervisor.core.loads import give_up_if_overdue, load_deadlines
 from supervisor.core.quantities import format_duration
@@ -34,7 +35,7 @@ def decide(world: World, now: float) -> Decision | None:
     if _must_check_releases(world, now):
         return do.ReadGpus()
     sharing = GpuSharing(world, now)
-    if decision := sharing.decide(units):
+    if decision := sharing.decide([unit for unit in units if not awaits_estimate(world, unit)]):
         is_fresh = now - world.reading_ended <= READING_IS_FRESH and not isinstance(decision, do.ReadGpus)
         if is_fresh or isinstance(decision, do.ExplainWait):
             return decision

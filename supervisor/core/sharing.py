@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from supervisor.core import decisions as do
 from supervisor.core import room
 from supervisor.core.claim import SHUTTING_DOWN, Refusal
+from supervisor.core.footprints import gpus_of
 from supervisor.core.lifecycle import DOWN, RESTARTING, SERVING, Reason, State, Why, making_room_for
 from supervisor.core.loads import give_up_if_overdue, unwanted_at
 from supervisor.core.quantities import format_duration, format_size
@@ -193,7 +194,7 @@ class GpuSharing:
         free, before = room.free_for(world, unit), unit.process.free_at_launch
         if free is None or before is None or free - before < room.noticeable_change(world, unit):
             return None
-        has_room = self.reserved.keys().isdisjoint(room.gpus_of(world, unit)) and room.would_fit_afresh(world, unit)
+        has_room = self.reserved.keys().isdisjoint(gpus_of(world, unit)) and room.would_fit_afresh(world, unit)
         if has_room and self.now >= unit.requests.last_used + REGROW_AFTER_IDLE:
             return do.Terminate(unit, Why(Reason.RESTART, "there is room for more of it now"), RestartPolicy.NOW)
         return None

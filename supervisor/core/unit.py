@@ -14,6 +14,7 @@ from supervisor.core.claim import Claim
 from supervisor.core.crash import Crash
 from supervisor.core.lifecycle import Reason, State, Why
 from supervisor.core.profile import FULL, Observed, Profile, Traits
+from supervisor.core.sizes import Sizes
 from supervisor.core.spec import PROCESS_KEYS, UnitSpec
 
 PerGpu = dict[int, int]
@@ -45,6 +46,10 @@ class Learned(Struct, frozen=True):
     served_context: dict[str, int] = {}
     trained_context: int | None = None
     takes_images: bool | UnsetType = UNSET
+    estimate: Sizes | UnsetType = UNSET
+    """From a dry run of the command as it is written."""
+    seen_on: tuple[int, ...] | UnsetType = UNSET
+    """The GPUs on which the driver has listed its processes."""
 
 
 class Status(Struct, frozen=True):
@@ -165,6 +170,8 @@ class Unit:
     crashes: CrashHistory = field(default_factory=CrashHistory)
     process: Process | None = None
     previous_process: Process | None = None
+    failed_estimate: Definition | None = None
+    """The definition whose dry run gave no figures. It is not tried again unasked."""
 
     @property
     def spec(self) -> UnitSpec:
@@ -213,6 +220,10 @@ class Unit:
     @property
     def named_gpus(self) -> tuple[int | str, ...] | None:
         return self.traits.gpus if self.spec.gpus is None else self.spec.gpus
+
+    @property
+    def uses_no_gpu(self) -> bool:
+        return self.named_gpus == () or self.profile.on_cpu
 
     @property
     def restart_after_eviction(self) -> RestartPolicy | None:

@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable
 import anyio
 from anyio import current_time
 
-from supervisor.core.unit import JobState, Unit
+from supervisor.core.unit import JobState
 from supervisor.core.world import Holder, World
 from supervisor.host.gpu.sensor import Sample, Sensor
-from supervisor.host.gpu.visible import VISIBLE_DEVICES
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Signal
 
@@ -99,20 +98,3 @@ class GpuSampler:
         self.holder_of_pid = {pid: holder for holder, own in pids.items() for pid in own}
         self._on_reading(pids, began)
         self.sampled.fire()
-
-    def confining_env(self, unit: Unit) -> dict[str, str]:
-        """The variables that keep a unit to its GPUs. Those that its own `env` sets are left alone."""
-        own = {name: value for name, value in self._env_for_gpus_key(unit).items() if name not in unit.spec.env}
-        return own | ({VISIBLE_DEVICES: ""} if unit.profile.on_cpu else {})
-
-    def _env_for_gpus_key(self, unit: Unit) -> dict[str, str]:
-        """By UUID, since CUDA numbers GPUs differently from NVML."""
-        if not unit.spec.gpus:
-            return {}
-        known = {reading.index: reading for reading in self.latest.readings}
-        if known and (missing := set(unit.spec.gpus) - known.keys()):
-            self._bus.warn("gpu_missing", f"gpus names GPU {min(missing)}, which is not there", unit.name)
-        names = ",".join((gpu in known and known[gpu].uuid) or str(gpu) for gpu in unit.spec.gpus)
-        if any(reading.vendor == "amd" for reading in known.values()):
-            return {"ROCR_VISIBLE_DEVICES": names}
-        return {VISIBLE_DEVICES: names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

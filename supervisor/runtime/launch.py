@@ -10,6 +10,7 @@ from supervisor.engines.plan import LaunchPlan
 from supervisor.host.blocking import in_thread
 from supervisor.host.cache_dir import CacheDir
 from supervisor.runtime.bus import Bus
+from supervisor.runtime.confinement import confining_env
 from supervisor.runtime.feed import Feed
 from supervisor.runtime.gpu_sampler import GpuSampler
 from supervisor.runtime.store import Store
@@ -41,5 +42,5 @@ async def plan_launch(unit: Unit, engine: Engine, around: Surroundings) -> Launc
     plan = await with_files_of(unit.name, lambda: engine.plan(profile, around.socket(), cache_dir))
     if engine.command.stop_needs_port:
         await around.store.save_port(unit.name, plan.port)
-    env = {**plan.command.env, **around.gpu_sampler.confining_env(unit)}
+    env = {**plan.command.env, **confining_env(unit, around.gpu_sampler.latest.readings, around.bus)}
     return replace(plan, command=replace(plan.command, env=env))

@@ -6,7 +6,7 @@ from typing import Literal
 from anyio import current_time
 from msgspec import Struct
 
-from supervisor.core import room
+from supervisor.core import footprints
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.profile import FULL
@@ -125,7 +125,7 @@ def profile_status(unit: Unit) -> ProfileStatus:
 def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
     now, run = current_time(), supervisor.runs.get(unit.name)
     perf, output = supervisor.last_perf.get(unit.name), supervisor.output[unit.name]
-    footprint = room.footprint(supervisor.world, unit)
+    footprint = footprints.footprint(supervisor.world, unit)
     return UnitStatus(
         name=unit.name,
         aliases=unit.spec.aliases,

@@ -14,13 +14,14 @@ from anyio.abc import TaskGroup
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core import room
 from supervisor.core.claim import Claim, RefusedError
 from supervisor.core.crash import Crash
+from supervisor.core.footprints import gpus_of
 from supervisor.core.spec import PROFILE_ARGS, Config, ServerSpec, UnitSpec
 from supervisor.engines.registry import engine_for
 from supervisor.host.upstream import dig
 from supervisor.runtime.bus import Bus
+from supervisor.runtime.confinement import confining_env
 from supervisor.runtime.run import Run
 from supervisor.runtime.store import Store
 from supervisor.runtime.supervisor import Supervisor
@@ -73,7 +74,7 @@ class Server:
             return None
         held = sum(unit.held.values())
         self.peak_bytes = max(self.peak_bytes or 0, held)
-        for gpu in (world.gpus[index] for index in room.gpus_of(world, unit) & world.gpus.keys()):
+        for gpu in (world.gpus[index] for index in gpus_of(world, unit) & world.gpus.keys()):
             self.least_free_bytes = gpu.free if self.least_free_bytes is None else min(self.least_free_bytes, gpu.free)
         return held
 
@@ -144,8 +145,9 @@ async def usable_gpus(config: Config, spec: UnitSpec) -> Gpus:
     async with _supervising(config, spec) as (supervisor, _):
         await supervisor.gpu_sampler.read()
         world, unit = supervisor.world, supervisor.world.units[spec.name]
-        sizes = [world.gpus[index].total for index in room.gpus_of(world, unit) & world.gpus.keys()]
-        return Gpus(supervisor.gpu_sampler.confining_env(unit), min(sizes, default=None))
+        sizes = [world.gpus[index].total for index in gpus_of(world, unit) & world.gpus.keys()]
+        env = confining_env(unit, supervisor.gpu_sampler.latest.readings, supervisor.bus)
+        return Gpus(env, min(sizes, default=None))
 
 
 @asynccontextmanager

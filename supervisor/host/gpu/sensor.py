@@ -63,7 +63,7 @@ class Sensor:
             sample.problems.update([NO_PROCESS_FIGURES])
         for reading in readings:
             visible = {pid: size for pid, size in reading.processes.items() if pid in sample.processes}
-            names = {pid: sample.processes[pid].name for pid in visible}
+            names = {pid: (sample.processes[pid].name,) for pid in visible}
             sample.readings.append(replace(reading, processes=visible, process_names=names))
         return sample
 
