@@ -48,6 +48,15 @@ def _open_claim(path: Path) -> int:
     return claim
 
 
+def first_visible_card() -> int:
+    """The card that CUDA would call 0 in this process. backend.c numbers them in the same way."""
+    name = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if name.startswith("GPU-"):
+        return int(name[-1])
+    fastest = 0 if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" else int(os.environ.get("SIMGPU_FASTEST", "0"))
+    return sorted(range(4), key=lambda card: card != fastest)[int(name)]
+
+
 def take(mib: int, card: int = 0) -> None:
     """Set what this process holds on `card` of $SIMGPU_DIR, until it exits or calls again. Never refused."""
     claim = _open_claim(Path(os.environ["SIMGPU_DIR"], "held", f"{os.getpid()}.{card}"))

@@ -5,6 +5,7 @@ A job is one node of class "Lab". Its inputs are `seconds`, `until` (a file to w
 
 import argparse
 import asyncio
+import os
 import sys
 import uuid
 from contextlib import suppress
@@ -13,9 +14,13 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from tests.support.simgpu import take
+from tests.support.simgpu import first_visible_card, take
 
 CONTEXT_MIB, MODELS_MIB = 20, 180
+
+
+def hold(mib):
+    take(mib, first_visible_card())
 
 
 def log(line):
@@ -87,14 +92,14 @@ class Comfy:
         await self.tell("status", {"status": self.queue_info()}, *self.sockets)
         async with self.turn:
             await self.tell("execution_start", {"prompt_id": job}, client)
-            take(CONTEXT_MIB + MODELS_MIB)
+            hold(CONTEXT_MIB + MODELS_MIB)
             await asyncio.sleep(seconds)
             while not Path(until).exists():  # noqa: ASYNC240
                 await asyncio.sleep(0.02)
             if oom:
                 log("!!! Exception during processing !!! CUDA out of memory. Tried to allocate 2.00 GiB")
                 log("Got an OOM, unloading all loaded models.")
-                take(CONTEXT_MIB)
+                hold(CONTEXT_MIB)
             await self.tell("execution_error" if oom else "execution_success", {"prompt_id": job}, client)
             self.history[job] = {"status": {"status_str": "error" if oom else "success", "completed": not oom}}
             self.remaining -= 1
@@ -114,15 +119,19 @@ class Comfy:
 
     async def unload(self):
         async with self.turn:
-            take(CONTEXT_MIB)
+            hold(CONTEXT_MIB)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("port", type=int)
     parser.add_argument("--free", choices=("works", "unheard-once", "never", "hangs"), default="works")
+    parser.add_argument("--cuda-device")
+    parser.add_argument("--default-device")
     args = parser.parse_args()
-    take(CONTEXT_MIB)
+    if chosen := args.cuda_device or args.default_device:
+        os.environ["CUDA_VISIBLE_DEVICES"] = chosen
+    hold(CONTEXT_MIB)
     comfy, app = Comfy(args.free), web.Application(middlewares=[same_origin_only])
     app.add_routes([web.get("/", comfy.page), *comfy.routes()])
     app.add_routes(web.route(route.method, f"/api{route.path}", route.handler) for route in comfy.routes())
