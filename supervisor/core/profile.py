@@ -47,6 +47,10 @@ LARGEST_IMAGE = 1120
 """Tokens. No model is known to need more than Gemma 4, which needs so many of an image in one micro-batch."""
 
 
+GpuName = int | str
+"""An index, the start of a UUID, or a name that only the server can resolve, such as Vulkan1."""
+
+
 class Traits(Struct, frozen=True):
     """What the scheduler needs to know of a unit's command and kind, as its engine reads them."""
 
@@ -64,8 +68,12 @@ class Traits(Struct, frozen=True):
     """The RPC workers that hold part of its model, each as "host:port"."""
     worker_address: str | None = None
     """Where it listens, if it is an RPC worker itself."""
-    gpus: tuple[int | str, ...] | None = None
-    """The GPUs that the command confines itself to, by index or by the start of a UUID."""
+    gpus: tuple[GpuName, ...] | None = None
+    """The GPUs that the command and the unit's `gpus` leave for the model, in the server's order; None for all."""
+    split: tuple[float, ...] = ()
+    """The model's proportions on those, if the command gives them. A GPU that has none is not used."""
+    side_gpus: tuple[GpuName, ...] = ()
+    """GPUs that are named for something small, such as a draft model."""
     elastic: bool = False
     """The server queues jobs, takes all free GPU memory for them, and can release most of it without stopping."""
     keeps_failed_options: bool = False

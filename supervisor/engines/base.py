@@ -13,11 +13,12 @@ from supervisor.core.profile import Observed, Profile, Traits
 from supervisor.core.spec import ANY_ANSWER, PORT, PROFILE_ARGS, UnitSpec
 from supervisor.core.unit import Definition
 from supervisor.engines.command import ServerCommand
+from supervisor.engines.gpu_notes import gpu_notes
 from supervisor.engines.log import Log
 from supervisor.engines.plan import JobQueue, LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.file_problems import why_unreadable
-from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
+from supervisor.host.gpu.visible import Visible, is_index_or_uuid, names_gpu, nth_gpu
 from supervisor.host.stamps import fingerprint, stamps
 from supervisor.host.upstream import Upstream, fresh_port
 
@@ -90,7 +91,7 @@ class Engine:
         self.traits = Traits(
             adjustable=self.takes_a_profile and bool(spec.fallbacks),
             is_wrapped=not command.launcher,
-            gpus=visible_gpus(command.env.get(VISIBLE_DEVICES)),
+            gpus=command.visible_gpus(),
         )
 
     @property
@@ -98,12 +99,20 @@ class Engine:
         return bool(self.command.launcher)
 
     def may_use_gpu(self, index: int, uuid: str) -> bool:
-        named = self.traits.gpus if self.spec.gpus is None else self.spec.gpus
-        return named is None or any(names_gpu(name, index, uuid) for name in named)
+        named = self.traits.gpus
+        if named and all(map(is_index_or_uuid, named)):
+            return any(names_gpu(name, index, uuid) for name in (*named, *self.traits.side_gpus))
+        return named != () if self.spec.gpus is None else index in self.spec.gpus
+
+    def one_gpu(self, visible: Visible, number: int = 0) -> Visible:
+        """For a server that uses a single GPU. In a container, there is no telling which one a number means."""
+        if visible == () or (self.traits.is_wrapped and self.command.is_container):
+            return visible
+        return (nth_gpu(visible, number),)
 
     def notes(self, *, has_config_file: bool = True) -> list[str]:
         """What the owner should know before relying on this unit."""
-        return self.file_problems()
+        return self.file_problems() + gpu_notes(self.spec, self.traits)
 
     def file_problems(self) -> list[str]:
         """Why this account cannot use the unit's folder, program or model."""

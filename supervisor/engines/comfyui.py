@@ -15,9 +15,10 @@ from supervisor.engines.crash_signs import cuda_broke_off
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import Log
+from supervisor.host.gpu.visible import HIP_DEVICES, VISIBLE_DEVICES, Visible
 from supervisor.host.upstream import Upstream, dig
 
-CUDA_DEVICE = flag("--cuda-device")
+CUDA_DEVICE, DEFAULT_DEVICE = flag("--cuda-device"), flag("--default-device")
 CPU = flag("--cpu", takes_value=False)
 
 _EXECUTED = re.compile(r"Prompt executed in (?:(\d+(?:\.\d+)?) seconds|(\d+):(\d\d):(\d\d))")
@@ -62,10 +63,15 @@ class ComfyEngine(Engine):
         self._runs_main = "main.py" in names and names.isdisjoint(ENCLOSURES)
         super().__init__(spec)
         self.command.env.setdefault("PYTHONUNBUFFERED", "1")
-        flags = Flags(spec.command)
-        gpu = flags.number(CUDA_DEVICE)
-        gpus = () if flags.has(CPU) else self.traits.gpus if gpu is None else (gpu,)
-        self.traits = replace(self.traits, elastic=True, is_wrapped=not self._runs_main, gpus=gpus)
+        self.traits = replace(self.traits, elastic=True, is_wrapped=not self._runs_main)
+        self.traits = replace(self.traits, gpus=self._gpus())
+
+    def _gpus(self) -> Visible:
+        """It uses the first GPU that it sees. Either flag overwrites the variables that say which it sees."""
+        flags = Flags([part for word in self.spec.command for part in word.split("=", 1)])
+        chosen = flags.value(CUDA_DEVICE) or flags.value(DEFAULT_DEVICE)
+        overwritten = dict.fromkeys((VISIBLE_DEVICES, HIP_DEVICES), chosen) if chosen else {}
+        return () if flags.has(CPU) else self.one_gpu(self.command.visible_gpus(**overwritten))
 
     @property
     def takes_our_address(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from supervisor.core.profile import Profile
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.host.file_problems import why_unreadable
-from supervisor.host.gpu.visible import VISIBLE_DEVICES
+from supervisor.host.gpu.visible import ROCR_DEVICES, VISIBLE_DEVICES, Visible, visible_with
 from supervisor.host.process import Command
 from supervisor.host.systemd import PRIVATE_VARIABLES
 
@@ -44,6 +44,23 @@ class ServerCommand:
     def hide_gpus(self) -> None:
         """Even with nothing to place there, a CUDA program takes memory on every GPU that it can see."""
         self.env[VISIBLE_DEVICES] = self._spec.env.get(VISIBLE_DEVICES, "")
+
+    def visible_gpus(self, **set_by_server: str) -> Visible:
+        """The unit's `gpus` takes the place of the daemon's variables, but not of the unit's own."""
+        spec = self._spec
+        if not spec.gpus:
+            return visible_with(self.env | set_by_server) if spec.gpus is None else ()
+        if self.is_container:
+            return spec.gpus
+        inherited = {name: value for name, value in self.env.items() if name not in (VISIBLE_DEVICES, ROCR_DEVICES)}
+        env = inherited | spec.env | set_by_server
+        return visible_with(env, among=None if VISIBLE_DEVICES in env else spec.gpus)
+
+    @property
+    def is_container(self) -> bool:
+        """Or a script that needs a `stop_command`, as one does that starts a container."""
+        names = {Path(word).name for word in " ".join(self._spec.command).split()}
+        return not self.launcher and bool(self._spec.stop_command or CONTAINER_RUNTIMES & names)
 
     @property
     def stop_needs_port(self) -> bool:

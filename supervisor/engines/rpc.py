@@ -1,6 +1,7 @@
 """llama.cpp's RPC worker, which lends its GPUs to a llama-server that has --rpc. It speaks no HTTP."""
 
 import math
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
 from supervisor.engines.command import find_program
 from supervisor.engines.flags import Flags, flag
+from supervisor.host.gpu.visible import ggml_device
 from supervisor.host.rpc import is_listening
 from supervisor.host.upstream import Upstream
 
@@ -39,7 +41,9 @@ class RpcEngine(Engine):
         port = self._address.rpartition(":")[2]
         if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
             raise ValueError(f"{self._address!r} does not end in a port from 1 to 65535")
-        gpus = () if flags.value(DEVICE) == "CPU" else self.traits.gpus
+        gpus = self.traits.gpus
+        if gpus != () and (devices := re.findall(r"[^,/]+", ",".join(flags.values(DEVICE)))):
+            gpus = tuple(ggml_device(gpus, name) for name in devices if name.upper() != "CPU")
         self.traits = replace(self.traits, worker_address=self._address, gpus=gpus)
 
     def notes(self, *, has_config_file: bool = True) -> list[str]:

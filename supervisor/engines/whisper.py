@@ -18,6 +18,7 @@ ROUTE = "/v1/audio/transcriptions"
 SET_BY_US = (flag("--host"), flag("--port"), flag("--inference-path"), flag("--request-path"))
 MODEL = flag("-m --model")
 NO_GPU = flag("-ng --no-gpu", takes_value=False)
+DEVICE = flag("-dev --device", "WHISPER_ARG_DEVICE")
 CONVERT = flag("--convert", takes_value=False)
 TMP_DIR = flag("--tmp-dir")
 
@@ -44,10 +45,9 @@ class WhisperEngine(Engine):
 
     def __init__(self, spec: UnitSpec) -> None:
         super().__init__(spec)
-        self.flags = Flags(self.command.args)
-        self.traits = replace(self.traits, keeps_failed_options=True)
-        if self.flags.has(NO_GPU):
-            self.traits = replace(self.traits, gpus=())
+        self.flags = Flags(self.command.args, self.command.env)
+        gpus = () if self.flags.has(NO_GPU) else self.one_gpu(self.traits.gpus, max(self.flags.number(DEVICE) or 0, 0))
+        self.traits = replace(self.traits, keeps_failed_options=True, gpus=gpus)
 
     def model_files(self) -> list[Path]:
         return [self.command.resolve(name) for name in self.flags.values(MODEL)[-1:] if self.command.launcher]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from supervisor.core.ledger import Reading
 from supervisor.core.unit import Unit
-from supervisor.host.gpu.visible import VISIBLE_DEVICES
+from supervisor.host.gpu.visible import ROCR_DEVICES, VISIBLE_DEVICES
 from supervisor.runtime.bus import Bus
 
 
@@ -23,5 +23,5 @@ def _for_gpus_key(unit: Unit, readings: Sequence[Reading], bus: Bus) -> dict[str
         bus.warn("gpu_missing", f"gpus names GPU {min(missing)}, which is not there", unit.name)
     names = ",".join((gpu in known and known[gpu].uuid) or str(gpu) for gpu in unit.spec.gpus)
     if any(reading.vendor == "amd" for reading in known.values()):
-        return {"ROCR_VISIBLE_DEVICES": names}
+        return {ROCR_DEVICES: names}
     return {VISIBLE_DEVICES: names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -27,7 +27,7 @@ PLACEMENT_TRIES = 3
 # llama-fit-params rejects the flags that only the server has, so it gets just those that affect memory.
 _MEMORY_FLAGS = (
     *(f.MODEL, f.HF_REPO, f.CONTEXT, f.BATCH, f.UBATCH, f.PARALLEL, f.DEVICE),
-    *(f.FLASH_ATTENTION, f.CACHE_TYPE_K, f.CACHE_TYPE_V, f.SPLIT_MODE),
+    *(f.FLASH_ATTENTION, f.CACHE_TYPE_K, f.CACHE_TYPE_V, f.SPLIT_MODE, f.MAIN_GPU),
 )
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from supervisor.core.profile import LARGEST_IMAGE, Profile, Traits
 from supervisor.core.quantities import MIB
 from supervisor.engines.flags import OFF, Flags, flag, switch
+from supervisor.engines.llama.devices import FIRST_GPU, Devices
 
 DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
 
@@ -19,7 +20,8 @@ SHARDS = flag("--shard --ple", "LLAMA_ARG_SHARD")
 MMPROJ = flag("-mm --mmproj", "LLAMA_ARG_MMPROJ")
 MMPROJ_URL = flag("-mmu --mmproj-url", "LLAMA_ARG_MMPROJ_URL")
 MMPROJ_AUTO = switch("--mmproj-auto", "LLAMA_ARG_MMPROJ_AUTO", off="--no-mmproj --no-mmproj-auto")
-MMPROJ_DEVICE = flag("-mmdev --mmproj-device")
+MMPROJ_DEVICE = flag("-mmdev --mmproj-device", "MTMD_BACKEND_DEVICE")
+MMPROJ_OFFLOAD = switch("--mmproj-offload", "LLAMA_ARG_MMPROJ_OFFLOAD", off="--no-mmproj-offload")
 IMAGE_MIN_TOKENS = flag("--image-min-tokens", "LLAMA_ARG_IMAGE_MIN_TOKENS")
 IMAGE_MAX_TOKENS = flag("--image-max-tokens", "LLAMA_ARG_IMAGE_MAX_TOKENS")
 
@@ -82,6 +84,7 @@ N_CPU_MOE = flag("-ncmoe --n-cpu-moe", "LLAMA_ARG_N_CPU_MOE")
 N_CPU_FFN = flag("-ncffn --n-cpu-ffn", "LLAMA_ARG_N_CPU_FFN")
 TENSOR_SPLIT = flag("-ts --tensor-split", "LLAMA_ARG_TENSOR_SPLIT")
 SPLIT_MODE = flag("-sm --split-mode", "LLAMA_ARG_SPLIT_MODE")
+MAIN_GPU = flag("-mg --main-gpu", "LLAMA_ARG_MAIN_GPU")
 PLACEMENT = (GPU_LAYERS, OVERRIDE_TENSOR, CPU_MOE, N_CPU_MOE, N_CPU_FFN, TENSOR_SPLIT)
 """--fit does not place layers if any of these flags is given."""
 RPC = flag("--rpc", "LLAMA_ARG_RPC")
@@ -129,7 +132,20 @@ class LlamaFlags(Flags):
         drafts_on_gpu &= self.value(DRAFT_DEVICE) != "none"
         return (self.number(GPU_LAYERS) == 0 or self.value(DEVICE) == "none") and not drafts_on_gpu
 
+    @property
+    def _devices(self) -> Devices:
+        listed = (self.value(DEVICE) or "").split(",") if self.has(DEVICE) else []
+        beside = (self.value(DRAFT_DEVICE) or "").split(",")
+        beside += [rule.rpartition("=")[2] for rule in self.items(OVERRIDE_TENSOR) + self.items(DRAFT_OVERRIDE_TENSOR)]
+        if (self.has(MMPROJ) or self.has(MMPROJ_URL)) and self.value(MMPROJ_OFFLOAD) not in OFF:
+            beside.append(self.value(MMPROJ_DEVICE) or next(iter(listed), FIRST_GPU))
+        only = self.number(MAIN_GPU) or 0 if self.value(SPLIT_MODE) == "none" else None
+        return Devices(listed, only, self.value(TENSOR_SPLIT) or "", self.has(RPC), beside)
+
     def traits(self, general: Traits) -> Traits:
+        # A script or a container has flags of its own, and may show the server other GPUs.
+        if not (self._is_on_cpu or general.gpus == () or general.is_wrapped):
+            general = self._devices.applied_to(general)
         share = max(self.number(CONTEXT) or 0, 0) // self.context_shares
         context = min(filter(None, (share, max(self.number(CONTEXT_PER_SLOT) or 0, 0))), default=None)
         fits = self.value(FIT) not in OFF and not (self.placed_by_hand and context)
