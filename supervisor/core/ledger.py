@@ -7,11 +7,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core.cards import allowed_gpus
+from supervisor.core import cards
+from supervisor.core.events import WarningEvent
 from supervisor.core.footprints import footprint
 from supervisor.core.lifecycle import RUNNING, SERVING, State
 from supervisor.core.quantities import MIB
-from supervisor.core.unit import JobState, PerGpu, Unit
+from supervisor.core.unit import JobState, PerGpu, Process, Unit
 from supervisor.core.world import Gpu, Holder, Lease, PendingRelease, World
 
 RELEASE_TIME = 5.0
@@ -30,6 +31,7 @@ class Reading(Struct, frozen=True):
     process_names: dict[int, tuple[str, ...]] = {}
     """By pid, also for a process with no figure: what it is called, its own name first and then its ancestors'."""
     vendor: Literal["nvidia", "amd"] = "nvidia"
+    is_integrated: bool = False
     utilisation: int | None = None
     temperature: int | None = None
     power_watts: float | None = None
@@ -48,7 +50,7 @@ class Ledger:
 
     def record(
         self, readings: Sequence[Reading], pids: Mapping[Holder, frozenset[int]], began: float, now: float
-    ) -> None:
+    ) -> list[WarningEvent]:
         world = self._world
         world.reading_began, world.reading_ended = began, now
         world.awaits_reading, world.has_readings = False, bool(readings)
@@ -65,13 +67,16 @@ class Ledger:
             if gpu in shares and now < release.give_up_at
             if world.gpus[gpu].free < release.free_after - release.tolerance
         }
+        warnings = []
         for holder in holders:
             held = {gpu: share[holder] for gpu, share in shares.items() if share[holder] > 0}
             if isinstance(holder, Lease):
                 holder.held = held
             elif process := holder.process:
                 holder.process = replace(process, held=held, peak_held=_larger(held, process.peak_held))
+                warnings.append(self._learn_gpus(holder, holder.process))
                 self.learn_footprint(holder)
+        return list(filter(None, warnings))
 
     def _attribute(
         self, reading: Reading, holders: list[Holder], pids: Mapping[Holder, frozenset[int]]
@@ -106,7 +111,7 @@ class Ledger:
     def _may_use(self, holder: Holder, gpu: int) -> bool:
         if isinstance(holder, Lease):
             return holder.gpu == gpu and holder.expires is not None
-        return gpu in allowed_gpus(self._world, holder)
+        return gpu in cards.allowed_gpus(self._world, holder)
 
     def _activity(self, holder: Holder) -> int:
         """How likely the holder is to have allocated or freed memory since the last reading, from 0 to 3."""
@@ -117,11 +122,35 @@ class Ledger:
         was_used = holder.is_working or holder.requests.last_used > self._previous_at
         return 2 if was_used or holder.jobs is JobState.RELEASING_MEMORY else int(holder.observed.self_sleeping)
 
+    def _learn_gpus(self, unit: Unit, process: Process) -> WarningEvent | None:
+        """Early in a load, a process may have no more than a context, and that on a GPU which it only looks at."""
+        world, peak = self._world, process.peak_held
+        is_listed = any(unit in figures for figures in self._figures.values())
+        if not (is_listed and peak) or unit.uses_no_gpu or cards.has_lost_its_split(unit):
+            return None
+        if world.reading_began < process.ready_at and max(peak.values()) <= cards.LARGEST_CONTEXT:
+            return None
+        seen, learned = cards.sighted_on(world, unit, peak), unit.learned
+        if seen == frozenset(learned.seen_on or ()):
+            return None
+        warning = cards.wrong_gpu_warning(world, unit, seen)
+        if warning and (pressure := unit.sizing.pressure):
+            # It was reduced by the figures of a GPU that it does not use, so the full profile is worth another try.
+            unit.sizing = replace(unit.sizing, pressure=replace(pressure, free=0))
+            learned = replace(learned, pressure=unit.sizing.pressure)
+        footprints = {name: kept for name, each in learned.footprints.items() if (kept := _on(seen, each)) or not each}
+        unit.learned = replace(learned, seen_on=tuple(sorted(seen)), footprints=footprints)
+        return warning
+
     def learn_footprint(self, unit: Unit) -> None:
-        """A footprint is a unit's peak. For an elastic unit it is the least that it keeps after releasing memory."""
+        """A footprint is a unit's peak. For an elastic unit it is the least that it keeps after releasing memory.
+
+        A bare context on another GPU is left out, or units on different GPUs would evict each other.
+        """
         if not self._world.has_readings or unit.state not in SERVING or unit.is_fit_reduced:
             return
-        held = {gpu: size for gpu, size in unit.held.items() if size >= NOISE}
+        gpus = cards.allowed_gpus(self._world, unit)
+        held = {gpu: size for gpu, size in unit.held.items() if size >= NOISE and gpu in gpus}
         footprint = known = unit.learned.footprints.get(unit.profile.name)
         if not unit.traits.elastic:
             footprint = _larger(held, known or {})
@@ -148,7 +177,12 @@ def _as_gpu(reading: Reading, our_pids: frozenset[int]) -> Gpu:
         for pid, size in reading.processes.items()
         if pid not in our_pids
     }
-    return Gpu(reading.total, reading.free, reading.uuid, outsiders)
+    kind = cards.IntegratedGpu if reading.is_integrated else Gpu
+    return kind(reading.total, reading.free, reading.uuid, outsiders)
+
+
+def _on(gpus: frozenset[int], memory: PerGpu) -> PerGpu:
+    return {gpu: size for gpu, size in memory.items() if gpu in gpus}
 
 
 def _larger(one: PerGpu, other: PerGpu) -> PerGpu:
