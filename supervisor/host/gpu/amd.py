@@ -1,24 +1,37 @@
 """AMD GPUs, through sysfs. HIP's own free figure would leave out the desktop."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from supervisor.core.ledger import Reading
 from supervisor.core.quantities import GIB
 
-MAX_APU_VRAM = 2 * GIB
-"""A GPU with no more VRAM than this is taken for an APU, which also uses system memory (GTT)."""
+USUAL_APU_VRAM = 2 * GIB
 _UNITS = {"KiB": 1 << 10, "MiB": 1 << 20}
 
 
 def read_amd(root: Path = Path("/")) -> list[Reading]:
     found = root.glob("sys/class/drm/card*/device/mem_info_vram_total")
     devices = sorted({file.parent.resolve() for file in found}, key=lambda device: device.name)
-    is_apu = all((_number(device / "mem_info_vram_total") or 0) <= MAX_APU_VRAM for device in devices)
-    pools = ("vram", "gtt") if is_apu else ("vram",)
+    pools = {device.name: ("vram", "gtt") if _is_apu(device) else ("vram",) for device in devices}
     holders = _holders(root, pools) if devices else {}
-    return [_read_gpu(index, device, pools, holders.get(device.name, {})) for index, device in enumerate(devices)]
+    return [
+        _read_gpu(index, device, pools[device.name], holders.get(device.name, {}))
+        for index, device in enumerate(devices)
+    ]
+
+
+def _is_apu(device: Path) -> bool:
+    """An APU computes in system memory (GTT) too. Sizes cannot tell it: a card also has a GTT of half the RAM.
+
+    amdgpu shows its APU flag through its sensors: only an APU has a northbridge voltage, and only a card a memory
+    clock. With power management off there are neither.
+    """
+    sensors = {_text(label) for label in device.glob("hwmon/*/*_label")}
+    is_small = (_number(device / "mem_info_vram_total") or 0) <= USUAL_APU_VRAM
+    return "vddnb" in sensors or (is_small and "mclk" not in sensors)
 
 
 def _read_gpu(index: int, device: Path, pools: tuple[str, ...], processes: dict[int, int]) -> Reading:
@@ -37,13 +50,14 @@ def _read_gpu(index: int, device: Path, pools: tuple[str, ...], processes: dict[
         max(total - used, 0),
         processes,
         vendor="amd",
+        is_integrated="gtt" in pools,
         utilisation=_number(device / "gpu_busy_percent"),
         temperature=millidegrees and millidegrees // 1000,
         power_watts=microwatts and microwatts / 1e6,
     )
 
 
-def _holders(root: Path, pools: tuple[str, ...]) -> dict[str, dict[int, int]]:
+def _holders(root: Path, pools: Mapping[str, tuple[str, ...]]) -> dict[str, dict[int, int]]:
     """Bytes by PCI address and pid. Duplicated or inherited descriptors share one client id, and count once."""
     holders: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
     counted = set()
@@ -55,7 +69,7 @@ def _holders(root: Path, pools: tuple[str, ...]) -> dict[str, dict[int, int]]:
                 lines = _text(process / "fdinfo" / descriptor.name).splitlines()
                 info = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
                 client = info.get("drm-pdev", ""), info.get("drm-client-id")
-                if client not in counted and (size := sum(_resident(info, pool) for pool in pools)):
+                if client not in counted and (size := sum(_resident(info, pool) for pool in pools.get(client[0], ()))):
                     counted.add(client)
                     holders[client[0]][int(process.name)] += size
     return {address: dict(sizes) for address, sizes in holders.items()}
