@@ -1,26 +1,19 @@
 """Reads whichever GPUs there are, off the event loop, and survives a driver that hangs."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
-import psutil
 from msgspec.structs import replace
 
 from supervisor.core.ledger import Reading
 from supervisor.host.blocking import HungError, in_thread
 from supervisor.host.gpu.amd import read_amd
-from supervisor.host.gpu.nvidia import NO_PROCESS_FIGURES, Nvidia
+from supervisor.host.gpu.nvidia import NO_PROCESS_FIGURES, NoCardError, Nvidia
+from supervisor.host.gpu.processes import GpuProcess, identify
 
 TIMEOUT = 2.0
 DRIVER = "the GPU driver"
-
-
-@dataclass(frozen=True)
-class GpuProcess:
-    name: str
-    lineage: frozenset[int]
-    """The process's pid, its ancestors' and its group's."""
 
 
 @dataclass
@@ -32,8 +25,8 @@ class Sample:
 
 
 class Sensor:
-    def __init__(self) -> None:
-        self._nvidia = Nvidia()
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root, self._nvidia = root, Nvidia(root)
         self._unknown_pids: set[int] = set()
 
     async def sample(self) -> Sample:
@@ -51,26 +44,24 @@ class Sensor:
         try:
             readings = self._nvidia.read(sample.problems.__setitem__)
         except OSError as error:
-            if not (readings := read_amd()):
+            # In place of an NVIDIA card that fails, the processor's own graphics would pass for GPU 0.
+            readings = read_amd(self._root) if isinstance(error, NoCardError) else []
+            if not readings:
                 sample.problems["gpu_unreadable"] = f"no GPU can be read ({error}), so units take turns"
         if not readings and not sample.problems:
             sample.problems["gpu_lost"] = "the driver reports no GPU, so units take turns"
-        pids = {pid for reading in readings for pid in reading.processes}
-        sample.processes = {pid: process for pid in pids if (process := _identify(pid))}
+        pids = {pid for reading in readings for pid in _listed(reading)}
+        sample.processes = identify(pids)
         # In a container the pids are the host's. One that is missing only once has just exited.
         unknown_before, self._unknown_pids = self._unknown_pids, pids - sample.processes.keys()
         if unknown_before & self._unknown_pids and not sample.processes:
             sample.problems.update([NO_PROCESS_FIGURES])
         for reading in readings:
             visible = {pid: size for pid, size in reading.processes.items() if pid in sample.processes}
-            names = {pid: (sample.processes[pid].name,) for pid in visible}
+            names = {pid: sample.processes[pid].names for pid in _listed(reading) if pid in sample.processes}
             sample.readings.append(replace(reading, processes=visible, process_names=names))
         return sample
 
 
-def _identify(pid: int) -> GpuProcess | None:
-    with suppress(psutil.Error, OSError):
-        process = psutil.Process(pid)
-        ancestors = (parent.pid for parent in process.parents())
-        return GpuProcess(process.name(), frozenset({pid, os.getpgid(pid), *ancestors}))
-    return None
+def _listed(reading: Reading) -> set[int]:
+    return {*reading.processes, *reading.process_names}
