@@ -14,13 +14,14 @@ from typing import Annotated, Any
 import typer
 
 from supervisor.cli.client import Client, DaemonError
-from supervisor.cli.common import fail
+from supervisor.cli.common import USAGE, fail
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 
 app = typer.Typer()
 
 CANNOT_RUN = 127
 RENEWALS_PER_TTL = 3
+ASKS_AGAIN_AFTER = 5.0
 _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 
@@ -32,13 +33,14 @@ def lease(
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As in 8GiB. The whole GPU if not given.")] = None,
     gpu: Annotated[int | None, typer.Option(min=0, help="The GPU, which the command is then confined to.")] = None,
     ttl: Annotated[str, typer.Option(metavar="TIME", help="When the lease expires if this is killed.")] = "15s",
+    optional: Annotated[bool, typer.Option("--optional", help="Run the command even if no lease can be had.")] = False,
 ) -> None:
     """Reserve GPU memory, run a command, and release the memory."""
     if not shutil.which(command[0]):
         fail(f"the program {command[0]} was not found", CANNOT_RUN)
-    index = _first_visible_gpu(context.obj) if gpu is None else gpu
-    with leased(context.obj, memory=memory, gpu=index, ttl=ttl, note=Path(command[0]).name[:200]) as granted:
-        confined = {} if gpu is None else {VISIBLE_DEVICES: granted["gpu_uuid"] or str(gpu)}
+    note = Path(command[0]).name[:200]
+    with leased(context.obj, optional=optional, memory=memory, gpu=gpu, ttl=ttl, note=note) as granted:
+        confined = {} if gpu is None else _confined_to(gpu, granted.get("gpu_uuid"))
         try:
             job = subprocess.Popen(command, env=os.environ | confined)
         except OSError as error:
@@ -47,6 +49,10 @@ def lease(
             signal.signal(number, lambda received, _: _forward_signal(received, job))
         status = job.wait()
     raise SystemExit(status if status >= 0 else 128 - status)
+
+
+def _confined_to(gpu: int, uuid: str | None) -> dict[str, str]:
+    return {VISIBLE_DEVICES: uuid} if uuid else {VISIBLE_DEVICES: str(gpu), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _first_visible_gpu(client: Client) -> int:
@@ -58,39 +64,54 @@ def _first_visible_gpu(client: Client) -> int:
 
 
 @contextmanager
-def leased(client: Client, **terms: object) -> Iterator[dict[str, Any]]:
-    """Renewed in the background, and taken anew if the daemon restarts."""
-    terms |= {"pid": os.getpid()}
-    held = client.call("POST", "/control/leases", terms)
-    done = threading.Event()
+def leased(client: Client, *, gpu: int | None, optional: bool = False, **terms: object) -> Iterator[dict[str, Any]]:
+    """Renewed in the background, and taken anew if the daemon restarts. An `optional` one is empty until it is had."""
+    held: dict[str, Any] = {}
+    done, first_problem = threading.Event(), None
 
-    def keep_renewing() -> None:
-        last_problem = None
-        while not done.wait(held["ttl_seconds"] / RENEWALS_PER_TTL):
+    def take_or_renew() -> None:
+        if not (held and _renew(client, held)):
+            index = _first_visible_gpu(client) if gpu is None else gpu
+            held.update(client.call("POST", "/control/leases", terms | {"gpu": index, "pid": os.getpid()}))
+
+    def keep_renewing(last_problem: DaemonError | None) -> None:
+        while not done.wait(held["ttl_seconds"] / RENEWALS_PER_TTL if held else ASKS_AGAIN_AFTER):
+            if not held and last_problem and not last_problem.may_pass:
+                return
             try:
-                _renew(client, held, terms)
+                take_or_renew()
                 last_problem = None
             except DaemonError as error:
-                if str(error) != last_problem:
-                    print(f"warning: the lease could not be renewed: {error}", file=sys.stderr)
-                last_problem = str(error)
+                if str(error) != str(last_problem):
+                    print(f"warning: the lease could not be {'renewed' if held else 'had'}: {error}", file=sys.stderr)
+                last_problem = error
 
-    threading.Thread(target=keep_renewing, daemon=True).start()
+    try:
+        take_or_renew()
+    except DaemonError as error:
+        if not optional or error.exit_status == USAGE:
+            raise
+        print(f"warning: running without a lease: {error}", file=sys.stderr)
+        first_problem = error
+    threading.Thread(target=keep_renewing, args=(first_problem,), daemon=True).start()
     try:
         yield held
     finally:
         done.set()
-        with suppress(DaemonError):
-            client.call("DELETE", f"/control/leases/{held['id']}")
+        if held:
+            with suppress(DaemonError):
+                client.call("DELETE", f"/control/leases/{held['id']}")
 
 
-def _renew(client: Client, held: dict[str, Any], terms: dict[str, object]) -> None:
+def _renew(client: Client, held: dict[str, Any]) -> bool:
+    """False if the daemon no longer knows the lease."""
     try:
         client.call("PUT", f"/control/leases/{held['id']}")
     except DaemonError as error:
         if error.code != "lease_not_found":
             raise
-        held.update(client.call("POST", "/control/leases", terms))
+        return False
+    return True
 
 
 def _forward_signal(number: int, job: subprocess.Popen[bytes]) -> None:

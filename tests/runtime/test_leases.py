@@ -127,3 +127,29 @@ def test_the_lease_is_on_the_card_that_the_job_will_use(serve, simgpu):
         output = ctl("lease", *options, *job, env=daemon.env | {"CUDA_VISIBLE_DEVICES": visible}).stdout
         seen, status = output.split("\n", 1)
         assert (seen, json.loads(status)["leases"][0]["gpu"]) == (sees, card)
+
+
+def test_an_optional_lease_runs_its_command_with_no_daemon_and_is_taken_once_there_is_one(
+    new_daemon, simgpu, run_leased
+):
+    daemon = new_daemon(simgpu(280, 280).env).configure({"a": SMALL})
+    job = ["--gpu", "1", "--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exit 7"]
+    assert daemon.ctl("lease", *job).returncode == 4
+    alone = daemon.ctl("lease", "--optional", *job)
+    assert (alone.returncode, alone.stdout) == (7, "1\n")
+    assert "without a lease: no daemon is running" in alone.stderr
+
+    started = daemon.folder / "started"
+    run_leased(daemon, "--optional", "--", "sh", "-c", f"touch {started}; exec sleep 600")
+    wait_for(started.exists)
+    daemon.start()
+    wait_for(lambda: daemon.events("lease", change="granted"))
+
+
+def test_an_optional_lease_passes_over_a_refusal_but_not_over_a_mistake(serve, simgpu):
+    daemon = serve({"a": {"command": SMALL, "pinned": True}}, simgpu(280))
+    use(daemon, "a")
+    refused = daemon.ctl("lease", "--optional", "--", "echo", "ran")
+    assert (refused.returncode, refused.stdout) == (0, "ran\n")
+    assert "the pinned unit a" in refused.stderr
+    assert daemon.ctl("lease", "--optional", "--memory", "8", "--", "true").returncode == 2
