@@ -180,8 +180,16 @@ def _read_settings(table: object, place: str, name: str, folder: Path) -> dict[s
     for key, value in given.items():
         with errors_in(f"{place} {key}"):
             typed = convert(value, hints[key])
+            if key == "yield_to":
+                _check_program_names(typed)
             fields[key] = str(folder / expand_home(typed)) if key in _PATH_KEYS else typed
     return fields
+
+
+def _check_program_names(patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        if "/" in pattern or "\\" in pattern:
+            raise ValueError(f'"{pattern}" would match nothing; give the name of the program without its folder')
 
 
 def _check_aliases(units: dict[str, UnitSpec], places: dict[str, str]) -> None:

@@ -67,13 +67,20 @@ class LeaseRoutes:
 
     @endpoint("DELETE", "/control/leases/{lease_id}")
     async def release_lease(self, lease_id: LeaseId) -> LeaseStatus:
-        """Give the room back. Requests that waited for it go ahead, and other units wake when they are asked for."""
+        """Give the room back. Requests that waited for it go ahead, and other units wake when they are asked for.
+
+        409 `conflict` for the lease of a `program`, which ends only when that leaves the GPU.
+        """
         lease = self._named(lease_id)
         self._supervisor.tell(commands.end_lease, lease, Refusal("released", f"{lease} was released"))
         return lease_status(self._supervisor, lease)
 
     def _named(self, lease_id: str) -> Lease:
-        if lease := self._supervisor.world.leases.get(lease_id):
+        lease = self._supervisor.world.leases.get(lease_id)
+        if lease and lease.is_unasked:
+            message = f"{lease} lasts while that program is on GPU {lease.gpu}; close it, or {lease.how_to_end}"
+            raise ApiError(409, "conflict", message)
+        if lease:
             return lease
         message = "there is no such lease; it has lapsed or was released, so take a new one if you still need the room"
         raise ApiError(404, "lease_not_found", message)

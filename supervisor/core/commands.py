@@ -139,7 +139,8 @@ def shut_down(step: Step, *, force: bool) -> None:
     """Take no new requests. Those that have arrived are still served, unless forced."""
     step.world.closing = True
     for lease in list(step.world.leases.values()):
-        end_lease(step, lease, SHUTTING_DOWN)
+        if not lease.is_unasked:  # or a request that waits would now load its model over the program
+            end_lease(step, lease, SHUTTING_DOWN)
     for unit in step.world.units.values():
         unit.target = replace(unit.target, held_until=-math.inf)
         if force:

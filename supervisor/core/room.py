@@ -129,7 +129,10 @@ def noticeable_change(world: World, unit: Unit) -> int:
 def fits(world: World, demand: Demand, leaving: Collection[Unit] | None = None) -> bool:
     for gpu in demand.gpus:
         staying = [unit for unit in units_on(world, (gpu,), but=demand.unit) if unit not in (leaving or ())]
-        shared = bool(staying or granted_leases(world, (gpu,)))
+        leases = granted_leases(world, (gpu,))
+        if any(lease.memory is None for lease in leases):
+            return False
+        shared = bool(staying or leases)
         if demand.memory is None or gpu not in world.gpus:
             if shared or (leaving is None and gpu in world.pending_releases):
                 return False

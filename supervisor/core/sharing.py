@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from supervisor.core import decisions as do
-from supervisor.core import room
+from supervisor.core import room, yielding
 from supervisor.core.claim import SHUTTING_DOWN, Refusal
 from supervisor.core.footprints import gpus_of
-from supervisor.core.lifecycle import DOWN, RESTARTING, SERVING, Reason, State, Why, making_room_for
+from supervisor.core.lifecycle import DOWN, RESTARTING, RUNNING, SERVING, Reason, State, Why, making_room_for
 from supervisor.core.loads import give_up_if_overdue, unwanted_at
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.core.room import Demand, EvictionPlan
@@ -46,7 +46,7 @@ class GpuSharing:
     """The units that an earlier demand is evicting."""
 
     def decide(self, units: list[Unit]) -> Decision | None:
-        """RPC workers and restarts of held or pinned units; then requests and leases by age; then other restarts."""
+        """Outside programs; RPC workers and held or pinned units; requests and leases by age; other restarts."""
         protected = [unit for unit in units if self._restarts_first(unit)]
         others = [unit for unit in units if unit not in protected]
         demands: list[tuple[float, Holder]] = [(u.requests.waiting[0].since, u) for u in others if _needs_room(u)]
@@ -55,10 +55,31 @@ class GpuSharing:
         demands.sort(key=lambda demand: demand[0])
         unasked.sort(key=lambda unit: (unit.target.restart is not RestartPolicy.NOW, -unit.spec.priority))
         return (
-            _first(map(self._restart_protected, protected))
+            _first(self._yield_to_named_programs(unit) for unit in units if unit.state in RUNNING)
+            or _first(map(self._give_headroom_back, self.world.outside))
+            or _first(map(self._restart_protected, protected))
             or _first(self._serve(asker, since) for since, asker in demands)
             or _first(self._restart(unit) if unit.state in DOWN else self._regrow(unit) for unit in unasked)
         )
+
+    def _yield_to_named_programs(self, unit: Unit) -> Decision | None:
+        leases = yielding.leases_against(self.world, unit)
+        if not leases or yielding.reason_to_stay(self.world, unit, self.now):
+            return None
+        self.victims.add(unit)
+        names = ", ".join(map(str, leases))
+        if unit.state is State.STARTING:  # to load on would take the program's memory, or crash for want of it
+            return do.Terminate(unit, making_room_for(names), unit.restart_after_eviction)
+        decision = self._evict(unit, making_room_for(names), room.lease_demand(self.world, leases[0]))
+        is_holding_up = unit.state is State.DRAINING and unit.requests.waiting
+        return decision or (_explain_wait(unit, names) if is_holding_up else None)
+
+    def _give_headroom_back(self, gpu: int) -> Decision | None:
+        if not (unit := yielding.next_to_give_way(self.world, gpu, self.now)):
+            return None
+        self.victims.add(unit)
+        demand = Demand(frozenset({gpu}), {gpu: self.world.gpu_spec.headroom}, margin=0, held={})
+        return self._evict(unit, making_room_for(f"outside programs, which have grown on GPU {gpu}"), demand)
 
     def _restarts_first(self, unit: Unit) -> bool:
         if unit.target.restart is not RestartPolicy.NOW or unit.state not in DOWN or self.world.closing:
@@ -174,7 +195,9 @@ class GpuSharing:
             return None
         if plan.obstacle or not all(self._gives_way(victim, unit, demand) for victim in plan.victims):
             return None if is_preload else do.CancelRestart(unit)
-        if unit.target.restart is RestartPolicy.WHEN_IT_FITS and not room.fits(self.world, demand, plan.victims):
+        if unit.target.restart is RestartPolicy.WHEN_IT_FITS and (
+            not room.fits(self.world, demand, plan.victims) or yielding.would_be_crowded(self.world, unit, demand)
+        ):
             return None
         start = do.Launch(unit, Why(Reason.PRELOAD, "preload") if is_preload else RESTARTING, unit.traits.elastic)
         return self._make_room(unit, demand, plan, start, drain_at=math.inf)

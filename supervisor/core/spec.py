@@ -52,6 +52,7 @@ class ServerSpec(Struct, frozen=True):
 class GpuSpec(Struct, frozen=True):
     headroom: Size = 512 * MIB
     sizes: tuple[Size, ...] = ()
+    yield_to: tuple[Text, ...] = ()
 
 
 class Fallback(Struct, frozen=True):

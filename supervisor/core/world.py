@@ -30,6 +30,17 @@ class Lease:
     held: PerGpu = field(default_factory=dict)
     waiting_for: str = ""
     ended: Refusal | None = None
+    program_pids: frozenset[int] = frozenset()
+    """The processes on this GPU of the program that `note` names, if that holds the lease through `yield_to`."""
+
+    @property
+    def is_unasked(self) -> bool:
+        """Such a lease is granted from the start, before units have left, and ends when its program leaves the GPU."""
+        return bool(self.program_pids)
+
+    @property
+    def how_to_end(self) -> str:
+        return f"take {self.note} out of [gpu] yield_to and reload" if self.is_unasked else "end it"
 
     def event(self, change: str) -> LeaseEvent:
         return LeaseEvent(self.id, change, self.gpu, self.memory, self.note)
@@ -47,6 +58,29 @@ class Gpu(Struct, frozen=True):
     uuid: str = ""
     outsiders: Mapping[str, int] = {}
     """Bytes held by programs outside the supervisor, by a description such as "blender (pid 812)"."""
+
+
+class OutsideUse(Struct, frozen=True):
+    """What programs outside the supervisor had of one GPU at a reading."""
+
+    held: int
+    unexplained: int
+    """Bytes in use that no unit or lease holds: `held`, and what the driver has yet to free."""
+    free: int
+    listed: frozenset[int]
+    """Every pid that the driver listed."""
+    contained: Mapping[int, Unit]
+    """Those of them that only seem to be outside, being a unit's server in a container."""
+
+
+@dataclass
+class OutsideAtStart:
+    """What outside programs held when a unit last started."""
+
+    launched_at: float
+    held: PerGpu
+    has_warned: bool = False
+    """That the unit stays although they now need its memory."""
 
 
 class PendingRelease(Struct, frozen=True):
@@ -69,6 +103,9 @@ class World:
 
     gpus: dict[int, Gpu] = field(default_factory=dict)
     pending_releases: dict[int, PendingRelease] = field(default_factory=dict)
+    outside: dict[int, OutsideUse] = field(default_factory=dict)
+    """For the GPUs that can be read."""
+    outside_at_start: dict[Unit, OutsideAtStart] = field(default_factory=dict)
     has_readings: bool = False
     """False when `gpus` is empty or holds only the sizes that the config declares."""
     reading_began: float = -math.inf

@@ -1,6 +1,7 @@
 """Reads the GPUs, as often as their memory may be changing. Only `keep_reading` ever calls the driver."""
 
 import math
+import os
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -83,7 +84,8 @@ class GpuSampler:
             return WHILE_UNREADABLE
         if world.pending_releases or any(unit.jobs is JobState.RELEASING_MEMORY for unit in units):
             return WHILE_MEMORY_MOVES
-        in_use = world.leases or any(unit.process or unit.requests.waiting for unit in units)
+        has_jobs = any(not lease.is_unasked for lease in world.leases.values())
+        in_use = has_jobs or any(unit.process or unit.requests.waiting for unit in units)
         return WHILE_IN_USE if in_use else WHILE_WAITING_FOR_ROOM
 
     def _report(self, sample: Sample, began: float) -> None:
@@ -96,5 +98,10 @@ class GpuSampler:
             for holder, root in self._root_pids().items()
         }
         self.holder_of_pid = {pid: holder for holder, own in pids.items() for pid in own}
+        # Nothing that we started may pass for a program in `yield_to`, even once its unit's run is over.
+        for pid, process in sample.processes.items():
+            if os.getpid() in process.lineage and pid not in self.holder_of_pid:
+                for reading in sample.readings:
+                    reading.process_names.pop(pid, None)
         self._on_reading(pids, began)
         self.sampled.fire()

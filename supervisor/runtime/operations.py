@@ -8,7 +8,7 @@ from anyio import current_time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core import commands, room
+from supervisor.core import commands, room, yielding
 from supervisor.core.claim import SHUTTING_DOWN, Claim, Refusal, RefusedError, unit_removed
 from supervisor.core.lifecycle import RESTARTING, SERVING, State, Why
 from supervisor.core.spec import UnitSpec
@@ -76,8 +76,10 @@ async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
     world = supervisor.world
     demand, evicted = room.unit_demand(world, unit), room.evicted_by_swap(world, unit)
     leases = room.granted_leases(world, demand.gpus)
-    if leases and (unit.has_released_memory or unit.state not in SERVING) and not room.fits(world, demand, evicted):
-        message = f"there is no room for {unit.name} beside {leases[0]}; wait for it, or end it"
+    must_yield = yielding.leases_against(world, unit) and not (unit.spec.pinned or options.hold)
+    needs_room = must_yield or unit.has_released_memory or unit.state not in SERVING
+    if leases and needs_room and not room.fits(world, demand, evicted):
+        message = f"there is no room for {unit.name} beside {leases[0]}; wait for it, or {leases[0].how_to_end}"
         raise RefusedError(Refusal("conflict", message))
     supervisor.tell(commands.enable, unit)
     with supervisor.holding(Claim(unit.name, current_time(), urgent=True)) as claim:
@@ -119,7 +121,7 @@ async def take_lease(
     """Returns once the room is free. A caller that hangs up withdraws its request. Raises RefusedError."""
     if supervisor.world.closing:
         raise RefusedError(SHUTTING_DOWN)
-    if len(supervisor.world.leases) >= MOST_LEASES:
+    if sum(not lease.is_unasked for lease in supervisor.world.leases.values()) >= MOST_LEASES:
         raise RefusedError(Refusal("queue_full", f"there are {MOST_LEASES} leases already; release one"))
     lease = Lease(secrets.token_hex(4), gpu, memory, ttl, current_time(), note, pid)
     try:

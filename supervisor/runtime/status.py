@@ -1,5 +1,6 @@
 """The state of everything, as it is shown to people and programs."""
 
+import math
 from collections import Counter
 from typing import Literal
 
@@ -82,6 +83,7 @@ class LeaseStatus(Struct):
     """Room for a job outside the supervisor. It lapses in `expires_in_seconds` unless it is renewed.
 
     `memory_bytes` is null for the whole GPU. `gpu_uuid` is what to put in the job's CUDA_VISIBLE_DEVICES.
+    A `program` that the config's `yield_to` names holds its lease with no ttl, for as long as it is on the GPU.
     """
 
     id: str
@@ -90,9 +92,10 @@ class LeaseStatus(Struct):
     gpu_uuid: str | None
     memory_bytes: int | None
     used_bytes: int
-    ttl_seconds: float
+    ttl_seconds: float | None
     expires_in_seconds: float | None
     note: str
+    program: str | None
 
 
 class Status(Struct):
@@ -149,17 +152,20 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
 
 
 def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
-    gpu = supervisor.world.gpus.get(lease.gpu)
+    gpu, readings = supervisor.world.gpus.get(lease.gpu), supervisor.gpu_sampler.latest.readings
+    figures = next((reading.processes for reading in readings if reading.index == lease.gpu), {})
+    expires = math.inf if lease.expires is None or lease.ended else lease.expires
     return LeaseStatus(
         id=lease.id,
         state="ended" if lease.ended else "waiting" if lease.expires is None else "granted",
         gpu=lease.gpu,
         gpu_uuid=(gpu and gpu.uuid) or None,
         memory_bytes=lease.memory,
-        used_bytes=lease.held.get(lease.gpu, 0),
-        ttl_seconds=lease.ttl,
-        expires_in_seconds=None if lease.expires is None or lease.ended else round(lease.expires - current_time(), 1),
+        used_bytes=lease.held.get(lease.gpu, 0) + sum(figures.get(pid, 0) for pid in lease.program_pids),
+        ttl_seconds=None if lease.is_unasked else lease.ttl,
+        expires_in_seconds=None if expires == math.inf else round(expires - current_time(), 1),
         note=lease.note,
+        program=lease.note if lease.is_unasked else None,
     )
 
 

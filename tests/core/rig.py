@@ -20,16 +20,24 @@ from supervisor.core.unit import Blueprint, Definition, Learned
 from supervisor.core.world import Lease, World
 
 OUTSIDER = 1
+OUR_NAMES = ("server", "llama-supervisor", "gamescope")
 MOST_DECISIONS = 200
 MOST_READINGS = 50
 LLAMA = Traits(adjustable=True, context=16384, ubatch=512, loses_last_lines=True)
 SERVER_DIED = recovery.BrokenReply("the connection was reset", server_died=True)
 
 
+class Program:
+    """A process outside the supervisor, with its own name and then its ancestors'."""
+
+    def __init__(self, *names):
+        self.names = names
+
+
 class Rig:
-    def __init__(self, *gpus, headroom=10, sizes=(), **server):
+    def __init__(self, *gpus, headroom=10, sizes=(), yield_to=(), **server):
         self.gpus = gpus
-        gpu = GpuSpec(headroom * MIB, tuple(size * MIB for size in sizes))
+        gpu = GpuSpec(headroom * MIB, tuple(size * MIB for size in sizes), yield_to)
         self.world = World(ServerSpec(**server), gpu)
         self.fleet = Fleet(self.world, lambda: 0.5)
         self.now = 0.0
@@ -117,8 +125,10 @@ class Rig:
         for gpu, size in enumerate(self.gpus if self.readable else ()):
             shown = self.holdings.items() if self.shows_processes else ()
             processes = {id(holder): holding[gpu] * MIB for holder, holding in shown if holding.get(gpu)}
-            readings.append(Reading(gpu, "", "", size * MIB, max(size - self.used(gpu), 0) * MIB, processes))
-        pids = {holder: frozenset({id(holder)}) for holder in self.holdings}
+            listed = (holder for holder, holding in self.holdings.items() if holding.get(gpu))
+            names = {id(holder): holder.names if isinstance(holder, Program) else OUR_NAMES for holder in listed}
+            readings.append(Reading(gpu, "", "", size * MIB, max(size - self.used(gpu), 0) * MIB, processes, names))
+        pids = {holder: frozenset({id(holder)}) for holder in self.holdings if not isinstance(holder, Program)}
         for unit in list(self.world.units.values()):
             if not unit.process and (unit.requests.waiting or unit.target.restart):
                 self.tell(commands.define, self.blueprint(unit.spec, unit.traits))
@@ -143,6 +153,13 @@ class Rig:
         self.tell(commands.request_lease, lease)
         self.step(0.001)
         return lease
+
+    def occupy(self, program, size, gpu=0):
+        """The program comes, grows, or with no size goes, and the GPUs are read."""
+        self.holdings[program] = {gpu: size}
+        self.measure()
+        self.step(0.001)
+        return program
 
     def come_up(self, unit):
         self.holdings[unit] = {} if unit.has_released_memory else dict(self.true_size[unit])

@@ -11,21 +11,21 @@ from itertools import count
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec.structs import replace
 
 from supervisor.core import commands, facts
 from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, Refusal
 from supervisor.core.crash import Cause
-from supervisor.core.events import LeaseEvent
+from supervisor.core.events import LeaseEvent, WarningEvent
 from supervisor.core.lifecycle import RUNNING, State
 from supervisor.core.profile import FULL, Observed, Traits
 from supervisor.core.quantities import MIB
 from supervisor.core.step import Refuse
-from supervisor.core.unit import JobState, Learned
+from supervisor.core.unit import JobState, Learned, RestartPolicy
 from supervisor.core.world import Lease
-from tests.core.rig import OUTSIDER, Rig
+from tests.core.rig import OUTSIDER, Program, Rig
 
 GPU = 1000
 ELASTIC = "elastic"
@@ -33,19 +33,27 @@ SELF_FITTING = "fitting"
 AFTER_FREE = 50
 PAGE_LOAD_TIME = 0.3
 MOST_EVENTS = 1500
+HEADROOM = 10
+YIELD_TO = ("*.exe", "gamescope")
+PROGRAMS = {("Game.EXE", "steam"): "Game.EXE", ("quake", "gamescope"): "gamescope", ("browser", "init"): None}
+"""By the names of a process and its ancestors: the name under which it holds a lease."""
 
 
 class Machine(Rig):
     """Keeps its own account of processes and work, and checks each of the fleet's effects against that."""
 
     def __init__(self, gpus, sight, pace, **server):
-        super().__init__(*[GPU] * gpus, sizes=[GPU] * gpus if sight == "declared" else (), **server)
+        sizes = [GPU] * gpus if sight == "declared" else ()
+        super().__init__(*[GPU] * gpus, headroom=HEADROOM, sizes=sizes, yield_to=YIELD_TO, **server)
         self.readable = sight in ("processes", "totals")
         self.shows_processes = sight == "processes"
         self.knows_who_holds_what = True
         self.load_time, self.stop_time, self.release_time, self.work_time, self.free_works = pace
         self.gpu_count, self.sizes, self.agenda, self.order = gpus, {}, [], count()
         self.processes, self.work, self.claims, self.served = {}, {}, [], set()
+        self.programs = {}
+        """The GPU of each outside program that is on one."""
+        self.warned = set()
         self.crashes_server = {}
         """By claim: the cause of the crash that ends each attempt at it."""
 
@@ -74,6 +82,7 @@ class Machine(Rig):
                     action()
                     self.measure()
             self.step()
+            self.check_yielding()
         raise AssertionError(f"it never comes to rest; the last starts were {self.launches[-6:]}")
 
     def perform(self, effect):
@@ -81,9 +90,14 @@ class Machine(Rig):
         match effect:
             case do.Launch(unit):
                 self.check_start(unit, effect.without_jobs)
-                self.processes[unit] = {"size": self.size_of(unit), "rendering": 0}
+                outside = self.outside(self.gpu_of(unit))
+                self.processes[unit] = {"size": self.size_of(unit), "rendering": 0, "outside": outside}
                 self.later(self.load_time, lambda: self.load(unit), unit)
-            case do.Terminate(unit):
+            case do.Terminate(unit, why):
+                if "outside programs" in why.text and self.knows_who_holds_what:
+                    assert self.is_crowded(unit), f"{unit.name} gave way to nothing"
+                    assert not (self.is_protected(unit))
+                    assert not (unit.requests.waiting)
                 busy = self.processes[unit]["rendering"] or unit in self.work.values()
                 assert unit.target.force or not busy, f"{unit.name} was stopped under running work"
                 self.processes[unit] = self.processes[unit] | {"rendering": 0}
@@ -93,7 +107,9 @@ class Machine(Rig):
             case do.Grant(unit, claims):
                 for claim in claims:
                     self.take_up(unit, claim)
-            case LeaseEvent(change="granted"):
+            case WarningEvent(code="gpu_not_yielded"):
+                self.warned.add(effect.unit)
+            case LeaseEvent(change="granted", note=""):
                 self.later(0.5, lambda lease=self.world.leases[effect.lease]: self.run_job(lease))
             case LeaseEvent():
                 for lease in [holder for holder in self.holdings if isinstance(holder, Lease) and holder.ended]:
@@ -113,8 +129,65 @@ class Machine(Rig):
             u for u, p in self.processes.items() if u is not unit and p["size"] and self.gpu_of(u) == self.gpu_of(unit)
         ]
 
+    def outside(self, gpu):
+        return sum(self.holdings[holder].get(gpu, 0) for holder in (OUTSIDER, *self.programs))
+
+    def named_programs(self, gpu):
+        """Those that the fleet can know of."""
+        names = {PROGRAMS[program.names] for program, on in self.programs.items() if on == gpu and self.readable}
+        return names - {None}
+
+    def is_protected(self, unit):
+        return unit.spec.pinned or unit.target.held_until > self.now
+
+    def is_crowded(self, unit, by=1):
+        gpu = self.gpu_of(unit)
+        return self.used(gpu) > GPU - HEADROOM and self.outside(gpu) >= self.processes[unit]["outside"] + by
+
+    def take_from_outside(self, holder, gpu, size):
+        holding = self.holdings.setdefault(holder, {})
+        holding[gpu] = min(size, holding.get(gpu, 0) + GPU - self.used(gpu))
+        # Without per-process figures, an outsider's change cannot be told from a unit's, nor from a leased job's.
+        jobs = (lease for lease in self.world.leases.values() if not lease.note)
+        has_figures = self.shows_processes and all(job in self.holdings for job in jobs)
+        self.knows_who_holds_what &= has_figures or not self.readable
+
+    def start_program(self, names, gpu, sizes, lasts):
+        """It takes each of the sizes in turn, a second apart, as far as there is room."""
+        if self.used(gpu) >= GPU:
+            return
+        self.programs[program := Program(*names)] = gpu
+        self.take_from_outside(program, gpu, sizes[0])
+        for second, size in enumerate(sizes[1:], 1):
+            self.later(second, lambda size=size: self.take_from_outside(program, gpu, size))
+        self.later(len(sizes) + lasts, lambda: self.end_program(program))
+
+    def end_program(self, program):
+        self.take_from_outside(program, self.programs.pop(program), 0)
+
+    def check_yielding(self):
+        leases = {(lease.gpu, lease.note) for lease in self.world.leases.values() if lease.note}
+        assert leases == {(gpu, name) for gpu in range(self.gpu_count) for name in self.named_programs(gpu)}
+        for unit, process in self.processes.items():
+            if unit.state is State.STOPPING or not process["size"] or not self.knows_who_holds_what:
+                continue
+            if self.named_programs(self.gpu_of(unit)) and not self.is_protected(unit):
+                assert unit.state is State.DRAINING, f"{unit.name} is {unit.state} beside a named program"
+                assert unit.traits.elastic or unit in self.work.values(), f"{unit.name} lingers with no work"
+
+    def check_at_rest(self):
+        """With no work left, the programs that are still there have been given all that is due to them."""
+        for unit, process in self.processes.items():
+            if not (process["size"] and self.shows_processes and self.knows_who_holds_what):
+                continue
+            if self.named_programs(self.gpu_of(unit)) or self.is_crowded(unit, by=HEADROOM):
+                assert unit.spec.pinned, f"{unit.name} keeps its memory from outside programs"
+                assert unit.name in self.warned
+
     def check_start(self, unit, without_jobs):
         assert unit not in self.processes
+        if self.size_of(unit) and self.knows_who_holds_what:
+            assert not self.named_programs(self.gpu_of(unit)), f"{unit.name} starts beside a named program"
         assert not any(unit.spec.group and other.spec.group == unit.spec.group for other in self.processes)
         gpu, neighbours = self.gpu_of(unit), self.neighbours(unit)
         leases = [lease for lease in self.world.leases.values() if lease.gpu == gpu and lease.expires]
@@ -123,7 +196,7 @@ class Machine(Rig):
             return
         taken = sum(max(self.processes[u]["size"], self.holdings.get(u, {}).get(gpu, 0)) for u in neighbours)
         taken += sum(lease.memory // MIB if lease.memory else GPU for lease in leases)
-        taken += self.holdings[OUTSIDER].get(gpu, 0) * self.readable
+        taken += self.outside(gpu) * self.readable
         assert taken + self.size_of(unit) <= GPU, f"{unit.name} overcommits GPU {gpu}"
         assert not any(self.processes[other]["rendering"] for other in neighbours), f"{unit.name} crowds a render"
 
@@ -274,7 +347,7 @@ class Simulation(RuleBasedStateMachine):
 
     @rule()
     def end_leases(self):
-        for lease in list(self.machine.world.leases.values()):
+        for lease in [lease for lease in self.machine.world.leases.values() if not lease.is_unasked]:
             self.machine.tell(commands.end_lease, lease, Refusal("released", ""))
         self.machine.step()
 
@@ -307,22 +380,38 @@ class Simulation(RuleBasedStateMachine):
         self.machine.define(name, **definition)
         self.machine.step()
 
-    @rule(gpu=st.integers(0, 1), size=st.sampled_from([0, 250, 600]))
+    @rule(gpu=st.integers(0, 1), size=st.sampled_from([0, 250, 600, GPU - 5]))
     def press_from_outside(self, gpu, size):
-        machine, outside = self.machine, self.machine.holdings[OUTSIDER]
-        gpu %= machine.gpu_count
-        outside[gpu] = min(size, outside.get(gpu, 0) + GPU - machine.used(gpu))
-        # Without per-process figures, an outsider's change cannot be told from a unit's, nor from a leased job's.
-        has_figures = machine.shows_processes and all(job in machine.holdings for job in machine.world.leases.values())
-        machine.knows_who_holds_what &= has_figures or not machine.readable
+        machine = self.machine
+        machine.take_from_outside(OUTSIDER, gpu % machine.gpu_count, size)
         machine.measure()
         machine.step()
+
+    @rule(
+        program=st.sampled_from(list(PROGRAMS)),
+        gpu=st.integers(0, 1),
+        sizes=st.lists(st.sampled_from([20, 300, GPU]), min_size=1, max_size=3),
+        lasts=st.sampled_from([0.5, 8, 40]),
+    )
+    def program_comes_grows_and_goes(self, program, gpu, sizes, lasts):
+        machine = self.machine
+        machine.start_program(program, gpu % machine.gpu_count, sizes, lasts)
+        machine.measure()
+        machine.step()
+
+    @invariant()
+    def named_programs_have_their_gpus(self):
+        self.machine.check_yielding()
 
     def teardown(self):
         """The faults stop. Everything comes to rest, with every request answered and no wait timed out."""
         if not (machine := self.machine) or sys.exception():  # a second failure would hide the first
             return
         machine.run(math.inf)
+        machine.measure()
+        machine.step()
+        machine.run(math.inf)
+        machine.check_at_rest()
         machine.holdings[OUTSIDER] = {}
         machine.measure()
         machine.step()
@@ -334,6 +423,8 @@ class Simulation(RuleBasedStateMachine):
         unsettled = (State.STARTING, State.DRAINING, State.STOPPING, State.BACKOFF)
         units = machine.world.units.values()
         assert not [(u.name, u.state) for u in units if u.state in unsettled or u.target.state or u.requests.claims]
+        if not machine.processes and machine.knows_who_holds_what:
+            assert not [unit.name for unit in units if unit.target.restart is RestartPolicy.WHEN_IT_FITS]
 
 
 TestSimulation = Simulation.TestCase
