@@ -114,7 +114,12 @@ def free_for(world: World, unit: Unit) -> int | None:
     gpus = allowed_gpus(world, unit) & world.gpus.keys()
     if not (world.has_readings and gpus):
         return None
-    return sum(available(world, gpu, units_on(world, (gpu,), but=unit)) + unit.held.get(gpu, 0) for gpu in gpus)
+    others = units_on(world, gpus, but=unit)
+    if unit.profile.on_cpu:
+        # It starts beside any load. Were that to count, its failure would look like memory that has come free.
+        others = [other for other in others if other.state is not State.STARTING]
+    staying = {gpu: [other for other in others if gpu in gpus_of(world, other)] for gpu in gpus}
+    return sum(available(world, gpu, staying[gpu]) + unit.held.get(gpu, 0) for gpu in gpus)
 
 
 def capacity(world: World, unit: Unit) -> int:

@@ -438,3 +438,13 @@ TestSimulation.settings = settings(
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def test_two_units_that_a_program_drove_to_the_cpu_do_not_take_each_others_failure_for_room():
+    machine = Machine(1, "processes", (4, 0.1, 0, 1, True), max_wait=0)
+    machine.take_from_outside(OUTSIDER, 0, 945)
+    for name in "ab":
+        machine.define(name, 300, 0, known=False, declared=False, idle=math.inf)
+        machine.ask(machine.world.units[name])
+    machine.run(math.inf)
+    assert [unit.profile.on_cpu for unit in machine.processes] == [True, True]
