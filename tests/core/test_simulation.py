@@ -175,14 +175,21 @@ class Machine(Rig):
                 assert unit.state is State.DRAINING, f"{unit.name} is {unit.state} beside a named program"
                 assert unit.traits.elastic or unit in self.work.values(), f"{unit.name} lingers with no work"
 
-    def check_at_rest(self):
-        """With no work left, the programs that are still there have been given all that is due to them."""
+    def measure(self, began=None):
+        super().measure(began)
+        if self.shows_processes and self.knows_who_holds_what:
+            self.check_reading_was_acted_on()
+
+    def check_reading_was_acted_on(self):
+        """Unless memory is on its way already, a unit in a program's way is busy, or else protected and warned of."""
+        if self.world.pending_releases or any(u.state in (State.DRAINING, State.STOPPING) for u in self.processes):
+            return
         for unit, process in self.processes.items():
-            if not (process["size"] and self.shows_processes and self.knows_who_holds_what):
+            if unit.state is not State.READY or not process["size"] or self.world.awaits_reading:
                 continue
             if self.named_programs(self.gpu_of(unit)) or self.is_crowded(unit, by=HEADROOM):
-                assert unit.spec.pinned, f"{unit.name} keeps its memory from outside programs"
-                assert unit.name in self.warned
+                is_excused = unit.name in self.warned if self.is_protected(unit) else unit.is_working
+                assert is_excused or unit.requests.waiting, f"{unit.name} keeps its memory from outside programs"
 
     def check_start(self, unit, without_jobs):
         assert unit not in self.processes
@@ -408,10 +415,6 @@ class Simulation(RuleBasedStateMachine):
         if not (machine := self.machine) or sys.exception():  # a second failure would hide the first
             return
         machine.run(math.inf)
-        machine.measure()
-        machine.step()
-        machine.run(math.inf)
-        machine.check_at_rest()
         machine.holdings[OUTSIDER] = {}
         machine.measure()
         machine.step()
