@@ -114,7 +114,12 @@ def free_for(world: World, unit: Unit) -> int | None:
     gpus = allowed_gpus(world, unit) & world.gpus.keys()
     if not (world.has_readings and gpus):
         return None
-    return sum(available(world, gpu, units_on(world, (gpu,), but=unit)) + unit.held.get(gpu, 0) for gpu in gpus)
+    others = units_on(world, gpus, but=unit)
+    if unit.profile.on_cpu:
+        # It starts beside any load. Were that to count, its failure would look like memory that has come free.
+        others = [other for other in others if other.state is not State.STARTING]
+    staying = {gpu: [other for other in others if gpu in gpus_of(world, other)] for gpu in gpus}
+    return sum(available(world, gpu, staying[gpu]) + unit.held.get(gpu, 0) for gpu in gpus)
 
 
 def capacity(world: World, unit: Unit) -> int:
@@ -129,7 +134,10 @@ def noticeable_change(world: World, unit: Unit) -> int:
 def fits(world: World, demand: Demand, leaving: Collection[Unit] | None = None) -> bool:
     for gpu in demand.gpus:
         staying = [unit for unit in units_on(world, (gpu,), but=demand.unit) if unit not in (leaving or ())]
-        shared = bool(staying or granted_leases(world, (gpu,)))
+        leases = granted_leases(world, (gpu,))
+        if any(lease.memory is None for lease in leases):
+            return False
+        shared = bool(staying or leases)
         if demand.memory is None or gpu not in world.gpus:
             if shared or (leaving is None and gpu in world.pending_releases):
                 return False
