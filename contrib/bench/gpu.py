@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -101,7 +102,8 @@ class Benchmark:
                     outcome = f"answered after {time.perf_counter() - began:.1f} s"
                 except FAILURES as error:
                     outcome = f"failed: {str(error)[:100]}"
-                self.show(name, outcome + recovery_of(front), as_promised=outcome.startswith("answered"))
+                left = f"; {self.card.free_mib()} MiB stay free" if front and front.daemon else ""
+                self.show(name, outcome + recovery_of(front) + left, as_promised=outcome.startswith("answered"))
 
     def swap(self) -> None:
         scale, options = self.scale, {"ctx-size": 32768}
@@ -158,14 +160,16 @@ class Benchmark:
         for model, options in (
             (self.card.dense, {"ctx-size": 32768}),
             (self.card.dense, {"ctx-size": 8192, "ubatch-size": 4096}),
+            (self.card.dense, {"ctx-size": 8192, "n-gpu-layers": 28}),
+            (self.card.moe, {"ctx-size": 32768, "n-cpu-moe": 12}),
             (self.card.moe, {"ctx-size": 32768, "ubatch-size": 2048, "n-cpu-moe": 12}),
         ):
             if not self.begin(f"MiB held by {model.name}, {as_flags(options)}", self.scale.free_for_everything):
                 continue
             options, before = ON_THE_CARD | options, self.card.free_mib()
-            self.show("fit-params", dry_run(model, options))
             with self.supervisor(model, options) as front:
                 assert front.daemon
+                self.show("plan", planned(front.daemon.get("/control/plan").json["units"][0]))
                 for moment, text in (("once loaded", "w1"), ("after a long prompt", prompt)):
                     front.chat("a", said(text))
                     ours = front.daemon.unit("a")["memory_bytes"] // MIB
@@ -199,14 +203,9 @@ def kill_the_server_of(front: Front) -> None:
     [each for each in family if each.name() == tools.llama_server().name[:15]][-1].kill()
 
 
-def dry_run(model: Path, options: Options) -> str:
-    if not (tool := tools.llama_server().with_name("llama-fit-params")).exists():
-        return "llama-fit-params is not beside the server"
-    command = [tool, "-m", model, *as_flags(options).split(), "--fit-print", "on"]
-    found = re.search(
-        r"^CUDA0 (\d+) (\d+) (\d+)", subprocess.run(command, capture_output=True, text=True, check=False).stdout, re.M
-    )
-    return "weights {} + KV {} + compute {}".format(*found.groups()) if found else "it gave no figures"
+def planned(unit: dict[str, Any]) -> str:
+    parts = (unit[f"{part}_bytes"] // MIB for part in ("weights", "kv", "rest", "memory"))
+    return "{}: weights {} + KV {} + the rest {} = {}".format(unit["source"], *parts)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ _VERBS_BY_MODULE = {
     "lease": "lease",
     "report": "report",
     "doctor": "doctor",
+    "plan": "plan",
     "trials": "bench tune",
     "offline": "check import init explain",
 }

@@ -12,6 +12,7 @@ from supervisor.cli.offline import load_or_fail, spec_named
 from supervisor.cli.show import Json, print_result, printable
 from supervisor.cli.since import Since
 from supervisor.recorder.advice.gather import examine_commands
+from supervisor.runtime.planning import plan_without_daemon
 
 app = typer.Typer()
 
@@ -42,4 +43,5 @@ def _paragraph(finding: Json) -> str:
 def _examine_config(path: Path, unit: str | None) -> Json:
     config = load_or_fail(path, FAILED)
     specs = [spec_named(config, unit)] if unit else list(config.units.values())
-    return {"findings": msgspec.to_builtins(anyio.run(examine_commands, specs))}
+    plan = plan_without_daemon(config, only_with_gpus=True)
+    return {"findings": msgspec.to_builtins(anyio.run(examine_commands, specs, plan))}

@@ -48,6 +48,10 @@ class Tools:
         """Every unit's state and why, who holds each GPU's memory, and the leases. Wakes nothing: start here."""
         return await self._answer("GET", "/control/status")
 
+    async def plan(self) -> str:
+        """Each unit's GPU memory, whether it fits, its largest context, and which fit together. Wakes nothing."""
+        return await self._answer("GET", "/control/plan")
+
     async def recent_events(
         self,
         types: Annotated[
@@ -130,7 +134,7 @@ class Tools:
 def server(client: Client, *, read_only: bool) -> MCPServer:
     tools = Tools(client)
     offered: dict[Any, ToolAnnotations] = {
-        **dict.fromkeys((tools.status, tools.recent_events, tools.report, tools.advice), _READ_ONLY),
+        **dict.fromkeys((tools.status, tools.plan, tools.recent_events, tools.report, tools.advice), _READ_ONLY),
         **dict.fromkeys((tools.swap, tools.sleep), _DESTRUCTIVE),
         **dict.fromkeys((tools.take_lease, tools.renew_lease), _ADDITIVE),
         tools.release_lease: _DESTRUCTIVE,

@@ -26,6 +26,7 @@ from supervisor.core.spec import Config, NotifySpec, UnitSpec
 from supervisor.engines.llama.explain import explain as read
 from supervisor.engines.registry import engine_for
 from supervisor.runtime.notify_command import NO_PROGRAM, deliver, program_name, without_arguments
+from supervisor.runtime.planning import plan_without_daemon
 
 app = typer.Typer()
 
@@ -46,6 +47,9 @@ def check(
         return [note for note in notes if not (unchecked and STAND_IN in note)]
 
     unit_notes = {name: about_real_values(engine_for(spec).notes()) for name, spec in config.units.items()}
+    for unit in plan_without_daemon(config, only_with_gpus=True).units:
+        if unit.problem:
+            unit_notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags}" if unit.flags else ""))
     missing = (rule for rule in config.notify if not shutil.which(rule.command[0]))
     notes = about_real_values(f"[[notify]] {program_name(rule)}: {NO_PROGRAM}" for rule in missing)
     notes += notes_on_secrets(path, unchecked)

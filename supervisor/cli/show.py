@@ -49,7 +49,7 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 
 def units_table(units: list[Json]) -> str:
-    header = ("UNIT", "STATE", "PROFILE", "CONTEXT", "MEMORY", "SPEED", "WHY")
+    header = ("UNIT", "STATE", "PROFILE", "CONTEXT", "MEMORY", "FOOTPRINT", "SPEED", "WHY")
     errors = [printable(f"{unit['name']}: last error: {unit['last_error']}") for unit in units if unit["last_error"]]
     return "\n".join([table([header, *map(_unit_row, units)]), *([""] if errors else []), *errors])
 
@@ -68,9 +68,15 @@ def _unit_row(unit: Json) -> Sequence[object]:
         profile["name"] + (" (reduced)" if profile["reduced"] else ""),
         profile["context"],
         format_size(unit["memory_bytes"]) if unit["memory_bytes"] else None,
+        _footprint_text(unit),
         speed and f"{speed:.1f} t/s",
         "; ".join(filter(None, facts)),
     )
+
+
+def _footprint_text(unit: Json) -> str | None:
+    about = "~" if unit.get("footprint_source") == "estimated" else ""
+    return about + format_size(unit["footprint_bytes"]) if unit["footprint_bytes"] else None
 
 
 def activity(unit: Json) -> str:

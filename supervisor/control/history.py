@@ -24,7 +24,7 @@ from supervisor.recorder.past_events import has_unit
 from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
 from supervisor.recorder.report import By, Report, report
 from supervisor.recorder.timeline import Timeline, read_timeline
-from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
+from supervisor.runtime.planning import plan_in_daemon
 from supervisor.runtime.supervisor import Supervisor
 
 LONGEST_RANGE = parse_duration("366d")
@@ -107,8 +107,8 @@ class HistoryRoutes:
         """Find what makes units slow or unreliable, from their commands, crashes and history. Wakes nothing."""
         supervisor = self._supervisor
         units = [unit_named(supervisor, given.unit)] if given.unit else list(supervisor.world.units.values())
-        await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
-        return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, self._recorder, given.since))
+        plan = await plan_in_daemon(supervisor, only_with_gpus=True)
+        return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, plan, self._recorder, given.since))
 
     @endpoint("GET", "/control/timeline")
     async def get_timeline(self, given: TimelineArguments) -> Timeline:

@@ -8,12 +8,14 @@ from msgspec import Meta, Struct
 from supervisor.config.tables import ConfigError
 from supervisor.control.endpoint import UnitName, endpoint, unit_named
 from supervisor.core.lifecycle import State
+from supervisor.core.plan import Plan
 from supervisor.core.quantities import parse_duration
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.runtime import operations
 from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
 from supervisor.runtime.operations import Action, Options
+from supervisor.runtime.planning import plan_in_daemon
 from supervisor.runtime.reloader import Reloaded, Reloader
 from supervisor.runtime.status import Status, UnitStatus, status, unit_status
 from supervisor.runtime.supervisor import Supervisor
@@ -48,6 +50,11 @@ class UnitRoutes:
         """Every unit's state and why, who holds each GPU's memory, and the leases. Wakes nothing: start here."""
         await self._supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
         return status(self._supervisor, config_changed=await self._reloader.has_changed_on_disk())
+
+    @endpoint("GET", "/control/plan")
+    async def get_plan(self) -> Plan:
+        """Each unit's GPU memory, whether it fits, the flags that would, and which fit together. Wakes nothing."""
+        return await plan_in_daemon(self._supervisor)
 
     @endpoint("POST", "/control/units/all/sleep")
     async def sleep_all(self, given: ActionArguments) -> Status:

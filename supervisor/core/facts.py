@@ -11,8 +11,9 @@ from supervisor.core.events import WarningEvent
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import RUNNING, SERVING, Move, Reason, State, Why
 from supervisor.core.profile import Observed
+from supervisor.core.sizes import Sizes
 from supervisor.core.step import Step
-from supervisor.core.unit import JobState, Learned, RestartPolicy, Unit
+from supervisor.core.unit import Definition, JobState, Learned, RestartPolicy, Unit
 from supervisor.core.workers import local_workers
 from supervisor.core.world import Holder
 from supervisor.core.yielding import follow_programs
@@ -104,9 +105,21 @@ def peer_returned(step: Step, unit: Unit) -> None:
         unit.target = replace(unit.target, restart=RestartPolicy.NOW)
 
 
+def estimated(step: Step, unit: Unit, definition: Definition, outcome: Sizes | str) -> None:
+    """The dry run of that definition has ended, with the unit's sizes or with the reason why it gave none."""
+    if definition.identity == unit.definition.identity:
+        unit.take_estimate(outcome)
+
+
+def estimates_wanted(step: Step) -> None:
+    """Lets the dry runs that failed be tried again."""
+    for unit in step.world.units.values():
+        unit.failed_estimate = None
+
+
 def gpus_read(step: Step, readings: Sequence[Reading], pids: Mapping[Holder, frozenset[int]], began: float) -> None:
     """`readings` is empty if the GPUs cannot be read."""
-    step.ledger.record(readings, pids, began, step.now)
+    step.effects += step.ledger.record(readings, pids, began, step.now)
     follow_programs(step, readings, pids)
 
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from supervisor.core.crash import CURE_FOR_CUDA, Cause, Crash, Detail
 from supervisor.core.profile import ASSUMED_UBATCH, FULL, LARGEST_IMAGE, Observed, Profile, Traits, ubatch_in_use
 from supervisor.core.quantities import GIB, MIB, format_size
+from supervisor.core.sizes import CONTEXT_STEP, Sizes, largest_that_fits
 from supervisor.core.spec import UnitSpec
 
-CONTEXT_STEP = 256
 ASSUMED_CONTEXT = 32768
+USABLE_CONTEXT = 4096
 ASSUMED_GPU = 32 * GIB
 SMALLEST_FIT_TARGET = 64 * MIB
 
@@ -63,6 +64,8 @@ class CrashContext:
     """The names of the units on the same GPUs that can be put to sleep."""
     holders: tuple[tuple[str, int], ...] = ()
     """Who else holds the most memory on its GPUs, and how many bytes."""
+    sizes: Sizes | None = None
+    """The figures of the load, if they explain why it ran out of memory."""
 
     @property
     def wants_a_gpu(self) -> bool:
@@ -82,6 +85,22 @@ class CrashContext:
         if self.observed.takes_images is None:
             return self.traits.image_tokens
         return (self.traits.image_tokens or LARGEST_IMAGE) if self.observed.takes_images else 0
+
+    @property
+    def ubatch(self) -> int:
+        return ubatch_in_use(self.profile, self.observed, self.traits)
+
+    @property
+    def least_ubatch(self) -> int:
+        embeddings = (prompt.most_tokens for prompt in self.prompts if prompt.needs_one_ubatch)
+        return max(self.spec.min_ubatch, self.image_tokens, *embeddings)
+
+    @property
+    def least_context(self) -> int:
+        full = self.traits.context or self.observed.trained_context or max(self.context, ASSUMED_CONTEXT)
+        servable = (prompt.most_tokens for prompt in self.prompts if prompt.fewest_tokens <= full)
+        prompt = (max(servable, default=0) // CONTEXT_STEP + 1) * CONTEXT_STEP  # a reply needs at least one token
+        return max(self.spec.min_context or max(full // 4, USABLE_CONTEXT), prompt)
 
     def reduce(self, text: str, **changes: object) -> Remedy:
         return Remedy(Action.REDUCE, text, replace(self.profile, **changes))
@@ -107,6 +126,8 @@ def choose_remedy(case: CrashContext) -> Remedy:
         steps = (_next_listed,) if crash.cause.is_oom or crash.detail is Detail.GPU_TIMEOUT else ()
     else:
         steps = _steps(crash)
+    if case.sizes:
+        steps = tuple(dict.fromkeys(_resize if step in (_halve_ubatch, _lower_context) else step for step in steps))
     if remedy := next(filter(None, (step(case) for step in steps)), None):
         return remedy
     return _give_up(case) if crash.cause.is_oom else Remedy(Action.RESTART, _without_steps(crash))
@@ -139,20 +160,32 @@ def _raise_fit_target(case: CrashContext) -> Remedy | None:
     return case.reduce(f"raise --fit-target to {target // MIB}", fit_target=target)
 
 
+def _resize(case: CrashContext) -> Remedy | None:
+    """Straight to the largest context and micro-batch that leave the headroom free, or else to the smallest."""
+    if not (sizes := case.sizes):
+        return None
+    least_context, least_ubatch = smallest = _smallest(case, sizes)
+    largest = largest_that_fits(sizes, case.headroom, least_context, least_ubatch)
+    if not largest and replace(sizes, scratch_per_token=0).shortage(*smallest):
+        return None
+    context, ubatch = largest or smallest
+    lowered = [("context", "-c", sizes.context, context), ("ubatch", "-ub", sizes.ubatch, ubatch)]
+    changes = {key: new for key, _, old, new in lowered if new < old}
+    text = " and ".join(f"{flag} from {old} to {new}" for _, flag, old, new in lowered if new < old)
+    return case.reduce(f"lower {text}", **changes) if changes else None
+
+
+def _smallest(case: CrashContext, sizes: Sizes) -> tuple[int, int]:
+    return min(case.least_context, sizes.context), min(case.least_ubatch, sizes.ubatch)
+
+
 def _halve_ubatch(case: CrashContext) -> Remedy | None:
-    current = ubatch_in_use(case.profile, case.observed, case.traits)
-    embeddings = (prompt.most_tokens for prompt in case.prompts if prompt.needs_one_ubatch)
-    floor = max(case.spec.min_ubatch, case.image_tokens, *embeddings)
-    ubatch = max(current // 2, floor)
-    return case.reduce(f"lower -ub from {current} to {ubatch}", ubatch=ubatch) if ubatch < current else None
+    ubatch = max(case.ubatch // 2, case.least_ubatch)
+    return case.reduce(f"lower -ub from {case.ubatch} to {ubatch}", ubatch=ubatch) if ubatch < case.ubatch else None
 
 
 def _lower_context(case: CrashContext) -> Remedy | None:
-    full = case.traits.context or case.observed.trained_context or max(case.context, ASSUMED_CONTEXT)
-    servable = (prompt.most_tokens for prompt in case.prompts if prompt.fewest_tokens <= full)
-    prompt = (max(servable, default=0) // CONTEXT_STEP + 1) * CONTEXT_STEP  # a reply needs at least one token
-    floor = max(case.spec.min_context or max(full // 4, 4096), prompt)
-    context = case.context // 2
+    floor, context = case.least_context, case.context // 2
     while context > floor and _cannot_fit(case, context):
         context //= 2
     context = max(context // CONTEXT_STEP * CONTEXT_STEP, floor)
@@ -172,7 +205,7 @@ def _cannot_fit(case: CrashContext, context: int) -> bool:
 def _offload(case: CrashContext) -> Remedy | None:
     if case.profile.offload or not (case.spec.offload and case.observed.can_fit):
         return None
-    target = max(case.headroom, 2 * case.fit_target, MIB)
+    target = max(case.headroom + case.traits.scratch_per_token * case.ubatch, 2 * case.fit_target, MIB)
     text = "restore the context and let --fit move layers to the CPU"
     return case.reduce(text, offload=True, context=None, fit_target=target)
 
@@ -224,6 +257,8 @@ def _give_up(case: CrashContext) -> Remedy:
     text = "no smaller profile is allowed" if case.traits.adjustable else "this command takes no smaller profile"
     if crash.detail is Detail.NO_GPU_CONTEXT:
         text = f"the GPU has no room even for the driver's context, and {text}"
+    elif case.sizes and (missing := case.sizes.shortage(*_smallest(case, case.sizes))):
+        text += f"; {format_size(max(missing, MIB))} is missing"
     elif failed := crash.failed_bytes:
         is_measured = case.free is not None and crash.lacked_local_gpu_memory
         left = (case.free or 0) - case.observed.gpu_weights

@@ -11,6 +11,7 @@ from supervisor.core import cards
 from supervisor.core.events import WarningEvent
 from supervisor.core.footprints import footprint
 from supervisor.core.lifecycle import RUNNING, SERVING, State
+from supervisor.core.profile import ubatch_in_use
 from supervisor.core.quantities import MIB
 from supervisor.core.unit import JobState, PerGpu, Process, Unit
 from supervisor.core.world import Gpu, Holder, Lease, PendingRelease, World
@@ -158,6 +159,9 @@ class Ledger:
             footprint = held
         if footprint != known:
             unit.learned = replace(unit.learned, footprints=unit.learned.footprints | {unit.profile.name: footprint})
+        batch = min(unit.observed.longest_prefill, ubatch_in_use(unit.profile, unit.observed, unit.traits))
+        if batch > (batches := unit.learned.largest_batch).get(unit.profile.name, 0):
+            unit.learned = replace(unit.learned, largest_batch=batches | {unit.profile.name: batch})
 
     def expect_release(self, held: PerGpu, gone_at: float | None = None) -> None:
         """Expect this memory to come free. The last reading is the measure, so memory that is free already counts."""

@@ -84,6 +84,8 @@ class Traits(Struct, frozen=True):
     """A script or a container: the server may not be among our descendants."""
     has_dry_run: bool = False
     """Its memory can be estimated without starting it."""
+    scratch_per_token: int = 0
+    """The GPU memory that it takes only during a request, in bytes for each token of the micro-batch."""
 
 
 class Observed(Struct):
@@ -115,6 +117,8 @@ class Observed(Struct):
     has_cache_ram: bool = True
     prompt_tokens: int = 0
     """The length of the latest prompt."""
+    longest_prefill: int = 0
+    """The most tokens that it has read for one request, leaving out those that were cached."""
     prefill_speed: float | None = None
     """Tokens a second, in its latest prefill of some length."""
     props: dict[str, object] | None = None

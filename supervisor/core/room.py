@@ -100,13 +100,20 @@ def available(world: World, gpu: int, staying: Collection[Unit], leaving: Collec
         if release := world.pending_releases.get(gpu):
             free = max(free, release.free_after)
         free += sum(unit.held.get(gpu, 0) for unit in leaving)
+    owed = promised(world, gpu, staying)
+    return 0 if owed is None else free - owed
+
+
+def promised(world: World, gpu: int, staying: Collection[Unit]) -> int | None:
+    """Bytes that those units and the leases do not hold yet, but may. None if one of them may take all."""
     promises = [(footprint(world, unit), unit.held) for unit in staying]
     promises += [(lease_demand(world, lease).memory, lease.held) for lease in granted_leases(world, (gpu,))]
+    owed = 0
     for expected, held in promises:
         if expected is None:
-            return 0
-        free -= max(expected.get(gpu, 0) - held.get(gpu, 0), 0)
-    return free
+            return None
+        owed += max(expected.get(gpu, 0) - held.get(gpu, 0), 0)
+    return owed
 
 
 def free_for(world: World, unit: Unit) -> int | None:

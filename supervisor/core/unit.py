@@ -46,10 +46,19 @@ class Learned(Struct, frozen=True):
     served_context: dict[str, int] = {}
     trained_context: int | None = None
     takes_images: bool | UnsetType = UNSET
+    largest_batch: dict[str, int] = {}
+    """The most tokens that a micro-batch had held when the footprint was measured."""
     estimate: Sizes | UnsetType = UNSET
     """From a dry run of the command as it is written."""
     seen_on: tuple[int, ...] | UnsetType = UNSET
     """The GPUs on which the driver has listed its processes."""
+
+
+class FailedEstimate(Struct, frozen=True):
+    """A dry run that gave no figures. It is not tried again for that definition, unless a plan is asked for."""
+
+    definition: Definition
+    why: str
 
 
 class Status(Struct, frozen=True):
@@ -170,8 +179,7 @@ class Unit:
     crashes: CrashHistory = field(default_factory=CrashHistory)
     process: Process | None = None
     previous_process: Process | None = None
-    failed_estimate: Definition | None = None
-    """The definition whose dry run gave no figures. It is not tried again unasked."""
+    failed_estimate: FailedEstimate | None = None
 
     @property
     def spec(self) -> UnitSpec:
@@ -203,6 +211,13 @@ class Unit:
         old, new = self.latest.definition, blueprint.definition
         same_keys = all(getattr(old.spec, key) == getattr(new.spec, key) for key in PROCESS_KEYS)
         return same_keys and old.identity == new.identity and not self.target.removed
+
+    def take_estimate(self, outcome: Sizes | str) -> None:
+        """`outcome` is what its dry run found, or why that found nothing."""
+        if isinstance(outcome, str):
+            self.failed_estimate = FailedEstimate(self.definition, outcome)
+        else:
+            self.learned = replace(self.learned, estimate=outcome)
 
     @property
     def observed(self) -> Observed:

@@ -15,7 +15,7 @@ from supervisor.core.unit import Definition
 from supervisor.engines.command import ServerCommand
 from supervisor.engines.gpu_notes import gpu_notes
 from supervisor.engines.log import Log
-from supervisor.engines.plan import JobQueue, LaunchPlan
+from supervisor.engines.plan import DryRun, JobQueue, LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gpu.visible import Visible, is_index_or_uuid, names_gpu, nth_gpu
@@ -148,6 +148,14 @@ class Engine:
         fallback_args = self.command.fallback_args(profile)
         argv = self.argv(fallback_args, socket.parent) if self.takes_our_address else self.spec.command
         return self.plan_on_a_port(argv, self.log_reader(), fallback_args)
+
+    def dry_run(self) -> DryRun:
+        """For a unit with `Traits.has_dry_run`. Blocks. Raises OSError or ValueError if there can be none now."""
+        raise NotImplementedError
+
+    def flags_for(self, profile: Profile) -> str:
+        """How the owner would change the command, to have it in that profile. For a unit with a dry run."""
+        raise NotImplementedError
 
     def argv(self, fallback_args: Sequence[str], temporary_folder: Path) -> Sequence[str]:
         """The command with our flags added, for one that runs the server directly."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from supervisor.core.events import Event
+from supervisor.core.sizes import Sizes
 from supervisor.engines.log import Log
 from supervisor.host.process import Command
 from supervisor.host.upstream import Upstream
@@ -74,6 +75,13 @@ class JobQueue(Protocol):
 
     async def count_jobs(self, upstream: Upstream) -> int | None: ...
     async def release_memory(self, upstream: Upstream) -> None: ...
+
+
+class DryRun(Protocol):
+    """Finds out what a unit would take on the GPUs, and takes nothing there."""
+
+    async def sizes(self, owner: str) -> Sizes:
+        """For all GPUs together. `owner` is as for `spawn`. Raises OSError, or ValueError if there are no figures."""
 
 
 class ProgressProbe:

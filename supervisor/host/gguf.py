@@ -1,5 +1,6 @@
 """GGUF files: the metadata at their start, and the parts of a model that is split. No weights are read."""
 
+import os
 import re
 import struct
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 MAX_KEYS = 4096
+MAX_TENSORS = 1 << 16
+MAX_DIMENSIONS = 4
 MAX_STRINGS_IN_ARRAYS = 1 << 21
 """The largest tokenizers have under a million."""
 LONGEST_KEY = 1024
@@ -19,6 +22,8 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
 class Header:
     figures: dict[str, int]
     """Each integer value by its key; for an array, its length."""
+    tensors: dict[str, int]
+    """The bytes of each, by name."""
 
     def figure(self, name: str) -> int:
         """Ignores the key's first part, so `block_count` finds `llama.block_count`. 0 if the key is absent."""
@@ -51,35 +56,50 @@ def read_header(path: Path) -> Header:
     """Raises OSError, or ValueError if the file is not valid GGUF."""
     with path.open("rb") as file:
         try:
-            return Header(_figures(file))
+            if file.read(4) != b"GGUF":
+                raise ValueError(f"{path} is not a GGUF file")
+            _version, tensors, keys = _take(file, "IQQ")
+            return Header(_figures(file, min(keys, MAX_KEYS)), _tensors(file, min(tensors, MAX_TENSORS)))
         except (struct.error, KeyError, OverflowError) as error:
             raise ValueError(f"{path} has a damaged header") from error
 
 
-def _figures(file: BinaryIO) -> dict[str, int]:
-    def take(layout: str) -> tuple[int, ...]:
-        return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
+def _take(file: BinaryIO, layout: str) -> tuple[int, ...]:
+    return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
 
-    if file.read(4) != b"GGUF":
-        raise ValueError(f"{file.name} is not a GGUF file")
-    _version, _tensors, keys = take("IQQ")
+
+def _take_name(file: BinaryIO) -> str:
+    if (length := _take(file, "Q")[0]) > LONGEST_KEY:
+        raise OverflowError
+    return file.read(length).decode()
+
+
+def _figures(file: BinaryIO, count: int) -> dict[str, int]:
     figures, items = {}, 0
-    for _ in range(min(keys, MAX_KEYS)):
-        (length,) = take("Q")
-        if length > LONGEST_KEY:
-            raise OverflowError
-        key, (kind,) = file.read(length).decode(), take("I")
+    for _ in range(count):
+        key, (kind,) = _take_name(file), _take(file, "I")
         if kind == _STRING:
-            file.seek(take("Q")[0], 1)
+            file.seek(_take(file, "Q")[0], 1)
         elif kind == _ARRAY:
-            kind, figures[key] = take("IQ")
+            kind, figures[key] = _take(file, "IQ")
             if kind != _STRING:
                 file.seek(figures[key] * struct.calcsize(_SCALARS[kind]), 1)
             elif (items := items + figures[key]) > MAX_STRINGS_IN_ARRAYS:
                 raise OverflowError
             else:
                 for _ in range(figures[key]):
-                    file.seek(take("Q")[0], 1)
-        elif isinstance(value := take(_SCALARS[kind])[0], int):
+                    file.seek(_take(file, "Q")[0], 1)
+        elif isinstance(value := _take(file, _SCALARS[kind])[0], int):
             figures[key] = value
     return figures
+
+
+def _tensors(file: BinaryIO, count: int) -> dict[str, int]:
+    """Each tensor's data reaches to the next one's, which spares us a table of every type's size."""
+    starts = {}
+    for _ in range(count):
+        name, (dimensions,) = _take_name(file), _take(file, "I")
+        starts[name] = _take(file, f"{min(dimensions, MAX_DIMENSIONS)}QIQ")[-1]
+    names = sorted(starts, key=starts.__getitem__)
+    ends = [*(starts[name] for name in names[1:]), os.fstat(file.fileno()).st_size - file.tell()]
+    return {name: max(end - starts[name], 0) for name, end in zip(names, ends, strict=False)}

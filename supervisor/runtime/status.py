@@ -31,7 +31,8 @@ class UnitStatus(Struct):
 
     A request wakes one that is `asleep`; one that is `stopped` needs a start. `why` explains the `state`, and
     `waiting_for` what holds up the `queued` requests. `memory_bytes` is the GPU memory that it holds now, and
-    `footprint_bytes` the most that it is expected to. Nothing evicts it for `hold_seconds`. `restarts` counts crashes.
+    `footprint_bytes` the most that it is expected to, as `footprint_source` knows. Nothing evicts it for
+    `hold_seconds`. `restarts` counts crashes.
     """
 
     name: str
@@ -48,6 +49,7 @@ class UnitStatus(Struct):
     restarts: int
     memory_bytes: int | None
     footprint_bytes: int | None
+    footprint_source: footprints.Source
     tokens_per_second: float | None
     hold_seconds: float | None
     last_error: str | None
@@ -144,6 +146,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
         restarts=unit.crashes.count,
         memory_bytes=sum(unit.held.values()) if supervisor.world.has_readings else None,
         footprint_bytes=None if footprint is None else sum(footprint.values()),
+        footprint_source=footprints.need(supervisor.world, unit, unit.profile).source,
         tokens_per_second=perf.completion_tps if perf else None,
         hold_seconds=round(min(hold, 1e9), 1) if (hold := unit.target.held_until - now) > 0 else None,
         last_error=unit.crashes.last_error,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,7 @@ from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Signal
 
+FILE_NAME = "state.json"
 MOST_UNITS = 1000
 WRITE_TIMEOUT = 10.0
 
@@ -34,13 +36,26 @@ class StateFile(Struct, omit_defaults=True):
     ports: dict[str, int] = {}
     """By unit: the ${PORT} of its running server, if its `stop_command` needs that."""
 
+    def blueprint(self, definition: Definition) -> Blueprint:
+        """What was learned under another identity is left out."""
+        record = self.units.get(definition.spec.name, UnitRecord("", Learned()))
+        learned = record.learned if record.identity == definition.identity else Learned()
+        return Blueprint(definition, learned, record.stopped)
+
+
+def read_state(state_dir: Path) -> StateFile:
+    """For a program other than the daemon. A file that cannot be read is left alone, and counts as empty."""
+    with suppress(OSError, ValueError, RecursionError):
+        return msgspec.json.decode((state_dir / FILE_NAME).read_bytes(), type=StateFile)
+    return StateFile(1, {})
+
 
 class Store:
     def __init__(self, state_dir: Path, bus: Bus) -> None:
         self.folder = state_dir
         self.owner = fingerprint(str(state_dir))
         """Names the daemons that use this folder, of which only one runs at a time."""
-        self._path = state_dir / "state.json"
+        self._path = state_dir / FILE_NAME
         self._bus = bus
         self._state = self._load()
         self._written = msgspec.json.encode(self._state)
@@ -49,10 +64,7 @@ class Store:
         self._writing = anyio.Lock()
 
     def blueprint(self, definition: Definition) -> Blueprint:
-        """What was learned under another identity is left out."""
-        record = self._state.units.get(definition.spec.name, UnitRecord("", Learned()))
-        learned = record.learned if record.identity == definition.identity else Learned()
-        return Blueprint(definition, learned, record.stopped)
+        return self._state.blueprint(definition)
 
     def identity(self, spec: UnitSpec) -> str:
         return record.identity if (record := self._state.units.get(spec.name)) else ""

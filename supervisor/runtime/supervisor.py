@@ -32,6 +32,7 @@ from supervisor.host.cache_dir import CacheDir
 from supervisor.host.readahead import read_ahead
 from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
+from supervisor.runtime.estimates import Estimator
 from supervisor.runtime.feed import Feed, Signal
 from supervisor.runtime.gpu_sampler import GpuSampler
 from supervisor.runtime.launch import Surroundings
@@ -66,6 +67,7 @@ class Supervisor:
         self._caches = _cache_folder(config.server, store)
         self._unfinished_runs = 0
         self.rechecker = Rechecker(tasks, self._files_rechecked)
+        self.estimator = Estimator(self.world, self.engines, store.owner, self.tell, tasks)
         self._is_reading_ahead = False
         self._socket_folder, self._run_numbers = socket_folder, count()
         self._claims: dict[Claim, Signal] = {}
@@ -181,6 +183,7 @@ class Supervisor:
         for name in self.engines.keys() - units.keys():
             for table in (self.engines, self.output, self.last_perf):
                 table.pop(name, None)
+        self.estimator.catch_up()
         return redefined
 
     async def _recheck_files(self) -> None:
@@ -195,6 +198,7 @@ class Supervisor:
 
     def _gpus_read(self, pids: dict[Holder, frozenset[int]], began: float) -> None:
         self.tell(facts.gpus_read, self.gpu_sampler.latest.readings, pids, began)
+        self.estimator.catch_up()
 
     # Runs
 

@@ -153,7 +153,7 @@ async def usable_gpus(config: Config, spec: UnitSpec) -> Gpus:
 @asynccontextmanager
 async def _supervising(config: Config, spec: UnitSpec) -> AsyncIterator[tuple[Supervisor, TaskGroup]]:
     spec = replace(spec, fallbacks=(), keep_cache=False, preload=False, idle=math.inf)
-    alone = Config({spec.name: spec}, ServerSpec(), config.gpu)
+    alone = Config({spec.name: spec}, ServerSpec(), replace(config.gpu, yield_to=()))
     with tempfile.TemporaryDirectory(prefix="trial") as folder:
         async with anyio.create_task_group() as tasks:
             bus = Bus()

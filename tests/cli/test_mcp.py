@@ -13,7 +13,7 @@ from tests.runtime.test_sharing import BIG, SMALL, loaded, use
 from tests.support.daemon import BIN, ROOT, llama, needs_program, wait_for
 
 PAGE = (ROOT / "docs/agents.md").read_text()
-LOOKING = {"status", "recent_events", "report", "advice"}
+LOOKING = {"status", "plan", "recent_events", "report", "advice"}
 
 
 @pytest.fixture
@@ -80,6 +80,7 @@ async def test_an_agent_takes_the_card_and_gives_it_back_as_the_page_shows(serve
         use(daemon, "chat")
         await until(lambda: daemon.get("/control/report").json["requests"])
         assert (await call(agent, "report"))["requests"] == 1
+        assert [unit["fits"] for unit in (await call(agent, "plan"))["units"]] == [True]
         assert (await call(agent, "advice")) == daemon.get("/control/advice").json
         assert (await call(agent, "sleep", unit="all"))["units"][0]["state"] == "asleep"
         assert "take a new one" in await refusal(agent, "renew_lease", lease_id=lease["id"])

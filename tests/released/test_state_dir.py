@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
 from tests.released import stored
 from tests.support import tools
 from tests.support.daemon import wait_for
@@ -103,7 +104,8 @@ def test_what_was_learned_and_what_was_stopped_still_hold(daemon, gpu):
     for name, profile in {"reduced": "ub256", "cached": "full", "stopped": "full"}.items():
         unit, learned = daemon.unit(name), LEARNED[name]
         assert (name, unit["profile"]["name"]) == (name, profile)
-        assert (name, unit["footprint_bytes"]) == (name, learned["footprints"][profile]["0"])
+        full_batch = unit["profile"]["ubatch"] * SCRATCH_PER_TOKEN
+        assert (name, unit["footprint_bytes"]) == (name, learned["footprints"][profile]["0"] + full_batch)
     assert daemon.get("/v1/models/reduced").json["meta"]["n_ctx_train"] == LEARNED["reduced"]["trained_context"]
     assert daemon.chat("stopped").error["code"] == "stopped"
 

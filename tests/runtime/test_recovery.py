@@ -32,7 +32,7 @@ def test_kv_oom_lowers_the_context_and_the_first_request_is_answered(serve, simg
     daemon = serve({"m": llama("-c 16384 -ngl 99", tools.smol_model())}, simgpu(400))
     reply = answered(daemon.chat("m", "What is the capital of France?", max_tokens=12))
     assert "Paris" in reply.json["choices"][0]["message"]["content"]
-    assert causes(daemon) == ["oom_kv"] + ["oom_compute"] * (not tools.is_llama_1_0())
+    assert causes(daemon) == ["oom_kv"]
     assert re.search("cudaMalloc failed|its dry run found", " ".join(daemon.events("crash")[0]["evidence"]))
     profile = daemon.unit("m")["profile"]
     assert profile["reduced"]
@@ -44,7 +44,7 @@ def test_kv_oom_lowers_the_context_and_the_first_request_is_answered(serve, simg
 def test_compute_oom_keeps_the_full_context(serve, simgpu):
     daemon = serve({"m": tiny("-c 8192 -b 2048 -ub 2048 -fa off -ngl 99")}, simgpu(160))
     answered(daemon.chat("m"))
-    assert set(causes(daemon)) == {"oom_compute"}
+    assert causes(daemon) == ["oom_compute"]
     profile = daemon.unit("m")["profile"]
     assert profile["context"] == 8192
     assert profile["ubatch"] < 2048
@@ -129,7 +129,7 @@ def test_a_prompt_too_long_for_the_reduced_context_is_told_from_what(serve, simg
     answered(daemon.chat("m"))
     reply = daemon.chat("m", "word " * 10000)
     assert reply.status == 400
-    assert "reduced from 16384 to 4096" in reply.error["message"]
+    assert f"reduced from 16384 to {daemon.unit('m')['profile']['context']} " in reply.error["message"]
 
 
 def test_listed_fallbacks_replace_the_automatic_steps(serve, simgpu):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
 from tests.support import tools
 from tests.support.daemon import BIN, llama, wait_for
 
@@ -29,15 +30,17 @@ def kill(daemon):
 def test_profiles_footprints_and_stops_survive_a_sigkill(serve, simgpu):
     daemon = serve({"m": llama("-c 32768 -ngl 99", tools.tiny_model()), "off": llama()}, simgpu(250))
     daemon.act("off", "stop")
-    assert daemon.chat("m").status == 200
-    before = daemon.unit("m")
+    assert daemon.chat("m", "word " * 600).status == 200  # a full batch, so that nothing is added to what it holds
+    before = wait_for(lambda: (unit := daemon.unit("m"))["footprint_bytes"] == unit["memory_bytes"] and unit)
     assert before["profile"]["reduced"]
 
     def saved_footprint():
         """A later reading of the GPU may still raise it."""
         return saved(daemon)["m"]["learned"]["footprints"].get(before["profile"]["name"], {"0": 0})["0"]
 
-    wait_for(lambda: saved_footprint() >= before["footprint_bytes"] > 0)
+    wait_for(
+        lambda: saved_footprint() >= before["footprint_bytes"] > 0 and saved(daemon)["m"]["learned"]["largest_batch"]
+    )
     kill(daemon)
     footprint = saved_footprint()
 
@@ -71,11 +74,12 @@ def test_a_version_1_state_opens_whole(serve, simgpu):
     text = VERSION_1.replace("IDENTITY", saved(daemon)["m"]["identity"])
     (daemon.state_dir / "state.json").write_text(text)
     unit = daemon.start().unit("m")
-    assert (unit["state"], unit["footprint_bytes"]) == ("stopped", 52428800)
+    assert (unit["state"], unit["footprint_bytes"]) == ("stopped", 52428800 + 128 * SCRATCH_PER_TOKEN)
     assert (unit["profile"]["context"], unit["profile"]["full_context"]) == (1024, 2048)
     daemon.act("other", "stop")
     assert saved(daemon)["other"]["stopped"]
-    assert saved(daemon)["m"] == json.loads(text)["units"]["m"]
+    record = json.loads(text)["units"]["m"]
+    assert saved(daemon)["m"] == record | {"learned": record["learned"] | {"largest_batch": {}}}
 
 
 def test_a_second_daemon_on_the_same_state_dir_refuses_to_start(serve):

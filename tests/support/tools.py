@@ -82,6 +82,16 @@ def fast_model() -> Path:
     return model_file("tiny", "fast.gguf", heads=2, head_length=32)
 
 
+def hybrid_model() -> Path:
+    """Random weights, with 8 KiB of KV cache a token, and 13 MiB of recurrent state a slot."""
+    return model_file("uneven", "hybrid.gguf")
+
+
+def sliding_window_model() -> Path:
+    """Random weights, with 8 KiB of KV cache a token, and 40 KiB more for each token of the window."""
+    return model_file("uneven", "window.gguf", window=1024)
+
+
 def whisper_model() -> Path:
     return model_file("whisper", "ggml-tiny.bin")
 

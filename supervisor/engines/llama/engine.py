@@ -1,5 +1,6 @@
 """Runs llama-server: directly, with the flags that supervising needs, or inside a script that we cannot see into."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,8 +11,8 @@ from anyio.from_thread import start_blocking_portal
 
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.events import Event, WarningEvent
-from supervisor.core.fallback import CONTEXT_STEP
 from supervisor.core.profile import Observed, Profile
+from supervisor.core.sizes import CONTEXT_STEP
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.command import CONTAINER_RUNTIMES
@@ -20,12 +21,14 @@ from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import Build, probe
 from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper, cache_key
 from supervisor.engines.llama.config_files import existing_config_files, read_config_files
+from supervisor.engines.llama.dry_run import plan_dry_run
 from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
+from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
 from supervisor.engines.llama.slots import Slots
 from supervisor.engines.log import Log
-from supervisor.engines.plan import CacheKeeper, Capabilities, LaunchPlan, ProgressProbe
+from supervisor.engines.plan import CacheKeeper, Capabilities, DryRun, LaunchPlan, ProgressProbe
 from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.gguf import parts_of
@@ -64,6 +67,8 @@ class LlamaEngine(Engine):
         is_container = spec.stop_command or CONTAINER_RUNTIMES & {Path(word).name for word in spec.command}
         if is_container and not self.launcher:
             self.traits = msgspec.structs.replace(self.traits, workers=())  # its addresses may mean nothing out here
+        has_dry_run = bool(self.launcher) and not self.flags.has(f.RPC)
+        self.traits = msgspec.structs.replace(self.traits, has_dry_run=has_dry_run, scratch_per_token=SCRATCH_PER_TOKEN)
         if self.traits.gpus == () and spec.gpus is None:
             self.command.hide_gpus()
         self.allows_open_tools = self.flags.has(f.ALLOW_OPEN_TOOLS)
@@ -103,6 +108,9 @@ class LlamaEngine(Engine):
         named = [self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ)] + [*self.flags.items(f.SHARDS)]
         return [part for name in named if name and self.launcher for part in parts_of(self.command.resolve(name))]
 
+    def local_model(self) -> Path | None:
+        return self.command.resolve(name) if (name := self.flags.value(f.MODEL)) else None
+
     def keys(self) -> list[str]:
         """The API keys that the server will ask for, from its flags, its variables and its config files."""
         files = [self.command.resolve(name) for name in self.flags.values_everywhere(f.API_KEY_FILE)]
@@ -121,6 +129,20 @@ class LlamaEngine(Engine):
             plan = replace(plan, capabilities=self._declared_capabilities)
         progress = _SlotProgress(log.observed, self.flags.number(f.BATCH) or f.DEFAULT_BATCH)
         return replace(plan, key=next(iter(self.keys()), plan.key), progress=progress)
+
+    def dry_run(self) -> DryRun:
+        if problems := self.file_problems():
+            raise ValueError(problems[0])
+        if not (model := self.local_model()):
+            raise ValueError("its model has not been downloaded")
+        if "--fit" not in probe(self._bare_server()).flags:
+            raise ValueError("its build is too old to have a dry run")
+        return plan_dry_run(self._bare_server(), self.flags, model)
+
+    def flags_for(self, profile: Profile) -> str:
+        added = shlex.join(LlamaFlags([]).in_profile(profile, script=self.flags).args)
+        in_the_way = (each.name for each in f.PLACEMENT if each is not f.GPU_LAYERS and self.flags.has(each))
+        return f"{added} and no {', '.join(removed)}" if profile.offload and (removed := list(in_the_way)) else added
 
     def build(self) -> Build:
         """A build that says nothing of itself if the program cannot be run."""

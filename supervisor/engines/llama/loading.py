@@ -9,6 +9,7 @@ from supervisor.core.events import BufferEvent, Event, WarningEvent
 from supervisor.core.profile import Observed
 from supervisor.core.quantities import MIB, format_size
 from supervisor.engines.crash_signs import cuda_did_not_start
+from supervisor.engines.llama.size_lines import FLASH_ATTENTION_OFF, GPU_ROW, LOADING_DRAFT, MEBIBYTES, SizeReader
 from supervisor.engines.logline import decimal
 
 _Kind = Literal["model", "kv", "compute", "output"]
@@ -30,6 +31,7 @@ class Load:
 
     def __init__(self, observed: Observed) -> None:
         self._observed = observed
+        self._sizes = SizeReader()
         self._in_dry_run = False
         self._loading_draft = False
         self._buffers: dict[tuple[str, _Kind, str], int] = {}
@@ -45,6 +47,7 @@ class Load:
         self._speculation_failure: str | None = None
 
     def read(self, text: str) -> None:
+        self._sizes.read(text)
         for phrase, pattern, handle in _RULES:
             if phrase in text and (found := pattern.search(text)):
                 handle(self, found)
@@ -66,6 +69,8 @@ class Load:
             events.append(WarningEvent(code="flash_attention_off", message=message))
         if completed:
             self._observed.projected_shortage = None
+        else:
+            self._observed.sizes = self._sizes.on_gpus()
         if completed and (failure := self._speculation_failure):
             self._observed.speculation_off = True
             message = f"the server runs without its draft model or MTP, and so more slowly ({failure})"
@@ -195,35 +200,32 @@ class Load:
 
 
 _BUFFER_OF = r"^\.*(\w+): +(\S+) +"
-_MIB = r"(\d{1,12}(?:[.,]\d+)?) Mi?B"
-_PROJECTION = r"\| +- (\S+) .*\| *\d+ = *(\d+) \+ \( *\d+ = *(\d+) \+ *(\d+) \+ *(\d+)\)"
-"""A GPU's row in a memory breakdown: its name, and the MiB that are free and that weights, KV and compute take."""
 _NO_SPECULATION = (
     r"failed to initialize the context: failed to allocate.{0,80}|failed to create (?:MTP|draft) context"
     r"|failed to initialize speculative decoding context.{0,120}"
 )
 _TABLE: tuple[tuple[str, str, Callable[[Load, re.Match[str]], None]], ...] = (
-    ("buffer size =", rf"{_BUFFER_OF}(?:(?:\w+ ){{0,2}}(\w+) )?buffer size = *{_MIB}", Load._on_buffer),
-    ("MoE cache size =", rf"{_BUFFER_OF}(MoE) cache size = *{_MIB}", Load._on_buffer),
+    ("buffer size =", rf"{_BUFFER_OF}(?:(?:\w+ ){{0,2}}(\w+) )?buffer size = *{MEBIBYTES}", Load._on_buffer),
+    ("MoE cache size =", rf"{_BUFFER_OF}(MoE) cache size = *{MEBIBYTES}", Load._on_buffer),
     ("loading model tensors", r"", Load._on_weights),
     ("offloaded", r"offloaded (?P<gpu_layers>\d+)/(?P<layers>\d+) layers", Load._on_figure),
     ("n_ctx", r": n_ctx(?:_seq|_per_seq)? += (?P<context>\d+)$", Load._on_figure),
     ("n_ctx_train", r"seq \((?P<context>\d+)\) [<>] n_ctx_train \((?P<trained_context>\d+)\)", Load._on_figure),
     ("n_ctx_train", r"n_ctx_train += (?P<trained_context>\d+)", Load._on_figure),
     ("n_ubatch", r": n_ubatch += (?P<ubatch>\d+)", Load._on_figure),
-    ("draft", r"loading draft model|creating \w+ draft context", Load._on_draft),
+    ("draft", LOADING_DRAFT, Load._on_draft),
     ("fit", r"fitting params to device memory", Load._on_fit_start),
     ("fit", r"fit(?:ting)? params to free", Load._on_fit_end),
     ("context size reduced", r"from (\d+) to (\d+)(?: -> need (\d+) MiB less)?", Load._on_fit_context),
     ("memory breakdown [", r"", Load._on_dry_run),
-    ("breakdown_print", _PROJECTION, Load._on_projection),
+    ("breakdown_print", GPU_ROW, Load._on_projection),
     ("cannot meet free memory", r"need to (?:reduce device memory by|use) (\d+) MiB", Load._on_excess),
     ("MiB used", r"\d layers(?: \( *(\d+) overflowing\))?, +-?\d+ MiB used", Load._on_fit_device),
     ("MiB free)", r"^- (\w+) *: ", Load._on_device),
     ("no usable GPU", r"no usable GPU found", Load._on_gpu_error),
     ("failed to init", r"failed to initialize (?:CUDA|ROCm|MUSA).{0,120}", Load._on_gpu_error),
     ("No devices found", r"ggml_\w+: No devices found", Load._on_gpu_error),
-    ("Flash Attention", r"Flash Attention (?!over ).*set to disabled", Load._on_flash_attention_off),
+    ("Flash Attention", FLASH_ATTENTION_OFF, Load._on_flash_attention_off),
     ("has vision encoder", r"", Load._on_projector),
     ("context", _NO_SPECULATION, Load._on_no_speculation),
     ("speculative decoding not supported", r"speculative.*", Load._on_speculation_unsupported),

@@ -83,6 +83,7 @@ class LlamaLog(Log):
                 case PerfEvent(prompt_tokens=n, prompt_tps=tps) | ProgressEvent(phase="prefill", tokens=n, tps=tps):
                     if tps and n >= _MIN_TOKENS_FOR_SPEED:
                         self.observed.prefill_speed = tps
+                    self.observed.longest_prefill = max(self.observed.longest_prefill, n)
         return events
 
     def _follow_state(self, text: str) -> None:

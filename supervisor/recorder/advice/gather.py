@@ -14,6 +14,7 @@ import psutil
 
 from supervisor.core.events import StateEvent, WarningEvent
 from supervisor.core.ledger import Reading
+from supervisor.core.plan import Plan
 from supervisor.core.spec import UnitSpec
 from supervisor.core.unit import Unit
 from supervisor.engines.llama import flags as f
@@ -26,6 +27,7 @@ from supervisor.host.gpu.sensor import Sensor
 from supervisor.host.stamps import Stamp, stamps
 from supervisor.recorder.advice.crashes import crash_finding
 from supervisor.recorder.advice.facts import Facts, Model
+from supervisor.recorder.advice.fit import fit_findings
 from supervisor.recorder.advice.history import History, read_history
 from supervisor.recorder.advice.rules import Finding, judge, most_severe_first
 from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
@@ -39,12 +41,16 @@ _I_QUANT_NAME = re.compile(r"IQ[123]_(?:XXS|XS|S|M)")
 _EXPERTS_NAME = re.compile(r"\bA\d+(?:\.\d+)?B|\dX\d+B|MOE|GPT-OSS")
 
 
-async def examine_commands(specs: Iterable[UnitSpec]) -> list[Finding]:
+async def examine_commands(specs: Sequence[UnitSpec], plan: Plan) -> list[Finding]:
     subjects, problems = await _facts_by_unit(specs, (await Sensor().sample()).readings)
-    return most_severe_first([*judge(dict(subjects.items())), *problems])
+    return most_severe_first(
+        [*judge(dict(subjects.items())), *fit_findings(plan, {spec.name for spec in specs}), *problems]
+    )
 
 
-async def examine(units: Sequence[Unit], gpus: Sequence[Reading], recorder: Recorder, period: float) -> list[Finding]:
+async def examine(
+    units: Sequence[Unit], gpus: Sequence[Reading], plan: Plan, recorder: Recorder, period: float
+) -> list[Finding]:
     """The last `period` seconds of the history count."""
     since, names = time.time() - period, {unit.name for unit in units}
     subjects, problems = await _facts_by_unit((unit.latest.definition.spec for unit in units), gpus)
@@ -64,7 +70,7 @@ async def examine(units: Sequence[Unit], gpus: Sequence[Reading], recorder: Reco
         message = "The history cannot be read, so only the commands were examined."
         fix = f"Close whatever holds {recorder.path.name}, check its disk, or move the file aside if it is damaged."
         findings = [*findings_with(History()), Finding("history_unreadable", None, "info", message, str(error), fix)]
-    return most_severe_first(findings + problems)
+    return most_severe_first(findings + fit_findings(plan, names) + problems)
 
 
 def _has_run(unit: Unit) -> bool:

@@ -23,9 +23,25 @@ SPECIAL = {
 }
 
 
+def vocabulary(words: int) -> dict[str, TokenType]:
+    return SPECIAL | {f"▁w{n}": TokenType.NORMAL for n in range(words)}
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, tokens: dict[str, TokenType]) -> None:
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(CHATML)
+
+
 def write(path: Path, *, words: int, layers: int, width: int, feed: int, kv_heads: int, experts: int = 0) -> None:
     dice = np.random.default_rng(0)
-    tokens = SPECIAL | {f"▁w{n}": TokenType.NORMAL for n in range(words)}
+    tokens = vocabulary(words)
     blocks = max(len(tokens), feed * max(experts, 1)) * width // 32
     pool = dice.integers(0, 256, (blocks + 4096, 34), np.uint8)
     pool[:, :2] = np.frombuffer(np.float16(1 / 74 / width**0.5).tobytes(), np.uint8)
@@ -46,15 +62,7 @@ def write(path: Path, *, words: int, layers: int, width: int, feed: int, kv_head
     if experts:
         writer.add_expert_count(experts)
         writer.add_expert_used_count(8)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(tokens))
-    writer.add_token_types(list(tokens.values()))
-    writer.add_token_scores([0.0] * len(tokens))
-    writer.add_unk_token_id(0)
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(CHATML)
+    add_tokenizer(writer, tokens)
 
     output = matrix(len(tokens), width).copy()
     output[: len(SPECIAL)] = 0
