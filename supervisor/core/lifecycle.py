@@ -57,6 +57,7 @@ class Reason(StrEnum):
 
     REQUESTED = auto()
     PRELOAD = auto()
+    FILES = auto()
     LOADED = auto()
     IDLE = auto()
     EVICTED = auto()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, Refusal
+from supervisor.core.fetching import interrupt_fetch, next_fetch
 from supervisor.core.footprints import awaits_estimate
 from supervisor.core.lifecycle import DAEMON_STOPPING, DOWN, RUNNING, SERVING, Reason, State, Why
 from supervisor.core.loads import give_up_if_overdue, load_deadlines
@@ -25,7 +26,7 @@ def decide(world: World, now: float) -> Decision | None:
     for unit in units:
         if decision := _answer_requests(world, unit, now) or _wind_down(world, unit, now):
             return decision
-        if decision := give_up_if_overdue(world, unit, now):
+        if decision := interrupt_fetch(world, unit) or give_up_if_overdue(world, unit, now):
             return decision
     for lease in world.leases.values():
         if lease.expires is not None and now >= lease.expires:
@@ -35,7 +36,8 @@ def decide(world: World, now: float) -> Decision | None:
     if _must_check_releases(world, now):
         return do.ReadGpus()
     sharing = GpuSharing(world, now)
-    if decision := sharing.decide([unit for unit in units if not awaits_estimate(world, unit)]):
+    competing = [unit for unit in units if not (unit.lacks_files or awaits_estimate(world, unit))]
+    if decision := next_fetch(world, units, now) or sharing.decide(competing):
         is_fresh = now - world.reading_ended <= READING_IS_FRESH and not isinstance(decision, do.ReadGpus)
         if is_fresh or isinstance(decision, do.ExplainWait):
             return decision
@@ -75,7 +77,7 @@ def _answer_requests(world: World, unit: Unit, now: float) -> Decision | None:
         return do.Grant(unit, admitted)
     timeout = world.server.queue_timeout
     late = tuple(claim for claim in waiting if now >= claim.waiting_since + timeout)
-    if late and unit.state is not State.STARTING:
+    if late and unit.state is not State.STARTING and not unit.is_fetching:
         waiting_for = unit.requests.waiting_for or f"the work that {unit.name} is finishing"
         return Refuse(unit, late, timed_out(unit.name, timeout, waiting_for))
     return None

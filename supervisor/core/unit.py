@@ -28,6 +28,12 @@ class Definition(Struct, frozen=True):
     """A fingerprint of the command, the program and the model's files."""
     version: tuple[str, str] = ("", "")
     """Fingerprints of the flags and of the build, by which the history tells one set-up from another."""
+    file_problems: tuple[str, ...] = ()
+    """Why its program, folder or model cannot be used."""
+    downloads: str = ""
+    """What its server downloads before it loads, such as the name of a repository."""
+    downloaded: str = ""
+    """A fingerprint of as much of that as is on the disk."""
 
 
 class Pressure(Struct, frozen=True):
@@ -45,6 +51,8 @@ class Learned(Struct, frozen=True):
     footprints: dict[str, PerGpu] = {}
     served_context: dict[str, int] = {}
     trained_context: int | None = None
+    downloaded: str | UnsetType = UNSET
+    """`Definition.downloaded` as it was when a download had last run to its end."""
     takes_images: bool | UnsetType = UNSET
     estimate: Sizes | UnsetType = UNSET
     """From a dry run of the command as it is written."""
@@ -119,6 +127,12 @@ class JobState(Enum):
     """The process runs, but needs room on the GPU before its next job."""
 
 
+class Download(Struct, frozen=True):
+    source: str
+    done: int = 0
+    total: int | None = None
+
+
 class Process(Struct, frozen=True):
     launched_at: float
     free_at_launch: int | None
@@ -132,6 +146,8 @@ class Process(Struct, frozen=True):
     ready_at: float = math.inf
     held: PerGpu = {}
     peak_held: PerGpu = {}
+    download: Download | None = None
+    """Set if the process only fetches the unit's files, and sees no GPU."""
 
 
 class Requests(Struct, frozen=True):
@@ -218,7 +234,22 @@ class Unit:
         return self.process.jobs if self.process else JobState.NO_JOBS
 
     @property
+    def is_fetching(self) -> bool:
+        return bool(self.process and self.process.download)
+
+    @property
+    def lacks_files(self) -> bool:
+        """Whether it has to fetch, or is fetching, before it can have any use for a GPU."""
+        if self.process:
+            return self.is_fetching
+        definition = self.definition
+        must_download = definition.downloads and definition.downloaded != self.learned.downloaded
+        return bool(definition.file_problems or must_download)
+
+    @property
     def named_gpus(self) -> tuple[int | str, ...] | None:
+        if self.is_fetching:
+            return ()
         return self.traits.gpus if self.spec.gpus is None else self.spec.gpus
 
     @property

@@ -127,6 +127,7 @@ _TROUBLE = (
     (Sign.ABORT, r"GGML_ASSERT|terminate called|terminating (?:due to|with)|^what\(\):|Assertion .{1,300} failed"),
     (Sign.ABORT, r"^\S+\.(?:c|cpp|cu|cuh|h|hpp|m):\d+: \S|^(?:double free|\w+\(\): (?:invalid|corrupt))"),
     (Sign.ABORT_DETAIL, r"current device: -?\d"),
+    (Sign.MISCONFIGURED, r"failed to download model(?::| from )"),  # the server exits on this one
     (Sign.DOWNLOAD_FAILED, r"(?:GET|HEAD|download) (?:\w+ )?failed|failed to (?:download|resolve commit)"),
     (Sign.DOWNLOAD_FAILED, r"no GGUF files"),
     (Sign.MISCONFIGURED, r"^Failed to create server socket|^No devices found$"),  # an RPC worker's

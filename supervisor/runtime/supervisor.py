@@ -16,7 +16,7 @@ import anyio
 from anyio import current_time
 from anyio.abc import TaskGroup
 
-from supervisor.core import commands, facts, recovery
+from supervisor.core import commands, facts, fetching, recovery
 from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, RefusedError
 from supervisor.core.events import Event, PerfEvent, StateEvent
@@ -33,6 +33,7 @@ from supervisor.host.readahead import read_ahead
 from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Feed, Signal
+from supervisor.runtime.fetch_run import FetchRun
 from supervisor.runtime.gpu_sampler import GpuSampler
 from supervisor.runtime.launch import Surroundings
 from supervisor.runtime.process_run import ProcessRun
@@ -90,7 +91,7 @@ class Supervisor:
             case do.Grant(_, claims) | Refuse(_, claims):
                 for claim in claims:
                     self._claims[claim].fire()
-            case do.Launch(unit):
+            case do.Launch(unit) | fetching.Fetch(unit):
                 self._unfinished_runs += 1
                 self.runs[unit.name] = self._new_run(unit)
                 self.tasks.start_soon(self._report_exit, self.runs[unit.name])
@@ -164,6 +165,16 @@ class Supervisor:
             await self._claims[claim].wait()
         raise RefusedError(claim.refusal)
 
+    async def fetch_files(self, unit: Unit) -> None:
+        """Waits until the unit has its files, for an operator who is about to make room for it. Raises RefusedError."""
+        await self.rechecker.recheck([] if unit.process else [unit.spec])
+        if unit.lacks_files:
+            self.tell(commands.enable, unit)
+            with self.holding(Claim(unit.name, current_time(), urgent=True)) as claim:
+                await self.until(lambda: bool(claim.refusal) or not unit.lacks_files)
+            if claim.refusal:
+                raise RefusedError(claim.refusal)
+
     # Definitions
 
     async def configure(self, config: Config) -> list[str]:
@@ -206,12 +217,17 @@ class Supervisor:
         around = Surroundings(
             self.bus, self.store, self.gpu_sampler, output, lambda: self._socket_folder() / socket_name, cache_dir
         )
+        if unit.is_fetching:
+            return FetchRun(unit, engine, self.tell, around, list(self.runs.values()))
         return ProcessRun(unit, engine, self.tell, around)
 
     async def _report_exit(self, run: Run) -> None:
         crash = await run.until_gone()
         del self.runs[run.unit.name]
-        self.tell(recovery.process_exited, run.unit, crash)
+        if isinstance(run, FetchRun):
+            self.tell(fetching.fetch_ended, run.unit, crash, run.downloaded)
+        else:
+            self.tell(recovery.process_exited, run.unit, crash)
         await run.clean_up()
         self._unfinished_runs -= 1
         self._changed.fire()

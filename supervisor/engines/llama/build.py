@@ -46,6 +46,11 @@ class Build:
         """`-lv 4` logs whole prompts on older builds. It stopped doing so when the line prefix became the default."""
         return "--no-log-prefix" in self.flags
 
+    @property
+    def refuses_by_its_flags(self) -> bool:
+        """Whether embeddings are known to need their flag. This is not assumed of a build older than --cache-ram."""
+        return "--cache-ram" in self.flags
+
     def rejected(self, args: Sequence[str]) -> Iterator[str]:
         """The flags that this build would exit on. `--flag=value` yields `--flag=`, as the value may be a secret."""
         words, may_be_a_value = iter(args), False

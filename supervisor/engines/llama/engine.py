@@ -15,11 +15,12 @@ from supervisor.core.profile import Observed, Profile
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.command import CONTAINER_RUNTIMES
-from supervisor.engines.flags import OFF
+from supervisor.engines.flags import OFF, flag
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import Build, probe
 from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper, cache_key
 from supervisor.engines.llama.config_files import existing_config_files, read_config_files
+from supervisor.engines.llama.downloads import OFFLINE, Downloads, only_downloading
 from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
@@ -28,11 +29,14 @@ from supervisor.engines.log import Log
 from supervisor.engines.plan import CacheKeeper, Capabilities, LaunchPlan, ProgressProbe
 from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
 from supervisor.host.cache_dir import CacheDir
+from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gguf import parts_of
 from supervisor.host.process import Command
 from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
 
 SET_BY_US = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
+OTHER_FILES = (f.API_KEY_FILE, flag("--lora"), flag("--control-vector"), flag("--chat-template-file"))
+"""Besides the models, the files without which the server exits."""
 NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
 MODEL_ROUTES = (
     "/completion", "/completions", "/infill", "/messages", "/responses", "/transcriptions",
@@ -59,6 +63,10 @@ class LlamaEngine(Engine):
         if self._config_files and not self._reads_config_files():
             self._config_files = []
         self.flags = LlamaFlags(self.command.args, self.command.env, read_config_files(self._config_files))
+        assigned = dict(word.split("=", 1) for word in self.launcher if "=" in word)
+        self.effective_flags = replace(self.flags, env={**self.flags.env, **assigned})
+        """With the variables that the command sets, as in `env HF_HOME=/srv llama-server`."""
+        self.downloads = Downloads(self.command, self.effective_flags if self.launcher else LlamaFlags([]))
         general = msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile, loses_last_lines=True)
         self.traits = self.flags.traits(general)
         is_container = spec.stop_command or CONTAINER_RUNTIMES & {Path(word).name for word in spec.command}
@@ -103,6 +111,17 @@ class LlamaEngine(Engine):
         named = [self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ)] + [*self.flags.items(f.SHARDS)]
         return [part for name in named if name and self.launcher for part in parts_of(self.command.resolve(name))]
 
+    def main_model(self) -> Path | None:
+        """The model's first file, be it in the download cache. None if it is not there, or not known. Reads files."""
+        file = self.downloads.main_model()
+        return file if file and not any(map(why_unreadable, parts_of(file))) else None
+
+    def file_problems(self) -> list[str]:
+        excused = {f"the file {why_unreadable(file)}" for file in self.downloads.replaced_files()}
+        names = [name for each in OTHER_FILES for name in self.flags.in_args(each) if self.launcher and "," not in name]
+        others = [f"the file {why}" for name in names if (why := why_unreadable(self.command.resolve(name)))]
+        return [problem for problem in super().file_problems() if problem not in excused] + others
+
     def keys(self) -> list[str]:
         """The API keys that the server will ask for, from its flags, its variables and its config files."""
         files = [self.command.resolve(name) for name in self.flags.values_everywhere(f.API_KEY_FILE)]
@@ -114,13 +133,22 @@ class LlamaEngine(Engine):
         fallback_args, log = self.command.fallback_args(profile), LlamaLog()
         if self.launcher:
             flags = self.flags.in_profile(profile).plus(*fallback_args)
-            plan = self._plan_direct(flags, log, socket, cache_dir)
+            # What the command downloads has been fetched, and a newer revision must not come while it holds a GPU.
+            offline = bool(self.downloads.names) and not self.downloads.has_settings_from_hub()
+            plan = self._plan_direct(flags, log, socket, cache_dir, offline=offline)
         else:
             changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)
             plan = self.plan_on_a_port(self.spec.command, log, changes.args)
             plan = replace(plan, capabilities=self._declared_capabilities)
         progress = _SlotProgress(log.observed, self.flags.number(f.BATCH) or f.DEFAULT_BATCH)
         return replace(plan, key=next(iter(self.keys()), plan.key), progress=progress)
+
+    def plan_download(self, socket: Path, *, offline: bool) -> LaunchPlan:
+        """For a server that sees no GPU, and is to be ended when it opens its model."""
+        flags, hidden = only_downloading(self.flags)
+        plan = self._plan_direct(flags, LlamaLog(), socket, None, offline=offline)
+        argv = [word for word in plan.command.argv if word.partition("=")[0] not in hidden]
+        return replace(plan, command=replace(plan.command, argv=argv))
 
     def build(self) -> Build:
         """A build that says nothing of itself if the program cannot be run."""
@@ -141,7 +169,9 @@ class LlamaEngine(Engine):
             raise FileNotFoundError(self.command.why_not_found(self.command.executable))
         return Command([str(binary.absolute()), *self.command.subcommand], self.command.env, self.spec.cwd)
 
-    def _plan_direct(self, flags: LlamaFlags, log: LlamaLog, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
+    def _plan_direct(
+        self, flags: LlamaFlags, log: LlamaLog, socket: Path, cache_dir: CacheDir | None, *, offline: bool
+    ) -> LaunchPlan:
         if flags.has(f.CONNECT):
             raise ValueError(NO_TUNNEL)
         build, observed, keeper = probe(self._bare_server()), log.observed, CacheKeeper()
@@ -162,6 +192,8 @@ class LlamaEngine(Engine):
             flags = flags.setting(f.SLOT_SAVE_PATH, cache_dir.folder)
         if build.traces_without_prompts and not (honoured.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
             flags = flags.setting(f.VERBOSITY, 4)
+        if offline and OFFLINE.name in build.flags:
+            flags = flags.without(OFFLINE).plus(OFFLINE.name)
         private = build.has_unix_sockets and len(bytes(socket)) <= LONGEST_SOCKET_PATH
         flags = flags.plus("--host", str(socket)) if private else flags.plus("--host", "127.0.0.1", "--port", PORT)
         # The server takes the blanks, byte order mark and carriage returns of a key file for part of the key.
