@@ -14,7 +14,13 @@ from supervisor.gateway.apis.base import Api
 from supervisor.host.upstream import dig
 
 _STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409, "upstream_error": 502}
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    501: "not_supported_error",
+}
 _WAITING_PAGE = """<!doctype html>
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
 <title>Not available</title>

@@ -27,6 +27,7 @@ from supervisor.gateway.resume_buffer import ResumeBuffer
 from supervisor.gateway.shaping import shaped
 from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
+from supervisor.runtime.unit_files import why_doomed
 
 PAGE_LOAD_HOLDS_FOR = 3.0
 """Seconds. No stall watch covers a page, so a server that never sends it must not hold up a sleep or a shutdown."""
@@ -144,6 +145,8 @@ class Gateway:
         return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, body)
 
     async def _answer(self, unit: Unit, engine: Engine, request: ClientRequest) -> web.StreamResponse:
+        if request.http.method == "POST" and (doom := await why_doomed(engine, normal_path(request.path))):
+            raise ApiError(*doom)
         may_resume = engine.has_resumable_streams and request.wants_events and request.http.headers.get(CONVERSATION_ID)
         request = shaped(request, unit.spec, is_remote=engine.is_remote)
         exchange = Exchange(next(self._ids), self._supervisor, unit, request, ResumeBuffer() if may_resume else None)
