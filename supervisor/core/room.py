@@ -160,7 +160,7 @@ def conflicting_units(world: World, unit: Unit | None) -> list[Unit]:
     if unit is None or not (exclusions := unit.spec.exclusions):
         return []
     alive = (other for other in world.units.values() if other.state in ALIVE and other is not unit)
-    return [other for other in alive if other.spec.exclusions & exclusions]
+    return [other for other in alive if other.spec.exclusions & exclusions and not other.is_fetching]
 
 
 def is_leaving(unit: Unit) -> bool:

@@ -71,6 +71,7 @@ async def restart(supervisor: Supervisor, unit: Unit, options: Options) -> None:
 
 
 async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
+    await supervisor.fetch_files(unit)
     await supervisor.gpu_sampler.read()
     _configured(supervisor, unit)
     world = supervisor.world

@@ -11,7 +11,7 @@ from supervisor.core import footprints
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.profile import FULL
-from supervisor.core.unit import Unit
+from supervisor.core.unit import Download, Unit
 from supervisor.core.world import Holder, Lease
 from supervisor.runtime.supervisor import Supervisor
 
@@ -54,7 +54,8 @@ class UnitStatus(Struct):
     hold_seconds: float | None
     last_error: str | None
     last_line: str | None
-    """The server's latest output, while it starts."""
+    """The server's latest output, while it loads."""
+    download: Download | None
 
 
 class Holding(Struct):
@@ -131,6 +132,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
     now, run = current_time(), supervisor.runs.get(unit.name)
     perf, output = supervisor.last_perf.get(unit.name), supervisor.output[unit.name]
     footprint = footprints.footprint(supervisor.world, unit)
+    is_loading = unit.state is State.STARTING and not unit.is_fetching
     return UnitStatus(
         name=unit.name,
         aliases=unit.spec.aliases,
@@ -150,7 +152,8 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
         tokens_per_second=perf.completion_tps if perf else None,
         hold_seconds=round(min(hold, 1e9), 1) if (hold := unit.target.held_until - now) > 0 else None,
         last_error=unit.crashes.last_error,
-        last_line="".join(output.after(output.count - 1)) if unit.state is State.STARTING else None,
+        last_line="".join(output.after(output.count - 1)) if is_loading else None,
+        download=unit.process.download if unit.process else None,
     )
 
 

@@ -284,3 +284,24 @@ def test_a_missing_file_evicts_nothing_and_the_unit_works_once_it_is_there(besid
     assert was_left_alone(daemon)
     (tmp_path / missing).symlink_to(targets[missing])
     wait_for(lambda: daemon.chat("new").status == 200)
+
+
+def test_swap_evicts_only_once_it_has_the_files(beside_chat, hub, background):
+    daemon = beside_chat(new=fetched(), typo=fetched("-hf org/tniy"), gone=llama(model="gone.gguf"))
+    assert [daemon.act(name, "swap").error["code"] for name in ("typo", "gone")] == ["config_error"] * 2
+    with hub.holding():
+        swapped = background(daemon.ctl, "swap", "new")
+        assert half_way(daemon)["download"]["source"] == "org/tiny"
+        assert was_left_alone(daemon)
+    assert swapped.result().returncode == 0
+    assert [daemon.unit(name)["state"] for name in ("chat", "new")] == ["asleep", "ready"]
+
+
+def test_a_download_keeps_no_unit_of_its_group_from_starting(beside_chat, hub, background):
+    daemon = beside_chat(new=fetched(group="g"), chat={"group": "g"})
+    with hub.holding():
+        reply = background(daemon.chat, "new")
+        pid = half_way(daemon)["pid"]
+        assert daemon.act("chat", "restart").json["state"] == "ready"
+        assert daemon.unit("new")["pid"] == pid
+    assert reply.result().status == 200
