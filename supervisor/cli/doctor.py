@@ -1,5 +1,6 @@
 """`supervisorctl doctor`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -43,5 +44,5 @@ def _paragraph(finding: Json) -> str:
 def _examine_config(path: Path, unit: str | None) -> Json:
     config = load_or_fail(path, FAILED)
     specs = [spec_named(config, unit)] if unit else list(config.units.values())
-    plan = plan_without_daemon(config, only_with_gpus=True)
+    plan = anyio.run(partial(plan_without_daemon, config, only_with_gpus=True))
     return {"findings": msgspec.to_builtins(anyio.run(examine_commands, specs, plan))}

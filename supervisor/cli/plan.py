@@ -34,12 +34,13 @@ def _ask_daemon(client: Client) -> Json:
 
 
 def _plan_config(path: Path) -> Json:
+    import anyio
     import msgspec
 
     from supervisor.cli.offline import load_or_fail
     from supervisor.runtime.planning import plan_without_daemon
 
-    return dict(msgspec.to_builtins(plan_without_daemon(load_or_fail(path, FAILED))))
+    return dict(msgspec.to_builtins(anyio.run(plan_without_daemon, load_or_fail(path, FAILED))))
 
 
 def plan_text(plan: Json) -> str:

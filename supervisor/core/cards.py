@@ -11,16 +11,12 @@ from supervisor.core.lifecycle import SERVING
 from supervisor.core.profile import GpuName
 from supervisor.core.quantities import GIB
 from supervisor.core.unit import PerGpu, Unit
-from supervisor.core.world import Gpu, World
+from supervisor.core.world import World
 
 LARGEST_CONTEXT = GIB
 """A CUDA program can hold a bare context on each GPU that it sees. Where it holds more than this, it computes."""
 BENEFIT_OF_THE_DOUBT = 1.5
 """Contexts differ in size, so a GPU takes the place of an expected one only if it holds this many times as much."""
-
-
-class IntegratedGpu(Gpu, frozen=True):
-    """Beside a card, a server uses it only if told to."""
 
 
 def allowed_gpus(world: World, unit: Unit) -> frozenset[int]:
@@ -133,7 +129,7 @@ def _meant(world: World, unit: Unit, name: GpuName) -> frozenset[int]:
 
 def _default_gpus(world: World) -> frozenset[int]:
     """If no GPU can be read, those that the config names."""
-    cards = [index for index, gpu in world.gpus.items() if not isinstance(gpu, IntegratedGpu)]
+    cards = [index for index, gpu in world.gpus.items() if not gpu.is_integrated]
     named = (name for unit in world.units.values() for name in _names(unit) or () if isinstance(name, int))
     return frozenset(cards or world.gpus or (0, *named))
 

@@ -6,6 +6,7 @@ A fetch downloads what the unit's command names. If a file cannot be had, it end
 import math
 from collections.abc import Iterable
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from supervisor.core import recovery
@@ -67,7 +68,7 @@ def fetch_ended(step: Step, unit: Unit, crash: Crash, downloaded: str | None) ->
         claim.waiting_since = step.now
     if downloaded is not None:
         unit.definition = replace(unit.definition, file_problems=(), downloaded=downloaded)
-        unit.learned = replace(unit.learned, downloaded=downloaded)
+        unit.learned = replace(unit.learned, downloaded=downloaded, estimate=UNSET)
         if unit.state is State.STARTING:
             step.move(unit, Move.TERMINATE, Why(Reason.FILES, "its files are there"))
     if unit.state is State.STOPPING:

@@ -100,7 +100,8 @@ def lacks_estimate(unit: Unit) -> bool:
 
 def needs_estimate(world: World, unit: Unit) -> bool:
     """Whether the scheduler has no other figure for the unit."""
-    return bool(world.gpus) and not unit.learned.footprints and unit.spec.memory is None and lacks_estimate(unit)
+    has_figure = unit.learned.footprints or unit.spec.memory is not None
+    return bool(world.gpus) and not has_figure and lacks_estimate(unit) and not unit.lacks_files
 
 
 def awaits_estimate(world: World, unit: Unit) -> bool:

@@ -181,8 +181,7 @@ def _as_gpu(reading: Reading, our_pids: frozenset[int]) -> Gpu:
         for pid, size in reading.processes.items()
         if pid not in our_pids
     }
-    kind = cards.IntegratedGpu if reading.is_integrated else Gpu
-    return kind(reading.total, reading.free, reading.uuid, outsiders)
+    return Gpu(reading.total, reading.free, reading.uuid, outsiders, reading.is_integrated)
 
 
 def _on(gpus: frozenset[int], memory: PerGpu) -> PerGpu:

@@ -58,6 +58,8 @@ class Gpu(Struct, frozen=True):
     uuid: str = ""
     outsiders: Mapping[str, int] = {}
     """Bytes held by programs outside the supervisor, by a description such as "blender (pid 812)"."""
+    is_integrated: bool = False
+    """Beside a card, a server uses it only if told to."""
 
 
 class OutsideUse(Struct, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from supervisor.core.crash import Crash
 from supervisor.core.events import Event
@@ -19,7 +19,7 @@ from supervisor.engines.plan import DryRun, JobQueue, LaunchPlan
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gpu.visible import Visible, is_index_or_uuid, names_gpu, nth_gpu
-from supervisor.host.stamps import fingerprint, stamps
+from supervisor.host.stamps import fingerprint, head_of, stamps
 from supervisor.host.upstream import Upstream, fresh_port
 
 PASSIVE_PATHS = ("/health", "/metrics", "/v1/models")
@@ -49,6 +49,14 @@ class UpstreamError:
     """The server must not be asked again, since its next answer may be wrong."""
 
 
+class Unserved(NamedTuple):
+    """The error for a request that the unit's command rules out."""
+
+    status: int
+    code: str
+    message: str
+
+
 class Engine:
     """Reads one unit's spec, and does not change after that. Raises ValueError for a spec that it cannot run.
 
@@ -75,6 +83,8 @@ class Engine:
     allows_open_tools = False
     has_hidden_key = False
     """The server asks for a key that its command does not show, so clients must go on giving it."""
+    to_download = ""
+    """What the server downloads before it loads, such as the name of a repository."""
 
     @staticmethod
     def config_keys(own: dict[str, Any], inherited: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +146,12 @@ class Engine:
         spec = self.spec
         identity = fingerprint(spec.command, sorted(spec.env.items()), spec.gpus, spec.fallbacks, stamps(self.files()))
         identity = fingerprint(identity, spec.min_context, spec.min_ubatch, spec.offload)
-        return Definition(spec, self.traits, identity, self.version())
+        return Definition(spec, self.traits, identity, self.version(), self.certain_problems(), self.to_download)
+
+    def certain_problems(self) -> tuple[str, ...]:
+        """Those with which no start can succeed. Under `env`, the server may look for its files elsewhere."""
+        looks_elsewhere = any(word.startswith(("PATH=", "-C", "--chdir")) for word in self.command.launcher)
+        return () if looks_elsewhere else tuple(self.file_problems())
 
     def version(self) -> tuple[str, str]:
         spec = self.spec
@@ -181,6 +196,15 @@ class Engine:
     def access(self, method: str, path: str) -> Access:
         is_passive = path in (*PASSIVE_PATHS, self.spec.health) or path.endswith(PAGE_ASSETS)
         return Access.PASSIVE if is_passive and method in ("GET", "HEAD") else Access.WORK
+
+    def why_unserved(self, path: str) -> Unserved | None:
+        """For a POST, as far as the command tells; that of a script tells nothing. Reads no file."""
+        return None
+
+    def may_serve_more(self) -> bool:
+        """Whether something other than its command has a say in what the server does. Blocks, and raises OSError."""
+        program = self.command.locate(self.command.executable)
+        return bool(program and head_of(program).startswith(b"#!"))
 
     def runs_the_model(self, path: str) -> bool:
         """False for a route that the server can answer while its model is stuck, such as one that counts tokens."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.events import Event, WarningEvent
 from supervisor.core.spec import PORT, UnitSpec
-from supervisor.engines.base import Access, Engine, UpstreamError
+from supervisor.engines.base import Access, Engine, Unserved, UpstreamError
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import Log
 
@@ -67,6 +67,10 @@ class WhisperEngine(Engine):
     def access(self, method: str, path: str) -> Access:
         """/load swaps in any file on the machine, and ends the process if that is no model."""
         return Access.FORBIDDEN if path.endswith("/load") else super().access(method, path)
+
+    def why_unserved(self, path: str) -> Unserved | None:
+        message = f"{self.spec.name} is a whisper unit, which serves only {ROUTE}"
+        return Unserved(400, "wrong_kind", message) if self.command.launcher and path != ROUTE else None
 
     def error_in(self, status: int, body: bytes) -> UpstreamError | None:
         """Up to 1.8.3 an error has status 200. A field that it cannot parse gives 500, in plain text."""

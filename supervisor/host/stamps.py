@@ -1,4 +1,4 @@
-"""Tells whether files or settings have changed, without reading the files."""
+"""Tells whether files or settings have changed, without reading the files whole."""
 
 import hashlib
 import os
@@ -17,6 +17,11 @@ def stamps(files: Sequence[Path]) -> list[Stamp]:
 def exact_stamps(files: Sequence[Path]) -> list[object]:
     """Adds each file's ctime, which detects a replacement with the same size and mtime."""
     return [(*stamp, Path(stamp[0]).stat().st_ctime_ns) for stamp in stamps(files)]
+
+
+def head_of(file: Path, size: int = 64 << 10) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(size)
 
 
 def fingerprint(*parts: object) -> str:

@@ -23,7 +23,7 @@ from supervisor.host.process import Child, describe_exit, spawn
 from supervisor.host.upstream import Upstream
 from supervisor.runtime.launch import Surroundings
 from supervisor.runtime.run import Run
-from supervisor.runtime.unit_files import certain_problems, with_files_of
+from supervisor.runtime.unit_files import with_files_of
 
 CHECK_EVERY = 0.5
 HUB_ANSWERS_WITHIN = 10.0
@@ -56,7 +56,7 @@ class FetchRun(Run):
         engine, name = self.engine, self.unit.name
         with self._working:
             try:
-                if problems := await with_files_of(name, partial(certain_problems, engine)):
+                if problems := await with_files_of(name, engine.certain_problems):
                     return Crash(Cause.CONFIG_ERROR, evidence=problems)
                 if not (isinstance(engine, LlamaEngine) and engine.downloads.names):
                     self.downloaded = ""

@@ -42,6 +42,9 @@ class StateFile(Struct, omit_defaults=True):
         learned = record.learned if record.identity == definition.identity else Learned()
         return Blueprint(definition, learned, record.stopped)
 
+    def identity(self, spec: UnitSpec) -> str:
+        return record.identity if (record := self.units.get(spec.name)) else ""
+
 
 def read_state(state_dir: Path) -> StateFile:
     """For a program other than the daemon. A file that cannot be read is left alone, and counts as empty."""
@@ -67,7 +70,7 @@ class Store:
         return self._state.blueprint(definition)
 
     def identity(self, spec: UnitSpec) -> str:
-        return record.identity if (record := self._state.units.get(spec.name)) else ""
+        return self._state.identity(spec)
 
     def last_port(self, unit: str) -> int | None:
         return self._state.ports.get(unit)

@@ -181,7 +181,7 @@ class Supervisor:
 
     async def configure(self, config: Config) -> list[str]:
         """Returns the units that are new, or whose keys or files have changed so that they need a new process."""
-        examined = await examine_all(config, self.store)
+        examined = await examine_all(config, self.store.identity)
         self.config, units = config, self.world.units
         self.engines |= {name: each.engine for name, each in examined.items()}
         blueprints = {name: self.store.blueprint(each.definition) for name, each in examined.items()}
@@ -232,6 +232,7 @@ class Supervisor:
             self.tell(fetching.fetch_ended, run.unit, crash, run.downloaded)
         else:
             self.tell(recovery.process_exited, run.unit, crash)
+        self.estimator.catch_up()
         await run.clean_up()
         self._unfinished_runs -= 1
         self._changed.fire()

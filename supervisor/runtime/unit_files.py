@@ -11,12 +11,9 @@ from msgspec.structs import replace
 from supervisor.core.crash import Crash
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.core.unit import Definition
-from supervisor.engines.base import Engine
-from supervisor.engines.llama.engine import LlamaEngine
+from supervisor.engines.base import Engine, Unserved
 from supervisor.engines.registry import engine_for
-from supervisor.engines.unserved import Unserved, may_serve_more, why_unserved
 from supervisor.host.blocking import SLOW_DISK, in_thread
-from supervisor.runtime.store import Store
 
 T = TypeVar("T")
 
@@ -44,42 +41,28 @@ async def why_doomed(engine: Engine, path: str) -> Unserved | None:
 
     def look_again() -> Unserved | None:
         current = engine_for(engine.spec)  # its config.ini may have changed
-        return None if may_serve_more(current) else why_unserved(current, path)
+        return None if current.may_serve_more() else current.why_unserved(path)
 
-    if why_unserved(engine, path):
+    if engine.why_unserved(path):
         with anyio.move_on_after(SLOW_DISK), suppress(OSError):
             return await with_files_of(engine.spec.name, look_again)
     return None
 
 
-def certain_problems(engine: Engine) -> tuple[str, ...]:
-    """Those with which no start can succeed. Under `env`, the server may look for its files elsewhere than we do."""
-    looks_elsewhere = any(word.startswith(("PATH=", "-C", "--chdir")) for word in engine.command.launcher)
-    return () if looks_elsewhere else tuple(engine.file_problems())
-
-
-def _definition(engine: Engine) -> Definition:
-    definition = replace(engine.definition(), file_problems=certain_problems(engine))
-    if isinstance(engine, LlamaEngine) and (downloads := engine.downloads).names:
-        return replace(definition, downloads=downloads.names, downloaded=downloads.fingerprint())
-    return definition
-
-
-def _last_definition(engine: Engine, store: Store) -> Definition:
-    downloads = engine.downloads.names if isinstance(engine, LlamaEngine) else ""
-    return Definition(engine.spec, engine.traits, store.identity(engine.spec), downloads=downloads)
-
-
-async def examine_all(config: Config, store: Store) -> dict[str, Examined]:
+async def examine_all(config: Config, last_identity: Callable[[UnitSpec], str]) -> dict[str, Examined]:
     """A unit whose disk is slow is taken to have the files that it last had. Raises HungError."""
     specs = config.units.values()
     engines = await in_thread("the disk with llama.cpp's config", lambda: [engine_for(spec) for spec in specs])
     slow = [f"its disk has not answered within {SLOW_DISK:g} s, so its files are checked when it starts"]
-    examined = {engine.spec.name: Examined(engine, _last_definition(engine, store), slow) for engine in engines}
+
+    def as_it_was(engine: Engine) -> Definition:
+        return Definition(engine.spec, engine.traits, last_identity(engine.spec), downloads=engine.to_download)
+
+    examined = {engine.spec.name: Examined(engine, as_it_was(engine), slow) for engine in engines}
 
     async def examine(engine: Engine) -> None:
         def look() -> Examined:
-            return Examined(engine, _definition(engine), engine.notes(has_config_file=not config.standalone_unit))
+            return Examined(engine, engine.definition(), engine.notes(has_config_file=not config.standalone_unit))
 
         with anyio.move_on_after(SLOW_DISK), suppress(OSError):
             examined[engine.spec.name] = await with_files_of(engine.spec.name, look)
@@ -109,7 +92,7 @@ class Rechecker:
 
     async def _check(self, spec: UnitSpec) -> None:
         def look() -> tuple[Engine, Definition]:
-            return (engine := engine_for(spec)), _definition(engine)
+            return (engine := engine_for(spec)), engine.definition()
 
         with suppress(OSError):  # the start meets it too, and fails with it
             self._on_checked(*await with_files_of(spec.name, look))

@@ -9,7 +9,6 @@ import pytest
 
 from supervisor.core.spec import Fallback, UnitSpec
 from supervisor.engines.registry import engine_for
-from supervisor.engines.unserved import may_serve_more, why_unserved
 from tests.support import tools
 from tests.support.daemon import chat_body, free_port, llama, needs_llama_1_0
 from tests.support.hub import Hub
@@ -126,7 +125,7 @@ def test_a_repository_is_judged_once_it_is_known_to_bring_no_settings(serve, tmp
 )
 def test_what_might_succeed_is_let_by(command, path, keys):
     spec = UnitSpec("m", command=tuple(shlex.split(command)), **{"kind": "llama"} | keys)
-    assert why_unserved(engine_for(spec), path) is None
+    assert engine_for(spec).why_unserved(path) is None
 
 
 def test_a_router_and_a_decision_model_may_serve_more_than_their_flags_say(tmp_path):
@@ -134,6 +133,6 @@ def test_a_router_and_a_decision_model_may_serve_more_than_their_flags_say(tmp_p
         return engine_for(UnitSpec("m", kind="llama", command=(str(tools.llama_server()), *map(str, flags))))
 
     (judge := tmp_path / "judge.gguf").write_bytes(b"GGUF bert.decision.type")
-    assert may_serve_more(engine("--models-dir", tmp_path))
-    assert may_serve_more(engine("-m", judge))
-    assert not may_serve_more(engine("-m", tools.fast_model()))
+    assert engine("--models-dir", tmp_path).may_serve_more()
+    assert engine("-m", judge).may_serve_more()
+    assert not engine("-m", tools.fast_model()).may_serve_more()

@@ -71,6 +71,13 @@ def model_of(daemon, name="new"):
     return Path(daemon.get(f"/upstream/{name}/props").json["model_path"])
 
 
+def test_a_model_is_estimated_as_soon_as_it_is_downloaded_and_so_evicts_nothing_that_it_fits_beside(beside_chat):
+    daemon = beside_chat({"command": llama("-ub 128 -ngl 99", tools.tiny_model())}, new=fetched("-hf org/tiny -c 2048"))
+    assert "not been downloaded" in daemon.get("/control/plan").json["units"][1]["note"]
+    assert daemon.chat("new").status == 200
+    assert was_left_alone(daemon)
+
+
 @pytest.mark.parametrize("flags", ["-hf org/tiny --device CUDA0", f"-mu HUB/org/tiny/resolve/main/{FILE}"])
 def test_the_card_is_taken_only_after_the_download(beside_chat, hub, background, weights, flags):
     daemon = beside_chat(new=fetched(flags.replace("HUB", hub.url)))

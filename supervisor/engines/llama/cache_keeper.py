@@ -55,6 +55,7 @@ class LlamaCacheKeeper(CacheKeeper):
         self._requests: list[CachedRequest] = []
         self._restored: set[int | None] = set()
         """The restored conversations. Cleared when the next request of one shows whether its cache was reused."""
+        self._being_restored: list[Saved] = []
         self._adapters_changed = False
 
     async def open(self) -> list[Event]:
@@ -81,6 +82,7 @@ class LlamaCacheKeeper(CacheKeeper):
         # If a file kills the server, the next one must not be given it.
         usable, manifest.saved, changed, self._changed = manifest.saved, [], self._changed, True
         restored: list[Saved] = []
+        self._being_restored = usable
         for slot, saved in assignments:
             try:
                 if restored and slot == 0:
@@ -90,7 +92,7 @@ class LlamaCacheKeeper(CacheKeeper):
             except SlotError as error:
                 usable.remove(saved)
                 events.append(WarningEvent("cache_refused", f"a conversation starts cold; the server says: {error}"))
-        manifest.saved, self._changed = usable, changed or bool(events)
+        manifest.saved, self._changed, self._being_restored = usable, changed or bool(events), []
         self._restored = {saved.conversation for saved in restored}
         return events + _report("restored", restored, began)
 
@@ -126,6 +128,8 @@ class LlamaCacheKeeper(CacheKeeper):
 
     async def save(self, upstream: Upstream) -> list[Event]:
         manifest, tokens = self._manifest, sum(map(_length, self._requests))
+        if manifest and self._being_restored:  # it is being stopped in mid-restore, and no file is to blame
+            manifest.saved = self._being_restored
         if not (manifest and tokens) or manifest.futile_restores >= MAX_UNUSED_RESTORES:
             return []
         if self._observed.self_sleeping or self._adapters_changed:

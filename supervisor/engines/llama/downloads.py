@@ -8,21 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from supervisor.engines.command import ServerCommand
-from supervisor.engines.flags import flag
+from supervisor.engines.flags import OFF, flag
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.host.gguf import as_part, parts_of
-from supervisor.host.gpu.visible import VISIBLE_DEVICES
+from supervisor.host.gpu.visible import NO_GPUS
 from supervisor.host.stamps import fingerprint, stamps
 
 MODEL_URL = flag("-mu --model-url", "LLAMA_ARG_MODEL_URL")
 DOCKER_REPO = flag("-dr --docker-repo", "LLAMA_ARG_DOCKER_REPO")
 DRAFT_REPO = flag("-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_HFD_REPO LLAMA_ARG_SPEC_DRAFT_HF_REPO")
 OFFLINE = flag("--offline", "LLAMA_OFFLINE LLAMA_ARG_OFFLINE", takes_value=False)
-NO_GPUS = dict.fromkeys((VISIBLE_DEVICES, "ROCR_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"), "")
 
 _NAMES_DEVICES = (
-    f.DEVICE, f.DRAFT_DEVICE, flag("-mmdev --mmproj-device", "MTMD_BACKEND_DEVICE"),
+    f.DEVICE, f.DRAFT_DEVICE, f.MMPROJ_DEVICE,
     f.OVERRIDE_TENSOR, f.DRAFT_OVERRIDE_TENSOR,
 )  # fmt: skip
 _DEBUG = 5
@@ -107,6 +106,19 @@ class Downloads:
         if url := flags.value(MODEL_URL):
             return self._target_of(url)
         return self._command.resolve(name) if (name := flags.value(f.MODEL)) else None
+
+    def as_local_files(self) -> LlamaFlags:
+        """The flags, with the path of each downloaded model in place of where it is from."""
+        flags = self._flags
+        draft_repo, _, quant = (flags.value(DRAFT_REPO) or "").partition(":")
+        projector = self._target_of(url) if (url := flags.value(f.MMPROJ_URL)) else None
+        if (repo := flags.value(f.HF_REPO)) and not flags.has(f.MMPROJ) and flags.value(f.MMPROJ_AUTO) not in OFF:
+            files = self.cached(repo.partition(":")[0]).values()
+            projector = projector or next((file for file in files if "mmproj" in file.name), None)
+        draft = _model_among(self.cached(draft_repo), quant) if draft_repo else None
+        for path, file in ((f.MODEL, self.main_model()), (f.DRAFT_MODEL, draft), (f.MMPROJ, projector)):
+            flags = flags.setting(path, file.absolute()) if file else flags
+        return flags
 
     def _target_of(self, url: str) -> Path:
         given = self._urls[url]

@@ -18,28 +18,26 @@ from supervisor.engines.llama.placement import Placement, place
 from supervisor.engines.llama.size_lines import SizeReader
 from supervisor.engines.logline import Framing, strip_ansi
 from supervisor.host.gguf import parts_of, read_header
+from supervisor.host.gpu.visible import NO_GPUS
 from supervisor.host.process import Command, spawn
 
 _SIZE_FLAGS = (
     f.CONTEXT, f.BATCH, f.UBATCH, f.PARALLEL, f.KV_UNIFIED, f.CONTEXT_PER_SLOT, f.FLASH_ATTENTION,
     flag("--swa-full", "LLAMA_ARG_SWA_FULL", takes_value=False),
-    flag("--embedding --embeddings", "LLAMA_ARG_EMBEDDINGS", takes_value=False),
-    flag("--rerank --reranking", "LLAMA_ARG_RERANKING", takes_value=False),
-    flag("--pooling", "LLAMA_ARG_POOLING"),
+    f.EMBEDDINGS, f.RERANKING, f.POOLING,
     flag("--attention"),
     flag("--override-kv"),
 )  # fmt: skip
 _MODEL_FLAGS = (f.CACHE_TYPE_K, f.CACHE_TYPE_V, f.SHARDS, f.IMAGE_MAX_TOKENS)
 _DRAFT_FLAGS = {
+    f.MODEL: f.DRAFT_MODEL,
     f.GPU_LAYERS: f.DRAFT_GPU_LAYERS,
     f.OVERRIDE_TENSOR: f.DRAFT_OVERRIDE_TENSOR,
     f.CACHE_TYPE_K: flag("-ctkd --cache-type-k-draft --spec-draft-type-k", "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K"),
     f.CACHE_TYPE_V: flag("-ctvd --cache-type-v-draft --spec-draft-type-v", "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V"),
 }
 """The draft model's flag for each of the main model's."""
-_LORA = flag("--lora")
 _OWN_ARGS = ("-dev", "none", "--fit", "on", "-lv", "5", "--no-warmup", "--host", "127.0.0.1", "--port", "0")
-_NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"), "")
 PROJECTOR_BUFFERS = 0.5
 """As a share of its weights, for a build whose dry run leaves the projector out."""
 
@@ -85,31 +83,31 @@ class LlamaDryRun:
         raise ValueError("the server ended before its dry run did; start the unit to see why")
 
 
-def plan_dry_run(server: Command, flags: LlamaFlags, model: Path) -> LlamaDryRun:
+def plan_dry_run(server: Command, flags: LlamaFlags) -> LlamaDryRun:
     """`server` is the bare program. Blocks. Raises OSError, or ValueError for a model that is not valid GGUF."""
     folder = Path(server.cwd or ".")
-    passed_on = _only(flags, *_MODEL_FLAGS)
+    passed_on = _only(flags, f.MODEL, *_MODEL_FLAGS)
     projector = None if flags.value(f.MMPROJ_OFFLOAD) in OFF else flags.value(f.MMPROJ)
     if projector:
         passed_on += [f.MMPROJ.name, projector]
     draft = None
-    if not (draft_model := flags.value(f.DRAFT_MODEL)):
+    if not flags.has(f.DRAFT_MODEL):
         passed_on += _only(flags, f.SPECULATION) if "mtp" in (flags.value(f.SPECULATION) or "") else []
     elif flags.value(f.DRAFT_DEVICE) != "none":
         given = ((main.name, flags.value(own)) for main, own in _DRAFT_FLAGS.items())
         its_flags = [word for name, value in given if value for word in (name, value)]
-        draft = plan_dry_run(server, LlamaFlags(_only(flags, *_SIZE_FLAGS) + its_flags), folder / draft_model)
-    argv = [*server.argv, "-m", str(model.absolute()), *_only(flags, *_SIZE_FLAGS), *passed_on, *_OWN_ARGS]
-    env = {name: value for name, value in server.env.items() if not name.startswith("LLAMA_")} | _NO_GPUS
+        draft = plan_dry_run(server, LlamaFlags(_only(flags, *_SIZE_FLAGS) + its_flags))
+    argv = [*server.argv, *_only(flags, *_SIZE_FLAGS), *passed_on, *_OWN_ARGS]
+    env = {name: value for name, value in server.env.items() if not name.startswith("LLAMA_")} | NO_GPUS
     expert_cache = flags.traits(Traits()).expert_cache
-    headers = [read_header(part) for part in parts_of(model)]
+    headers = [read_header(part) for part in parts_of(folder / (flags.value(f.MODEL) or ""))]
     tensors = {name: size for header in headers for name, size in header.tensors.items()}
     return LlamaDryRun(
         replace(server, argv=argv, env=env),
         place(tensors, flags, has_output=not headers[0].figure("pooling_type")),
         has_kv_on_gpu=not flags.has(f.NO_KV_OFFLOAD),
         projector=(folder / projector).stat().st_size if projector else 0,
-        other=sum((folder / adapter).stat().st_size for adapter in flags.items(_LORA)) + expert_cache,
+        other=sum((folder / adapter).stat().st_size for adapter in flags.items(f.LORA)) + expert_cache,
         draft=draft,
     )
 

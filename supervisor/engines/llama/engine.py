@@ -14,7 +14,8 @@ from supervisor.core.events import Event, WarningEvent
 from supervisor.core.profile import Observed, Profile
 from supervisor.core.sizes import CONTEXT_STEP
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
-from supervisor.engines.base import Access, Engine, UpstreamError
+from supervisor.core.unit import Definition
+from supervisor.engines.base import Access, Engine, Unserved, UpstreamError
 from supervisor.engines.command import CONTAINER_RUNTIMES
 from supervisor.engines.flags import OFF, flag
 from supervisor.engines.llama import flags as f
@@ -28,6 +29,7 @@ from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
 from supervisor.engines.llama.slots import Slots
+from supervisor.engines.llama.unserved import ruled_out
 from supervisor.engines.log import Log
 from supervisor.engines.plan import CacheKeeper, Capabilities, DryRun, LaunchPlan, ProgressProbe
 from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
@@ -35,10 +37,11 @@ from supervisor.host.cache_dir import CacheDir
 from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gguf import parts_of
 from supervisor.host.process import Command
+from supervisor.host.stamps import head_of
 from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
 
 SET_BY_US = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
-OTHER_FILES = (f.API_KEY_FILE, flag("--lora"), flag("--control-vector"), flag("--chat-template-file"))
+OTHER_FILES = (f.API_KEY_FILE, f.LORA, flag("--control-vector"), flag("--chat-template-file"))
 """Besides the models, the files without which the server exits."""
 NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
 MODEL_ROUTES = (
@@ -70,6 +73,7 @@ class LlamaEngine(Engine):
         self.effective_flags = replace(self.flags, env={**self.flags.env, **assigned})
         """With the variables that the command sets, as in `env HF_HOME=/srv llama-server`."""
         self.downloads = Downloads(self.command, self.effective_flags if self.launcher else LlamaFlags([]))
+        self.to_download = self.downloads.names
         general = msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile, loses_last_lines=True)
         self.traits = self.flags.traits(general)
         is_container = spec.stop_command or CONTAINER_RUNTIMES & {Path(word).name for word in spec.command}
@@ -112,6 +116,10 @@ class LlamaEngine(Engine):
     def files(self) -> list[Path]:
         return super().files() + self._config_files
 
+    def definition(self) -> Definition:
+        downloaded = self.downloads.fingerprint() if self.to_download else ""
+        return msgspec.structs.replace(super().definition(), downloaded=downloaded)
+
     def model_files(self) -> list[Path]:
         named = [self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ)] + [*self.flags.items(f.SHARDS)]
         return [part for name in named if name and self.launcher for part in parts_of(self.command.resolve(name))]
@@ -151,11 +159,12 @@ class LlamaEngine(Engine):
     def dry_run(self) -> DryRun:
         if problems := self.file_problems():
             raise ValueError(problems[0])
-        if not (model := self.main_model()):
-            raise ValueError("its model has not been downloaded")
-        if "--fit" not in probe(self._bare_server()).flags:
+        if not self.main_model() or self.downloads.has_settings_from_hub():
+            raise ValueError("its model has not been downloaded, or is chosen by a preset")
+        server = replace(self._bare_server(), env=self.effective_flags.env)
+        if "--fit" not in probe(server).flags:
             raise ValueError("its build is too old to have a dry run")
-        return plan_dry_run(self._bare_server(), self.flags, model)
+        return plan_dry_run(server, self.downloads.as_local_files())
 
     def flags_for(self, profile: Profile) -> str:
         added = shlex.join(LlamaFlags([]).in_profile(profile, script=self.flags).args)
@@ -231,6 +240,18 @@ class LlamaEngine(Engine):
             return Access.FORBIDDEN
         opens_its_page = path in ("/", "/index.html")
         return Access.PASSIVE if method in ("GET", "HEAD") and not opens_its_page else Access.WORK
+
+    def why_unserved(self, path: str) -> Unserved | None:
+        fallback_args = (arg for fallback in self.spec.fallbacks or () for arg in fallback.args)
+        return ruled_out(self.spec.name, self.effective_flags.plus(*fallback_args), path) if self.launcher else None
+
+    def may_serve_more(self) -> bool:
+        flags, model = self.effective_flags, self.main_model()
+        is_router = not (self.to_download or flags.has(f.MODEL))
+        may_have_preset = flags.has(f.HF_REPO) and (not model or self.downloads.has_settings_from_hub())
+        turns_embeddings_on = bool(model and b".decision.type" in head_of(model))
+        is_decided_elsewhere = is_router or may_have_preset or turns_embeddings_on or super().may_serve_more()
+        return is_decided_elsewhere or not self.build().refuses_by_its_flags
 
     def runs_the_model(self, path: str) -> bool:
         return path.endswith(MODEL_ROUTES)

@@ -65,6 +65,11 @@ CACHE_TYPE_V = flag("-ctv --cache-type-v", "LLAMA_ARG_CACHE_TYPE_V")
 FLASH_ATTENTION = flag("-fa --flash-attn", "LLAMA_ARG_FLASH_ATTN")
 CACHE_RAM = flag("-cram --cache-ram", "LLAMA_ARG_CACHE_RAM")
 
+EMBEDDINGS = flag("--embedding --embeddings", "LLAMA_ARG_EMBEDDINGS", takes_value=False)
+RERANKING = flag("--rerank --reranking", "LLAMA_ARG_RERANKING", takes_value=False)
+POOLING = flag("--pooling", "LLAMA_ARG_POOLING")
+LORA = flag("--lora")
+
 SLOT_SAVE_PATH = flag("--slot-save-path", "LLAMA_ARG_SLOT_SAVE_PATH")
 SLOTS = flag("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", takes_value=False)
 NO_SLOTS = flag("--no-slots", takes_value=False)

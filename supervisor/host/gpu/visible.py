@@ -8,6 +8,7 @@ from supervisor.core.profile import GpuName
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 HIP_DEVICES, ROCR_DEVICES = "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+NO_GPUS = dict.fromkeys((VISIBLE_DEVICES, ROCR_DEVICES, "GGML_VK_VISIBLE_DEVICES"), "")
 OUT_OF_SIGHT = "number "
 """Starts the name of a GPU whose number is beyond those that the process sees."""
 _NUMBERED = re.compile(r"(?:CUDA|ROCm)(\d+)", re.IGNORECASE)
