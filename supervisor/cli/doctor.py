@@ -44,5 +44,5 @@ def _paragraph(finding: Json) -> str:
 def _examine_config(path: Path, unit: str | None) -> Json:
     config = load_or_fail(path, FAILED)
     specs = [spec_named(config, unit)] if unit else list(config.units.values())
-    plan = anyio.run(partial(plan_without_daemon, config, only_with_gpus=True))
+    plan = anyio.run(partial(plan_without_daemon, config, for_advice=True))
     return {"findings": msgspec.to_builtins(anyio.run(examine_commands, specs, plan))}

@@ -48,7 +48,7 @@ def check(
         return [note for note in notes if not (unchecked and STAND_IN in note)]
 
     unit_notes = {name: about_real_values(engine_for(spec).notes()) for name, spec in config.units.items()}
-    for unit in anyio.run(partial(plan_without_daemon, config, only_with_gpus=True)).units:
+    for unit in anyio.run(partial(plan_without_daemon, config, for_advice=True)).units:
         if unit.problem:
             unit_notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags}" if unit.flags else ""))
     missing = (rule for rule in config.notify if not shutil.which(rule.command[0]))

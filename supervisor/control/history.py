@@ -107,7 +107,7 @@ class HistoryRoutes:
         """Find what makes units slow or unreliable, from their commands, crashes and history. Wakes nothing."""
         supervisor = self._supervisor
         units = [unit_named(supervisor, given.unit)] if given.unit else list(supervisor.world.units.values())
-        plan = await plan_in_daemon(supervisor, only_with_gpus=True)
+        plan = await plan_in_daemon(supervisor, for_advice=True)
         return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, plan, self._recorder, given.since))
 
     @endpoint("GET", "/control/timeline")

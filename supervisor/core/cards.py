@@ -13,7 +13,7 @@ from supervisor.core.quantities import GIB
 from supervisor.core.unit import PerGpu, Unit
 from supervisor.core.world import World
 
-LARGEST_CONTEXT = GIB
+MORE_THAN_A_CONTEXT = GIB
 """A CUDA program can hold a bare context on each GPU that it sees. Where it holds more than this, it computes."""
 BENEFIT_OF_THE_DOUBT = 1.5
 """Contexts differ in size, so a GPU takes the place of an expected one only if it holds this many times as much."""
@@ -45,7 +45,7 @@ def sighted_on(world: World, unit: Unit, held: PerGpu) -> frozenset[int]:
     if len(held) < count:
         return expected.union(held)  # it may yet use the others, as --fit does when it needs them
     ranked = sorted(held, key=lambda gpu: held[gpu] * (BENEFIT_OF_THE_DOUBT if gpu in expected else 1), reverse=True)
-    return frozenset(ranked[:count]).union(gpu for gpu in held if held[gpu] > LARGEST_CONTEXT)
+    return frozenset(ranked[:count]).union(gpu for gpu in held if held[gpu] > MORE_THAN_A_CONTEXT)
 
 
 def wrong_gpu_warning(world: World, unit: Unit, seen: frozenset[int]) -> WarningEvent | None:

@@ -103,6 +103,9 @@ class CrashContext:
         return max(self.spec.min_context or max(full // 4, USABLE_CONTEXT), prompt)
 
     def reduce(self, text: str, **changes: object) -> Remedy:
+        total, each = self.observed.total_context or 0, self.observed.context or 1
+        if changes.get("context") and self.traits.is_wrapped and total > each:
+            changes["context_shares"] = total // each
         return Remedy(Action.REDUCE, text, replace(self.profile, **changes))
 
 

@@ -36,6 +36,8 @@ class Need(NamedTuple):
 
 def need(world: World, unit: Unit, profile: Profile) -> Need:
     """What the unit takes in that profile, at its full size and with jobs running."""
+    if unit.is_fetching:
+        return Need(None, Source.UNKNOWN)
     if unit.named_gpus == () or profile.on_cpu:
         return Need({}, Source.DECLARED)
     if unit.spec.memory is not None:
@@ -91,18 +93,17 @@ def gpus_of(world: World, unit: Unit) -> frozenset[int]:
     return allowed_gpus(world, unit) if expected is None else frozenset(expected)
 
 
-def lacks_estimate(unit: Unit) -> bool:
-    """Whether a dry run is still to be tried."""
+def is_still_to_be_estimated(unit: Unit) -> bool:
     has_failed = unit.failed_estimate and unit.failed_estimate.definition == unit.definition
     is_untried = unit.learned.estimate is UNSET and not has_failed
     return is_untried and unit.traits.has_dry_run and unit.named_gpus != () and not unit.target.blueprint
 
 
-def needs_estimate(world: World, unit: Unit) -> bool:
-    """Whether the scheduler has no other figure for the unit."""
+def has_no_size_yet(world: World, unit: Unit) -> bool:
+    """Whether the scheduler has no figure for the unit, and a dry run may give it one."""
     has_figure = unit.learned.footprints or unit.spec.memory is not None
-    return bool(world.gpus) and not has_figure and lacks_estimate(unit) and not unit.lacks_files
+    return bool(world.gpus) and not has_figure and is_still_to_be_estimated(unit) and not unit.lacks_files
 
 
 def awaits_estimate(world: World, unit: Unit) -> bool:
-    return unit.state in DOWN and needs_estimate(world, unit)
+    return unit.state in DOWN and has_no_size_yet(world, unit)

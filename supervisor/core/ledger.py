@@ -129,7 +129,7 @@ class Ledger:
         is_listed = any(unit in figures for figures in self._figures.values())
         if not (is_listed and peak) or unit.uses_no_gpu or cards.has_lost_its_split(unit):
             return None
-        if world.reading_began < process.ready_at and max(peak.values()) <= cards.LARGEST_CONTEXT:
+        if world.reading_began < process.ready_at and max(peak.values()) <= cards.MORE_THAN_A_CONTEXT:
             return None
         seen, learned = cards.sighted_on(world, unit, peak), unit.learned
         if seen == frozenset(learned.seen_on or ()):

@@ -1,6 +1,5 @@
 """What fits: each unit by itself as its command is written, and the units together as they run."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from supervisor.core.fallback import USABLE_CONTEXT
 from supervisor.core.footprints import Source, estimate_by_gpu, need
 from supervisor.core.profile import FULL, Profile
 from supervisor.core.quantities import MIB, format_size
+from supervisor.core.room import margin_for
 from supervisor.core.sizes import Sizes, largest_that_fits
 from supervisor.core.together import largest_sets
 from supervisor.core.unit import PerGpu, Unit
@@ -26,7 +26,7 @@ class UnitPlan(Struct, kw_only=True):
 
     `memory_bytes` is the sum of weights, KV cache and the rest. A unit `fits` if that is free with every other unit
     asleep, except the pinned ones. `largest_context` is for one request, and leaves the headroom free; 0 means none.
-    `flags` are what would make it fit. With `fits_itself`, the server's own --fit makes it smaller when it does not.
+    `flags` are what would make it fit. With `fits_itself`, the server's own --fit moves layers to the CPU otherwise.
     `profile` is the one that it runs in, which is not `full` after a crash. What is not known is null, as `note` says.
     """
 
@@ -73,131 +73,162 @@ class Plan(Struct):
     headroom_bytes: int
 
 
+class _Start(NamedTuple):
+    """The unit's command as it is written, started with so much room."""
+
+    memory: PerGpu | None
+    source: Source
+    sizes: Sizes | None = None
+    """Adds up to `memory`, at the context that the server would have."""
+
+
 class _Share(NamedTuple):
     """What a unit takes beside others."""
 
     unit: Unit
     memory: PerGpu
-    margin: int
     whole_gpus: frozenset[int] = frozenset()
 
 
 def make_plan(world: World, flags_for: FlagsFor) -> Plan:
     available = {index: _available_to_units(world, index) for index in world.gpus}
     units = [unit for unit in world.units.values() if not unit.target.removed]
-    pinned = {unit: need(world, unit, unit.profile).memory or {} for unit in units if unit.spec.pinned}
-    plans = {}
-    for unit in units:
-        room = Counter(available)
-        for other in pinned.keys() - {unit}:
-            room.subtract({gpu: size for gpu, size in pinned[other].items() if gpu in available})
-        plans[unit] = _plan_for(world, unit, dict(room), flags_for)
-    shares = [_share(world, unit, plan) for unit, plan in plans.items()]
-    sets, is_complete = largest_sets(shares, lambda some: _fit_together(some, available))
+    pinned = [_share(world, unit, available) for unit in units if unit.spec.pinned]
+
+    def room_for(unit: Unit) -> PerGpu:
+        others = [share.memory for share in pinned if share.unit is not unit]
+        return {gpu: max(size - sum(each.get(gpu, 0) for each in others), 0) for gpu, size in available.items()}
+
+    def fit_beside_pinned(shares: list[_Share]) -> bool:
+        return _fit_together(world, pinned + shares, available)
+
+    plans = [_plan_for(world, unit, room_for(unit), flags_for) for unit in units]
+    shares = [_share(world, unit, room_for(unit)) for unit in units if not (unit.spec.pinned or unit.is_fetching)]
+    sets, is_complete = largest_sets(shares, fit_beside_pinned)
+    sets = sets or ([[]] if pinned and fit_beside_pinned([]) else [])
+    together = [[share.unit.name for share in pinned + each] for each in sets]
     gpus = [GpuPlan(index, gpu.total, available[index]) for index, gpu in world.gpus.items()]
-    together = [[share.unit.name for share in each] for each in sets]
-    return Plan(list(plans.values()), together, is_complete, gpus, world.gpu_spec.headroom)
+    return Plan(plans, together, is_complete, gpus, world.gpu_spec.headroom)
 
 
 def _available_to_units(world: World, gpu: int) -> int:
     """Leases count as over, since a unit would wait for them."""
     holders: list[Holder] = [*world.units.values(), *world.leases.values()]
+    held = sum(holder.held.get(gpu, 0) for holder in holders)
+    held += sum(lease.program_bytes or 0 for lease in world.leases.values() if lease.gpu == gpu)
     free = max(world.gpus[gpu].free, release.free_after if (release := world.pending_releases.get(gpu)) else 0)
-    return min(free + sum(holder.held.get(gpu, 0) for holder in holders), world.gpus[gpu].total)
+    return min(free + held, world.gpus[gpu].total)
+
+
+# One unit
 
 
 def _plan_for(world: World, unit: Unit, room: PerGpu, flags_for: FlagsFor) -> UnitPlan:
-    memory, source = need(world, unit, FULL)
+    memory, source, sizes = _start(world, unit, room)
     plan = UnitPlan(name=unit.name, source=source, profile=unit.profile_name, context=unit.traits.context)
+    plan.gpus = sorted(allowed_gpus(world, unit) if memory is None else memory)
     if memory is None:
-        return replace(plan, gpus=sorted(allowed_gpus(world, unit)), note=_why_unknown(unit))
-    plan = replace(plan, memory_bytes=sum(memory.values()), gpus=sorted(memory))
-    sizes = _sizes_adding_up_to(memory, world, unit, source)
-    plan = _with_parts(plan, sizes, sizes.context) if sizes else plan
-    if not memory.keys() <= room.keys():
-        return replace(plan, note=f"the size of GPU {min(memory.keys() - room.keys())} is not known")
-    plan.fits_itself = bool(unit.traits.fit_target and sizes)
-    margin = (unit.traits.fit_target or 0) if plan.fits_itself and source is not Source.MEASURED else 0
-    plan.missing_bytes = sum(max(size + margin - room[gpu], 0) for gpu, size in memory.items())
-    plan.fits = not plan.missing_bytes
-    if not sizes:
+        plan.note = _why_unknown(unit)
         return plan
-    return _with_alternatives(plan, unit, replace(sizes, free=tuple(map(room.__getitem__, memory))), world, flags_for)
+    plan.memory_bytes = sum(memory.values())
+    if sizes:
+        plan.context, plan.fits_itself = sizes.context, unit.traits.fits_layers
+        plan.weights_bytes = sum(buffers.weights for buffers in sizes.devices)
+        plan.kv_bytes = sum(buffers.kv for buffers in sizes.devices)
+        plan.rest_bytes = plan.memory_bytes - plan.weights_bytes - plan.kv_bytes
+    if unknown := memory.keys() - room.keys():
+        plan.note = f"the size of GPU {min(unknown)} is not known"
+        return plan
+    plan.missing_bytes = _missing(unit, memory, sizes, room)
+    plan.fits = not plan.missing_bytes
+    if sizes:
+        spare = max(world.gpu_spec.headroom, _left_by_fit(unit, sizes) * unit.traits.fits_layers)
+        largest = sizes.largest_context(max(sizes.trained_context or 0, sizes.context), sizes.ubatch, spare)
+        plan.largest_context = max(largest, sizes.context if plan.fits else 0)
+        plan.flags = None if plan.fits or not (cure := _cure(unit, sizes, spare)) else flags_for(unit, cure)
+    return plan
 
 
 def _why_unknown(unit: Unit) -> str:
+    if unit.is_fetching:
+        return "it is downloading"
     if unit.traits.elastic:
         return "it takes all that is free for its jobs, unless it has `memory`"
-    why = unit.failed_estimate.why if unit.failed_estimate else "it has no dry run"
-    return f"{why}; it is measured when it first runs"
+    return f"there is no estimate: {unit.failed_estimate.why}" if unit.failed_estimate else "it has never been measured"
 
 
-def _sizes_adding_up_to(memory: PerGpu, world: World, unit: Unit, source: Source) -> Sizes | None:
-    """The estimate, corrected by a figure that is more trusted. None if the two are not about the same load."""
+def _start(world: World, unit: Unit, room: PerGpu) -> _Start:
+    memory, source = need(world, unit, FULL)
     gpus, sizes = estimate_by_gpu(world, unit) or ([], None)
-    if not sizes or not memory or set(gpus) != memory.keys():
-        return None
-    served = unit.learned.served_context.get(FULL.name) if source is Source.MEASURED else None
-    if served and not unit.traits.context:
-        sizes = sizes.at(served)
+    if not (memory and sizes and set(gpus) == memory.keys()):
+        return _Start(memory, source)
+    sizes = replace(sizes, free=tuple(room.get(gpu, 0) for gpu in gpus))
+    if source is not Source.ESTIMATED:
+        served = unit.learned.served_context.get(FULL.name) if unit.traits.least_fit_context else None
+        if corrected := _adding_up_to([memory[gpu] for gpu in gpus], sizes.at(served or sizes.context)):
+            return _Start(memory, source, corrected)
+        if not (source is Source.MEASURED and unit.traits.fits_layers):  # or else --fit had left some on the CPU
+            return _Start(memory, source)
+    if (least := unit.traits.least_fit_context) and memory.keys() <= room.keys():
+        chosen = sizes.largest_context(sizes.context, sizes.ubatch, _left_by_fit(unit, sizes))
+        sizes = sizes.at(max(chosen, min(least, sizes.context)))
+    return _Start(dict(zip(gpus, sizes.needed(sizes.context, sizes.ubatch), strict=True)), Source.ESTIMATED, sizes)
+
+
+def _adding_up_to(totals: list[int], sizes: Sizes) -> Sizes | None:
+    """The estimate, corrected by figures that are more trusted. None if those are too small to hold the same model."""
     devices = []
-    for gpu in memory:
-        buffers = sizes.devices[gpus.index(gpu)]
-        if buffers.weights + buffers.kv > memory[gpu]:
-            return None
-        error = memory[gpu] - sizes.needed(sizes.context, sizes.ubatch)[gpus.index(gpu)]
-        devices.append(replace(buffers, other=buffers.other + error))
-    return replace(sizes, devices=tuple(devices))
+    for buffers, total, estimated in zip(sizes.devices, totals, sizes.needed(sizes.context, sizes.ubatch), strict=True):
+        devices.append(replace(buffers, other=buffers.other + total - estimated))
+    has_room = sum(buffers.weights + buffers.kv + buffers.compute // 2 for buffers in devices) <= sum(totals)
+    return replace(sizes, devices=tuple(devices)) if has_room else None
 
 
-def _with_parts(plan: UnitPlan, sizes: Sizes, context: int) -> UnitPlan:
-    total, devices = sum(sizes.needed(context, sizes.ubatch)), sizes.at(context).devices
-    weights, kv = sum(buffers.weights for buffers in devices), sum(buffers.kv for buffers in devices)
-    parts = {"weights_bytes": weights, "kv_bytes": kv, "rest_bytes": total - weights - kv}
-    return replace(plan, memory_bytes=total, context=context, **parts)
+def _left_by_fit(unit: Unit, sizes: Sizes) -> int:
+    """What --fit keeps free on each GPU, less the scratch memory, of which it knows nothing."""
+    return max((unit.traits.fit_target or 0) - sizes.scratch_per_token * sizes.ubatch, 0)
 
 
-def _with_alternatives(plan: UnitPlan, unit: Unit, sizes: Sizes, world: World, flags_for: FlagsFor) -> UnitPlan:
-    spare = max(world.gpu_spec.headroom, unit.traits.fit_target or 0)
-    limit = max(sizes.trained_context or 0, sizes.context)
-    plan.largest_context = max(sizes.largest_context(limit, sizes.ubatch, spare), sizes.context if plan.fits else 0)
-    if plan.fits:
-        return plan
-    if plan.fits_itself and not unit.traits.context:
-        chosen = sizes.largest_context(sizes.context, sizes.ubatch, unit.traits.fit_target or 0)
-        if chosen >= USABLE_CONTEXT:  # with no -c, --fit chooses the context
-            return replace(_with_parts(plan, sizes, chosen), fits=True, missing_bytes=0, largest_context=chosen)
+def _missing(unit: Unit, memory: PerGpu, sizes: Sizes | None, room: PerGpu) -> int:
+    """--fit moves layers to the CPU before the GPU is full."""
+    spare = _left_by_fit(unit, sizes) if sizes and unit.traits.fits_layers else 0
+    return sum(max(size + spare - room[gpu], 0) for gpu, size in memory.items())
+
+
+def _cure(unit: Unit, sizes: Sizes, spare: int) -> Profile | None:
     least_context = min(unit.spec.min_context or USABLE_CONTEXT, sizes.context)
-    profile = Profile(offload=True, fit_target=max(spare + sizes.scratch_per_token * sizes.ubatch, MIB))
     if largest := largest_that_fits(sizes, spare, least_context, max(unit.spec.min_ubatch, unit.traits.image_tokens)):
         context, ubatch = largest
-        profile = Profile(context if context < sizes.context else None, ubatch if ubatch < sizes.ubatch else None)
-    return replace(plan, flags=flags_for(unit, profile) if largest or not plan.fits_itself else None)
+        return Profile(context if context < sizes.context else None, ubatch if ubatch < sizes.ubatch else None)
+    offload = Profile(offload=True, fit_target=spare + sizes.scratch_per_token * sizes.ubatch)
+    return None if unit.traits.fits_layers else offload
 
 
-def _share(world: World, unit: Unit, plan: UnitPlan) -> _Share:
-    memory, source = need(world, unit, unit.profile)
-    margin = max(world.gpu_spec.headroom, unit.profile.fit_target or unit.traits.fit_target or 0)
-    is_squeezed = plan.fits_itself and source is Source.ESTIMATED and plan.memory_bytes != sum((memory or {}).values())
-    if memory is None or is_squeezed or (plan.fits_itself and not plan.fits) or not memory.keys() <= world.gpus.keys():
-        return _Share(unit, {}, margin, allowed_gpus(world, unit) if memory is None else frozenset(memory))
-    return _Share(unit, memory, margin)
+# Several units
 
 
-def _fit_together(shares: list[_Share], available: PerGpu) -> bool:
-    """As the scheduler has it: a GPU that is shared keeps a margin free, and one of unknown use is not shared."""
+def _share(world: World, unit: Unit, room: PerGpu) -> _Share:
+    """One of unknown size has its GPUs to itself, and so has one that --fit shrinks to fill them."""
+    memory, _, sizes = _start(world, unit, room) if unit.profile == FULL else _Start(*need(world, unit, unit.profile))
+    if memory is None:
+        return _Share(unit, {}, allowed_gpus(world, unit))
+    if not memory.keys() <= room.keys() or (sizes and unit.traits.fits_layers and _missing(unit, memory, sizes, room)):
+        return _Share(unit, {}, frozenset(memory))
+    return _Share(unit, memory)
+
+
+def _fit_together(world: World, shares: list[_Share], available: PerGpu) -> bool:
+    """As the scheduler has it: only a GPU that is shared has to keep a margin free."""
     exclusions = [each for share in shares for each in share.unit.spec.exclusions]
     if len(set(exclusions)) < len(exclusions):
         return False
     for gpu in {gpu for share in shares for gpu in (*share.memory, *share.whole_gpus)}:
         users = [share for share in shares if gpu in share.memory or gpu in share.whole_gpus]
         if any(share.whole_gpus for share in users):
-            if len(users) > 1:
-                return False
-        elif sum(share.memory[gpu] for share in users) + _margin(users) > available[gpu]:
+            has_room = len(users) == 1 and (gpu in available or not available)
+        else:
+            margin = max(margin_for(world, share.unit) for share in users) if len(users) > 1 else 0
+            has_room = sum(share.memory[gpu] for share in users) + margin <= available[gpu]
+        if not has_room:
             return False
     return True
-
-
-def _margin(users: list[_Share]) -> int:
-    return max(share.margin for share in users) if len(users) > 1 else 0

@@ -24,6 +24,8 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     draft_on_cpu: bool = False
     expert_cache: int | None = None
     """Bytes of GPU memory that cache the experts which live in RAM."""
+    context_shares: int | None = None
+    """Into how many parts the server divides -c, where a script hides that from us and only its log tells."""
 
     @property
     def name(self) -> str:
@@ -61,7 +63,11 @@ class Traits(Struct, frozen=True):
     image_tokens: int = 0
     """The micro-batch that one image needs; 0 if the command can have no projector."""
     fit_target: int | None = None
-    """What the server leaves free on a GPU, if it places the model itself."""
+    """What the server leaves free on a GPU, if it places the model or chooses the context itself."""
+    fits_layers: bool = False
+    """The server leaves on the CPU the layers that do not fit."""
+    least_fit_context: int | None = None
+    """How far the server may cut the context to make it fit, if it may."""
     cache_ram: int | None = None
     expert_cache: int = 0
     workers: tuple[str, ...] = ()
@@ -93,6 +99,8 @@ class Observed(Struct):
 
     context: int | None = None
     """Tokens per request that were asked of the allocator, which may be more than the model was trained on."""
+    total_context: int | None = None
+    """The same for all of its slots together."""
     trained_context: int | None = None
     served_context: int | None = None
     ubatch: int | None = None

@@ -53,9 +53,14 @@ def full_profile_demand(world: World, unit: Unit) -> Demand | None:
     return _demand(world, unit, footprint_in(world, unit, FULL))
 
 
+def margin_for(world: World, unit: Unit) -> int:
+    """What has to stay free on a GPU that the unit shares. With less, its own --fit would make it smaller."""
+    return max(world.gpu_spec.headroom, unit.profile.fit_target or unit.traits.fit_target or 0)
+
+
 def _demand(world: World, unit: Unit, memory: PerGpu | None) -> Demand:
-    margin = max(world.gpu_spec.headroom, unit.profile.fit_target or unit.traits.fit_target or 0)
-    return Demand(allowed_gpus(world, unit) if memory is None else frozenset(memory), memory, margin, unit.held, unit)
+    gpus = allowed_gpus(world, unit) if memory is None else frozenset(memory)
+    return Demand(gpus, memory, margin_for(world, unit), unit.held, unit)
 
 
 def lease_demand(world: World, lease: Lease) -> Demand:

@@ -16,6 +16,7 @@ from supervisor.core.unit import Unit
 from supervisor.core.workers import awaits_worker, units_on_worker
 from supervisor.core.world import World
 
+ITS_ESTIMATE = "the estimate of its GPU memory"
 READING_IS_FRESH = 0.25
 """Seconds. Nothing is started, evicted or granted on an older reading of the GPUs."""
 
@@ -37,7 +38,7 @@ def decide(world: World, now: float) -> Decision | None:
         return do.ReadGpus()
     sharing = GpuSharing(world, now)
     competing = [unit for unit in units if not (unit.lacks_files or awaits_estimate(world, unit))]
-    if decision := next_fetch(world, units, now) or sharing.decide(competing):
+    if decision := next_fetch(world, units, now) or _explain_estimates(world, units) or sharing.decide(competing):
         is_fresh = now - world.reading_ended <= READING_IS_FRESH and not isinstance(decision, do.ReadGpus)
         if is_fresh or isinstance(decision, do.ExplainWait):
             return decision
@@ -66,6 +67,11 @@ def _deadlines(world: World) -> Iterator[float]:
 def _active_units(world: World) -> list[Unit]:
     units = world.units.values()
     return [unit for unit in units if unit.process or unit.requests.waiting or unit.target.state or unit.target.restart]
+
+
+def _explain_estimates(world: World, units: list[Unit]) -> Decision | None:
+    untold = (unit for unit in units if unit.requests.waiting and unit.requests.waiting_for != ITS_ESTIMATE)
+    return next((do.ExplainWait(unit, ITS_ESTIMATE) for unit in untold if awaits_estimate(world, unit)), None)
 
 
 def _answer_requests(world: World, unit: Unit, now: float) -> Decision | None:

@@ -30,13 +30,13 @@ class Lease:
     held: PerGpu = field(default_factory=dict)
     waiting_for: str = ""
     ended: Refusal | None = None
-    program_pids: frozenset[int] = frozenset()
-    """The processes on this GPU of the program that `note` names, if that holds the lease through `yield_to`."""
+    program_bytes: int | None = None
+    """What the program that `note` names has on this GPU, if it holds the lease through `yield_to`."""
 
     @property
     def is_unasked(self) -> bool:
         """Such a lease is granted from the start, before units have left, and ends when its program leaves the GPU."""
-        return bool(self.program_pids)
+        return self.program_bytes is not None
 
     @property
     def how_to_end(self) -> str:

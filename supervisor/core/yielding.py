@@ -6,7 +6,7 @@ crowded since they started. This module follows the programs and says who is in 
 
 import math
 import zlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -91,7 +91,7 @@ def _update_leases(step: Step, readings: Sequence[Reading], pids: Mapping[Holder
     listed = {lease.id: lease for reading in readings for lease in _leases_due(world, reading, ours, step.now)}
     for lease in _program_leases(world):
         if due := listed.pop(lease.id, None):
-            lease.program_pids, lease.expires = due.program_pids, due.expires
+            lease.program_bytes, lease.expires = due.program_bytes, due.expires
         elif lease.gpu in world.outside:
             commands.end_lease(step, lease, Refusal("released", f"{lease.note} has left GPU {lease.gpu}"))
         elif lease.expires == math.inf:
@@ -101,16 +101,16 @@ def _update_leases(step: Step, readings: Sequence[Reading], pids: Mapping[Holder
 
 
 def _leases_due(world: World, reading: Reading, ours: frozenset[int], now: float) -> Iterator[Lease]:
-    gpu, programs = reading.index, defaultdict[str, set[int]](set)
+    gpu, programs = reading.index, Counter[str]()
     for pid in sorted(reading.process_names.keys() - ours - world.outside[gpu].contained.keys()):
-        if name := _named_program(reading.process_names[pid], world.gpu_spec.yield_to):
-            programs[name].add(pid)
-    for name, own in programs.items():
+        if name := named_program(reading.process_names[pid], world.gpu_spec.yield_to):
+            programs[name] += reading.processes.get(pid, 0)
+    for name, size in programs.items():
         lease_id = f"{zlib.crc32(f'{gpu} {name}'.encode()):08x}"
-        yield Lease(lease_id, gpu, None, math.inf, now, name, expires=math.inf, program_pids=frozenset(own))
+        yield Lease(lease_id, gpu, None, UNSEEN_TTL, now, name, expires=math.inf, program_bytes=size)
 
 
-def _named_program(names: Sequence[str], patterns: Sequence[str]) -> str | None:
+def named_program(names: Sequence[str], patterns: Sequence[str]) -> str | None:
     """The furthest ancestor that matches, so that all the processes of one game are one program."""
     matches = (name for name in reversed(names) for each in patterns if fnmatchcase(name.casefold(), each.casefold()))
     return next(matches, None)

@@ -203,8 +203,12 @@ class Engine:
 
     def may_serve_more(self) -> bool:
         """Whether something other than its command has a say in what the server does. Blocks, and raises OSError."""
+        return self.is_a_script()
+
+    def is_a_script(self) -> bool:
+        """Whether the program, although it has the server's name, may pass on other flags than it is given. Blocks."""
         program = self.command.locate(self.command.executable)
-        return bool(program and head_of(program).startswith(b"#!"))
+        return bool(program and not why_unreadable(program) and head_of(program).startswith(b"#!"))
 
     def runs_the_model(self, path: str) -> bool:
         """False for a route that the server can answer while its model is stuck, such as one that counts tokens."""

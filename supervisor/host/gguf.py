@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+MAGIC = b"GGUF"
 MAX_KEYS = 4096
 MAX_TENSORS = 1 << 16
 MAX_DIMENSIONS = 4
@@ -56,7 +57,7 @@ def read_header(path: Path) -> Header:
     """Raises OSError, or ValueError if the file is not valid GGUF."""
     with path.open("rb") as file:
         try:
-            if file.read(4) != b"GGUF":
+            if file.read(len(MAGIC)) != MAGIC:
                 raise ValueError(f"{path} is not a GGUF file")
             _version, tensors, keys = _take(file, "IQQ")
             return Header(_figures(file, min(keys, MAX_KEYS)), _tensors(file, min(tensors, MAX_TENSORS)))

@@ -5,7 +5,7 @@ from anyio.abc import TaskGroup
 
 from supervisor.core import facts
 from supervisor.core.fleet import Tell
-from supervisor.core.footprints import lacks_estimate, needs_estimate
+from supervisor.core.footprints import has_no_size_yet, is_still_to_be_estimated
 from supervisor.core.quantities import format_duration
 from supervisor.core.sizes import Sizes
 from supervisor.core.unit import Definition, Unit
@@ -39,13 +39,12 @@ class Estimator:
         """Starts the dry runs that the scheduler needs."""
         for unit in self._world.units.values():
             is_its_turn = unit.requests.waiting or unit.target.restart or not self._under_way
-            if is_its_turn and needs_estimate(self._world, unit):
+            if is_its_turn and has_no_size_yet(self._world, unit):
                 self._start(unit)
 
     async def estimate_all(self) -> None:
-        """Also those that are measured or declared, and those whose last dry run failed."""
-        self._tell(facts.estimates_wanted)
-        while unit := next(filter(lacks_estimate, self._world.units.values()), None):
+        """Also those that are measured or declared."""
+        while unit := next(filter(is_still_to_be_estimated, self._world.units.values()), None):
             if not self._under_way:
                 self._start(unit)
             await self._ended.wait()

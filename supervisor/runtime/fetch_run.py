@@ -170,7 +170,7 @@ class FetchRun(Run):
     def _crash(self, engine: LlamaEngine, log: DownloadLog, usual_log: Log, ending: str) -> Crash:
         """Never of a cause that could be taken for a lack of GPU memory."""
         own = usual_log.crashes.verdict(ending) or Crash(Cause.UNKNOWN, ending)
-        if log.trouble:
+        if log.trouble and (log.has_model or ending != "SIGKILL"):  # one that was killed might have got over it
             advice = "" if log.files else "; check the name, and HF_TOKEN if it is private or gated"
             return Crash(
                 Cause.CONFIG_ERROR, None if log.has_model else ending, (self._failure() + advice, *log.trouble)

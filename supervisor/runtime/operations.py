@@ -92,7 +92,8 @@ async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
 async def reset(supervisor: Supervisor, unit: Unit, options: Options) -> None:
     await supervisor.rechecker.recheck([_configured(supervisor, unit)])
     _configured(supervisor, unit)
-    was_up, blueprint = bool(unit.process), supervisor.store.blueprint(unit.latest.definition)
+    was_up = bool(unit.process) and not unit.is_fetching
+    blueprint = supervisor.store.blueprint(unit.latest.definition)
     supervisor.tell(commands.redefine, unit, replace(blueprint, learned=Learned()), force=options.force)
     await _until_on_target(supervisor, unit)
     if was_up and unit.state is not State.STOPPED:

@@ -1,55 +1,61 @@
 """Makes the plan of what fits, in the daemon or without one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from supervisor.core.footprints import lacks_estimate
+from supervisor.core import facts
+from supervisor.core.footprints import is_still_to_be_estimated
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import Reason, State, Why
 from supervisor.core.plan import Plan, make_plan
 from supervisor.core.spec import Config
 from supervisor.core.unit import Sizing, Status, Unit
 from supervisor.core.world import Gpu, World
+from supervisor.core.yielding import named_program
 from supervisor.engines.base import Engine
 from supervisor.host.descendants import Descendants
 from supervisor.host.gpu.sensor import Sensor
 from supervisor.host.paths import default_state_dir
 from supervisor.runtime.estimates import estimate
+from supervisor.runtime.gpu_sampler import FRESH_ENOUGH_TO_SHOW
 from supervisor.runtime.store import read_state
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import examine_all
 
 
-async def plan_in_daemon(supervisor: Supervisor, *, only_with_gpus: bool = False) -> Plan:
-    """With `only_with_gpus`, no dry run is made on a machine where nothing can be said of what fits."""
-    await supervisor.gpu_sampler.read()
-    if supervisor.world.gpus or not only_with_gpus:
+async def plan_in_daemon(supervisor: Supervisor, *, for_advice: bool = False) -> Plan:
+    """Advice is polled, so it repeats no dry run that has failed. With no GPU it has no use for any."""
+    await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
+    if not for_advice:
+        supervisor.tell(facts.estimates_wanted)
+    if supervisor.world.gpus or not for_advice:
         await supervisor.rechecker.recheck(unit.spec for unit in supervisor.world.units.values() if not unit.process)
         await supervisor.estimator.estimate_all()
-        await supervisor.gpu_sampler.read()
+        await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
     return _plan(supervisor.world, supervisor.engines)
 
 
-async def plan_without_daemon(config: Config, *, only_with_gpus: bool = False) -> Plan:
+async def plan_without_daemon(config: Config, *, for_advice: bool = False) -> Plan:
     """Uses what a daemon has measured, if this user may read its state, and changes nothing."""
     state = read_state(Path(config.server.state_dir or default_state_dir()))
     declared = {index: Gpu(size, size) for index, size in enumerate(config.gpu.sizes)}
-    world = World(config.server, config.gpu, gpus=_without_units((await Sensor().sample()).readings) or declared)
-    examined = await examine_all(config, state.identity) if world.gpus or not only_with_gpus else {}
+    readings = (await Sensor().sample()).readings
+    world = World(config.server, config.gpu, gpus=_cleared(readings, config.gpu.yield_to) or declared)
+    examined = await examine_all(config, state.identity) if world.gpus or not for_advice else {}
     for name, (engine, definition, _) in examined.items():
         learned, asleep = state.blueprint(definition).learned, Status(State.ASLEEP, 0, Why(Reason.CONFIG, ""))
         unit = world.units[name] = Unit(definition, learned, asleep, Sizing(learned.profile))
-        if lacks_estimate(unit):
+        if is_still_to_be_estimated(unit):
             unit.take_estimate(await estimate(engine))
     return _plan(world, {name: each.engine for name, each in examined.items()})
 
 
-def _without_units(readings: Iterable[Reading]) -> dict[int, Gpu]:
-    """The GPUs as they would be if a daemon that is running put all of its units to sleep."""
-    supervised = {process.pid for process in Descendants("").find()}
-    gpus = {}
+def _cleared(readings: Iterable[Reading], yield_to: Sequence[str]) -> dict[int, Gpu]:
+    """The GPUs as they would be without the units of a daemon that is running, and the programs that it waits for."""
+    supervised, gpus = {process.pid for process in Descendants("").find()}, {}
     for each in readings:
-        free = each.free + sum(each.processes.get(pid, 0) for pid in supervised)
+        passing = supervised | {pid for pid, names in each.process_names.items() if named_program(names, yield_to)}
+        free = each.free + sum(size for pid, size in each.processes.items() if pid in passing)
         gpus[each.index] = Gpu(each.total, free, each.uuid, is_integrated=each.is_integrated)
     return gpus
 

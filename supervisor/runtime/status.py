@@ -86,7 +86,7 @@ class LeaseStatus(Struct):
     """Room for a job outside the supervisor. It lapses in `expires_in_seconds` unless it is renewed.
 
     `memory_bytes` is null for the whole GPU. `gpu_uuid` is what to put in the job's CUDA_VISIBLE_DEVICES.
-    A `program` that the config's `yield_to` names holds its lease with no ttl, for as long as it is on the GPU.
+    A `program` that the config's `yield_to` names has its lease renewed for as long as it is seen on the GPU.
     """
 
     id: str
@@ -95,7 +95,7 @@ class LeaseStatus(Struct):
     gpu_uuid: str | None
     memory_bytes: int | None
     used_bytes: int
-    ttl_seconds: float | None
+    ttl_seconds: float
     expires_in_seconds: float | None
     note: str
     program: str | None
@@ -158,8 +158,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
 
 
 def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
-    gpu, readings = supervisor.world.gpus.get(lease.gpu), supervisor.gpu_sampler.latest.readings
-    figures = next((reading.processes for reading in readings if reading.index == lease.gpu), {})
+    gpu = supervisor.world.gpus.get(lease.gpu)
     expires = math.inf if lease.expires is None or lease.ended else lease.expires
     return LeaseStatus(
         id=lease.id,
@@ -167,8 +166,8 @@ def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
         gpu=lease.gpu,
         gpu_uuid=(gpu and gpu.uuid) or None,
         memory_bytes=lease.memory,
-        used_bytes=lease.held.get(lease.gpu, 0) + sum(figures.get(pid, 0) for pid in lease.program_pids),
-        ttl_seconds=None if lease.is_unasked else lease.ttl,
+        used_bytes=lease.held.get(lease.gpu, 0) + (lease.program_bytes or 0),
+        ttl_seconds=lease.ttl,
         expires_in_seconds=None if expires == math.inf else round(expires - current_time(), 1),
         note=lease.note,
         program=lease.note if lease.is_unasked else None,

@@ -7,7 +7,7 @@ import pytest
 
 from tests.runtime.test_sharing import BIG, SMALL, loaded, use
 from tests.support import tools
-from tests.support.daemon import llama, standin, wait_for
+from tests.support.daemon import llama, needs_llama_1_0, standin, wait_for
 
 MIB = 1 << 20
 HEADROOM = {"headroom": "32MiB"}
@@ -91,6 +91,54 @@ def test_the_flags_that_it_names_make_the_unit_fit_with_no_crash(serve, simgpu):
     for name in commands:
         held_after(daemon, name, 560)
     assert not daemon.events("crash")
+
+
+@pytest.mark.parametrize(
+    ("flags", "card", "fits", "warns", "crashes"),
+    [
+        ("-ngl 99 --fit-target 32", 120, True, False, 0),
+        ("-ngl 99 --fit on", 120, True, False, 0),
+        ("-ngl 99 --fit on", 35, False, True, 1),
+        ("-ngl 99 -c 0 --fit-target 32", 120, False, True, 1),
+        ("-c 32768 --fit-target 32", 220, False, False, 0),
+    ],
+    ids=["it cuts the context", "to its least", "which is not enough", "-c 0 is not cut", "it moves layers"],
+)
+def test_it_knows_what_the_servers_own_fit_will_do(serve, simgpu, flags, card, fits, warns, crashes):
+    command = llama(f"-np 1 -ub 128 {flags}", tools.tiny_model())
+    daemon = serve({"m": command}, simgpu(card), env={"SIMGPU_CONTEXT_MIB": str(card // 25)})
+    (before,) = plan_of(daemon)["units"]
+    assert (before["fits"], bool(daemon.get("/control/advice").json["findings"])) == (fits, warns)
+    started = daemon.act("m", "start").json
+    assert min(len(daemon.events("crash")), 1) == crashes
+    assert not fits or started["profile"]["context"] == pytest.approx(before["context"], rel=0.1)
+    assert plan_of(daemon)["units"][0]["fits"] == fits
+
+
+def test_pinned_units_keep_their_room_and_a_game_that_is_waited_for_does_not(serve, simgpu):
+    card, pinned = simgpu(230), {"command": SMALL, "pinned": True}
+    units = {"a": SMALL, "b": SMALL, "c": SMALL, "p": pinned, "elsewhere": {"command": SMALL, "gpus": [3]}}
+    daemon = serve(units, card, gpu={"headroom": "16MiB", "yield_to": ["python*"]})
+    with card.hold(200):
+        for args in ((), ("--config", daemon.config)):
+            assert plan_of(daemon, *args)["together"] == [["p", "a", "b"], ["p", "a", "c"], ["p", "b", "c"]]
+
+
+def test_a_file_that_is_no_model_evicts_nothing(serve, simgpu, tmp_path):
+    (page := tmp_path / "model.gguf").write_text("<html>Sign in</html>")
+    daemon = serve({"big": BIG, "page": llama(model=page)}, simgpu(280))
+    use(daemon, "big")
+    assert "model.gguf is not a GGUF file" in daemon.chat("page").error["message"]
+    assert loaded(daemon) == {"big"}
+
+
+@needs_llama_1_0
+def test_a_dry_run_takes_only_sizes_from_the_servers_config_file(serve, simgpu, tmp_path):
+    (tmp_path / "llama.cpp").mkdir()
+    (log := tmp_path / "server.log").write_text("of a running unit")
+    (tmp_path / "llama.cpp/config.ini").write_text(f"[*]\nlog-file = {log}\ndevice = CUDA0\nctk = f32\n")
+    (plan,) = plan_of(serve({"m": SMALL}, simgpu(280), {"XDG_CONFIG_HOME": str(tmp_path)}))["units"]
+    assert (plan["kv_bytes"], log.read_text()) == (48 * MIB, "of a running unit")
 
 
 def test_without_a_daemon_it_writes_nothing_and_check_and_doctor_warn(new_daemon, simgpu):

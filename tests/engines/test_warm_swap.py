@@ -5,10 +5,14 @@ import os
 import shutil
 import signal
 import zlib
+from types import SimpleNamespace
 
+import anyio
 import psutil
 import pytest
 
+from supervisor.core.profile import Observed
+from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.readahead import read_ahead
 from tests.support import tools
@@ -224,6 +228,30 @@ def test_a_version_1_manifest_opens(tmp_path):
     )
     manifest, faults = CacheDir(tmp_path).open()
     assert ([saved.conversation for saved in manifest.saved], manifest.futile_restores, faults) == ([7], 2, [])
+
+
+def test_a_stop_in_the_middle_of_a_restore_keeps_the_caches(tmp_path):
+    (tmp_path / "a.kv").write_bytes(b"cache")
+    saved = {"file": "a.kv", "conversation": 7, "tokens": 5, "size": 5, "crc32": zlib.crc32(b"cache")}
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "key": "k", "saved": [saved]}))
+    keeper = LlamaCacheKeeper(CacheDir(tmp_path), Observed(served_context=4096), lambda _: "k", True, 10)
+
+    async def stop_it():
+        async def ask(path, *_):
+            if "restore" in path:
+                restoring.cancel()
+                await anyio.sleep_forever()
+            return 200, {}
+
+        await keeper.open()
+        with anyio.CancelScope() as restoring:
+            await keeper.restore(server := SimpleNamespace(ask=ask))
+        assert restoring.cancelled_caught
+        await keeper.save(server)
+        await keeper.close()
+
+    anyio.run(stop_it)
+    assert [each.conversation for each in CacheDir(tmp_path).open()[0].saved] == [7]
 
 
 def bytes_read_by(pid):

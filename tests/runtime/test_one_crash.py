@@ -81,3 +81,11 @@ def test_if_even_the_smallest_context_cannot_fit_layers_move_to_the_cpu_at_once(
     assert daemon.chat("m").status == 200
     assert len(daemon.events("crash")) == 1
     assert daemon.unit("m")["profile"]["name"].startswith("offload")
+
+
+def test_slots_that_only_a_script_knows_of_are_read_from_the_log(serve, simgpu, tmp_path):
+    script, card = tmp_path / "run.sh", simgpu(300)
+    script.write_text(f'exec {llama("-ngl 99 -c 65536 -np 4 -lv 4", tools.tiny_model())} "$@"')
+    daemon = serve({"m": {"command": f"sh {script} --port ${{PORT}} ${{PROFILE_ARGS}}", "min_context": 1024}}, card)
+    assert HEADROOM - 4 <= least_free_after_a_full_batch(daemon, card, 1) < HEADROOM + 24
+    assert len(daemon.events("crash")) == 1

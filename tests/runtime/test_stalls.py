@@ -223,5 +223,5 @@ def test_the_servers_own_sleep_changes_neither_state_nor_footprint(serve, simgpu
     assert daemon.chat("m").status == 200
     for unit in (self_sleeping, daemon.unit("m")):
         assert (unit["state"], unit["pid"]) == ("ready", awake["pid"])
-        assert unit["footprint_bytes"] >= awake["footprint_bytes"]
+        assert unit["footprint_bytes"] == pytest.approx(awake["footprint_bytes"], rel=0.05)
     assert not causes(daemon)

@@ -51,7 +51,7 @@ def test_a_game_gets_the_card_and_the_conversation_goes_on_after_it(serve, simgp
         turn = background(talk.turn)
         wait_for(lambda: "Cyberpunk2077.EXE" in (daemon.unit("m")["waiting_for"] or ""))
         (lease,) = daemon.status()["leases"]
-        assert (lease["state"], lease["ttl_seconds"], lease["expires_in_seconds"]) == ("granted", None, None)
+        assert (lease["state"], lease["ttl_seconds"], lease["expires_in_seconds"]) == ("granted", 30, None)
         assert (lease["program"], lease["used_bytes"]) == ("Cyberpunk2077.EXE", 0 if env else 20 * MIB)
     assert turn.result() > 0.95
     daemon.until("always", state="ready")

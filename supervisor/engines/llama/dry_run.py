@@ -4,6 +4,7 @@ The server sees no GPU, so it takes nothing from a unit that runs. It gets only 
 writes to no file of the unit's and calls no other machine. It is killed before the load.
 """
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -38,6 +39,8 @@ _DRAFT_FLAGS = {
 }
 """The draft model's flag for each of the main model's."""
 _OWN_ARGS = ("-dev", "none", "--fit", "on", "-lv", "5", "--no-warmup", "--host", "127.0.0.1", "--port", "0")
+_OWN_ENV = NO_GPUS | {"XDG_CONFIG_HOME": os.devnull, "LLAMA_ARG_LOG_FILE": os.devnull}
+"""What the unit has in a config.ini is passed on as flags, as far as it is wanted."""
 PROJECTOR_BUFFERS = 0.5
 """As a share of its weights, for a build whose dry run leaves the projector out."""
 
@@ -98,7 +101,7 @@ def plan_dry_run(server: Command, flags: LlamaFlags) -> LlamaDryRun:
         its_flags = [word for name, value in given if value for word in (name, value)]
         draft = plan_dry_run(server, LlamaFlags(_only(flags, *_SIZE_FLAGS) + its_flags))
     argv = [*server.argv, *_only(flags, *_SIZE_FLAGS), *passed_on, *_OWN_ARGS]
-    env = {name: value for name, value in server.env.items() if not name.startswith("LLAMA_")} | NO_GPUS
+    env = {name: value for name, value in server.env.items() if not name.startswith("LLAMA_")} | _OWN_ENV
     expert_cache = flags.traits(Traits()).expert_cache
     headers = [read_header(part) for part in parts_of(folder / (flags.value(f.MODEL) or ""))]
     tensors = {name: size for header in headers for name, size in header.tensors.items()}

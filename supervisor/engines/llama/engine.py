@@ -35,7 +35,7 @@ from supervisor.engines.plan import CacheKeeper, Capabilities, DryRun, LaunchPla
 from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
 from supervisor.host.cache_dir import CacheDir
 from supervisor.host.file_problems import why_unreadable
-from supervisor.host.gguf import parts_of
+from supervisor.host.gguf import MAGIC, parts_of
 from supervisor.host.process import Command
 from supervisor.host.stamps import head_of
 from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
@@ -134,6 +134,13 @@ class LlamaEngine(Engine):
         names = [name for each in OTHER_FILES for name in self.flags.in_args(each) if self.launcher and "," not in name]
         others = [f"the file {why}" for name in names if (why := why_unreadable(self.command.resolve(name)))]
         return [problem for problem in super().file_problems() if problem not in excused] + others
+
+    def certain_problems(self) -> tuple[str, ...]:
+        """A failed download often leaves a web page under the model's name."""
+        if (problems := super().certain_problems()) or self.to_download or self.is_a_script():
+            return problems
+        is_no_model = (model := self.main_model()) and head_of(model, len(MAGIC)) != MAGIC
+        return (f"the file {model} is not a GGUF file",) if is_no_model else ()
 
     def keys(self) -> list[str]:
         """The API keys that the server will ask for, from its flags, its variables and its config files."""
@@ -250,7 +257,7 @@ class LlamaEngine(Engine):
         is_router = not (self.to_download or flags.has(f.MODEL))
         may_have_preset = flags.has(f.HF_REPO) and (not model or self.downloads.has_settings_from_hub())
         turns_embeddings_on = bool(model and b".decision.type" in head_of(model))
-        is_decided_elsewhere = is_router or may_have_preset or turns_embeddings_on or super().may_serve_more()
+        is_decided_elsewhere = is_router or may_have_preset or turns_embeddings_on or self.is_a_script()
         return is_decided_elsewhere or not self.build().refuses_by_its_flags
 
     def runs_the_model(self, path: str) -> bool:

@@ -10,6 +10,7 @@ from supervisor.engines.flags import OFF, Flags, flag, switch
 from supervisor.engines.llama.devices import FIRST_GPU, Devices
 
 DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
+DEFAULT_FIT_CONTEXT = 4096
 
 MODEL = flag("-m --model", "LLAMA_ARG_MODEL")
 HF_REPO = flag("-hf -hfr --hf-repo", "LLAMA_ARG_HF_REPO")
@@ -81,6 +82,7 @@ SPECULATION = flag("--spec-type", "LLAMA_ARG_SPEC_TYPE")
 
 FIT = flag("-fit --fit", "LLAMA_ARG_FIT")
 FIT_TARGET = flag("-fitt --fit-target", "LLAMA_ARG_FIT_TARGET")
+FIT_CONTEXT = flag("-fitc --fit-ctx", "LLAMA_ARG_FIT_CTX")
 DEVICE = flag("-dev --device", "LLAMA_ARG_DEVICE")
 GPU_LAYERS = flag("-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS")
 OVERRIDE_TENSOR = flag("-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR")
@@ -153,14 +155,17 @@ class LlamaFlags(Flags):
             general = self._devices.applied_to(general)
         share = max(self.number(CONTEXT) or 0, 0) // self.context_shares
         context = min(filter(None, (share, max(self.number(CONTEXT_PER_SLOT) or 0, 0))), default=None)
-        fits = self.value(FIT) not in OFF and not (self.placed_by_hand and context)
+        fits_layers = self.value(FIT) not in OFF and not self.placed_by_hand
+        fits_context = self.value(FIT) not in OFF and not (context or self.has(CONTEXT))  # -c 0 is the trained context
         fit_target, cache_ram = self.number(FIT_TARGET), self.number(CACHE_RAM)
         return replace(
             general,
             context=context,
             ubatch=min(self.number(UBATCH) or DEFAULT_UBATCH, self.number(BATCH) or DEFAULT_BATCH),
             image_tokens=self._image_tokens,
-            fit_target=(1024 if fit_target is None else fit_target) * MIB if fits else None,
+            fit_target=(1024 if fit_target is None else fit_target) * MIB if fits_layers or fits_context else None,
+            fits_layers=fits_layers,
+            least_fit_context=(self.number(FIT_CONTEXT) or DEFAULT_FIT_CONTEXT) if fits_context else None,
             cache_ram=(8192 if cache_ram is None or cache_ram < 0 else cache_ram) * MIB,
             expert_cache=max(self.number(EXPERT_CACHE) or 0, 0) * MIB,
             workers=tuple(dict.fromkeys(self.items(RPC))),
@@ -180,7 +185,7 @@ class LlamaFlags(Flags):
         if profile.draft_on_cpu or (profile.on_cpu and command.has(DRAFT_MODEL)):
             flags = flags.without(DRAFT_OVERRIDE_TENSOR).setting(DRAFT_DEVICE, "none").setting(DRAFT_GPU_LAYERS, 0)
         for changed, value in (
-            (CONTEXT, profile.context and profile.context * command.context_shares),
+            (CONTEXT, profile.context and profile.context * (profile.context_shares or command.context_shares)),
             (UBATCH, profile.ubatch),
             (FIT_TARGET, profile.fit_target and profile.fit_target // MIB),
             (CACHE_RAM, profile.cache_ram and profile.cache_ram // MIB),

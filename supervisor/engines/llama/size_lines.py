@@ -78,12 +78,13 @@ class SizeReader:
         """Attention keeps a mask, and without flash attention a score for each head, for every pair of tokens."""
         figure, keeps_all_logits = Counter(self._figures), "n_outputs_max" not in self._figures
         if self._has_flash_attention:
-            per_pair = [_F16, _F16 + _F32] if keeps_all_logits else [_F16]  # older builds also keep an unconverted mask
+            per_pair = _F16 + _F32 * keeps_all_logits  # those older builds also keep the mask unconverted
+            per_pair *= 2 if self._has_full_windows else 1
         else:
-            per_pair = [_F32, _F32 + _F32 * figure["n_head"]]
-        masks = 2 if self._has_full_windows and self._has_flash_attention else 1
-        sizes = (masks * size * figure["n_ctx_seq"] * figure["n_ubatch"] for size in per_pair)
-        growing = max((size for size in sizes if size < row.compute + MIB), default=0)
+            per_pair = _F32 + _F32 * figure["n_head"]
+        pairs = max(figure["n_ctx_seq"] * figure["n_ubatch"], 1)
+        # Some of that may share its place, or be on another device.
+        growing = min(per_pair, (row.compute + MIB) // pairs // _F16 * _F16) * pairs
         logits = _F32 * figure["n_vocab"] * figure["n_ubatch"] * keeps_all_logits
         least = logits if logits < row.compute + MIB else 0
         return Buffers(row.weights, row.kv, row.compute, other, growing_kv, min(growing, row.compute), least)

@@ -20,7 +20,8 @@ CONTEXT_MIB, MODELS_MIB = 20, 180
 
 
 def hold(mib):
-    take(mib, first_visible_card())
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        take(mib, first_visible_card())
 
 
 def log(line):
