@@ -1,7 +1,7 @@
 """`plan` and the fall-back against what models of real size hold, on the simulated GPU.
 
-The models take 17 GB in the cache, and a run needs 14 GiB of RAM. No prompt is read to its end, which on a CPU would take
-minutes: the simulated GPU takes its scratch memory as the first full batch begins.
+The models take 17 GB in the cache, and a run needs 14 GiB of RAM. No prompt is read to its end, which would take
+minutes on a CPU: the simulated GPU takes its scratch memory as the first full batch begins.
 """
 
 import sys

@@ -77,16 +77,17 @@ class SizeReader:
     def _buffers(self, row: _Row, growing_kv: int, other: int) -> Buffers:
         """Attention keeps a mask, and without flash attention a score for each head, for every pair of tokens."""
         figure, keeps_all_logits = Counter(self._figures), "n_outputs_max" not in self._figures
+        logits = _F32 * figure["n_vocab"] * figure["n_ubatch"] * keeps_all_logits
+        least = logits if logits < row.compute + MIB else 0
         if self._has_flash_attention:
-            per_pair = _F16 + _F32 * keeps_all_logits  # those older builds also keep the mask unconverted
+            # Those older builds also have the mask unconverted, which counts unless the logits are larger.
+            per_pair = _F16 + _F32 * (keeps_all_logits and least < row.compute / 2)
             per_pair *= 2 if self._has_full_windows else 1
         else:
             per_pair = _F32 + _F32 * figure["n_head"]
         pairs = max(figure["n_ctx_seq"] * figure["n_ubatch"], 1)
         # Some of that may share its place, or be on another device.
         growing = min(per_pair, (row.compute + MIB) // pairs // _F16 * _F16) * pairs
-        logits = _F32 * figure["n_vocab"] * figure["n_ubatch"] * keeps_all_logits
-        least = logits if logits < row.compute + MIB else 0
         return Buffers(row.weights, row.kv, row.compute, other, growing_kv, min(growing, row.compute), least)
 
     def _growing_kv(self, device: str) -> int:
