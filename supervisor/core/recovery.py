@@ -147,12 +147,22 @@ def _sizes_that_explain(world: World, unit: Unit, process: Process, crash: Crash
     is_sized_by_flags = crash.cause in (Cause.OOM_KV, Cause.OOM_COMPUTE) and not process.observed.fit_reduced
     if not (is_sized_by_flags and crash.on_gpu and crash.detail is None):
         return None
-    sizes = process.observed.sizes or _estimate_against_free_memory(world, unit, process)
+    sizes = _from_the_log(unit, process) or _estimate_against_free_memory(world, unit, process)
     if not (sizes and sizes.shortage(sizes.context, sizes.ubatch)):
         return None
     promised = (room.promised(world, gpu, room.units_on(world, (gpu,), but=unit)) for gpu in allowed_gpus(world, unit))
     most_promised = max(filter(None, promised), default=0)
     return replace(sizes, free=tuple(free - most_promised for free in sizes.free))
+
+
+def _from_the_log(unit: Unit, process: Process) -> Sizes | None:
+    """A log is of one context, so only the estimate knows how small a compute buffer can get."""
+    sizes, estimate = process.observed.sizes, unit.learned.estimate
+    if not (sizes and estimate):
+        return sizes
+    least = estimate.devices[0].least_compute * sizes.ubatch // estimate.ubatch
+    devices = (replace(each, least_compute=min(least, each.compute)) for each in sizes.devices)
+    return replace(sizes, devices=tuple(devices))
 
 
 def _estimate_against_free_memory(world: World, unit: Unit, process: Process) -> Sizes | None:

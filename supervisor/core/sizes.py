@@ -22,7 +22,7 @@ class Buffers(Struct, frozen=True, omit_defaults=True):
     growing_compute: int = 0
     """The part of `compute` that is in step with the context. All of `compute` is in step with the micro-batch."""
     least_compute: int = 0
-    """What `compute` is at any context, in a build that keeps room for the logits of a whole micro-batch."""
+    """What `compute` is with next to no context."""
 
 
 class Sizes(Struct, frozen=True, omit_defaults=True):
@@ -38,9 +38,13 @@ class Sizes(Struct, frozen=True, omit_defaults=True):
     """The bytes that each device takes later, during a request, for a token of the micro-batch."""
 
     def at(self, context: int) -> "Sizes":
+        cut = max(self.context - context, 0)
+
         def resized(old: Buffers) -> Buffers:
             kv, compute = (part * context // self.context for part in (old.growing_kv, old.growing_compute))
-            all_compute = max(old.compute - old.growing_compute + compute, old.least_compute)
+            # Tensors share their places in the buffer, so it can shrink by less than the part that grows.
+            towards_least = old.compute - (old.compute - old.least_compute) * cut // self.context
+            all_compute = max(old.compute - old.growing_compute + compute, towards_least)
             all_kv = old.kv - old.growing_kv + kv
             return replace(old, kv=all_kv, growing_kv=kv, compute=all_compute, growing_compute=compute)
 

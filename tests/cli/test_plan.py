@@ -135,9 +135,11 @@ def test_a_file_that_is_no_model_evicts_nothing(serve, simgpu, tmp_path):
 @needs_llama_1_0
 def test_a_dry_run_takes_only_sizes_from_the_servers_config_file(serve, simgpu, tmp_path):
     (tmp_path / "llama.cpp").mkdir()
-    (log := tmp_path / "server.log").write_text("of a running unit")
+    log = tmp_path / "server.log"
     (tmp_path / "llama.cpp/config.ini").write_text(f"[*]\nlog-file = {log}\ndevice = CUDA0\nctk = f32\n")
-    (plan,) = plan_of(serve({"m": SMALL}, simgpu(280), {"XDG_CONFIG_HOME": str(tmp_path)}))["units"]
+    daemon = serve({"m": SMALL}, simgpu(280), {"XDG_CONFIG_HOME": str(tmp_path)})
+    log.write_text("of a running unit")
+    (plan,) = plan_of(daemon)["units"]
     assert (plan["kv_bytes"], log.read_text()) == (48 * MIB, "of a running unit")
 
 

@@ -53,6 +53,12 @@ def test_the_micro_batch_goes_first_if_that_saves_the_context_and_else_only_to_t
     assert remedy.text == "lower -c from 65536 to 32768 and -ub from 8192 to 512"
 
 
+def test_a_compute_buffer_shrinks_no_further_than_towards_its_least():
+    buffers = Buffers(0, 0, 200 * MIB, growing_compute=192 * MIB, least_compute=72 * MIB)
+    sizes = Sizes(65536, 512, (buffers,))
+    assert [sizes.needed(context, 512)[0] // MIB for context in (16384, 65536, 131072)] == [104, 200, 392]
+
+
 def test_the_floors_hold_even_at_the_cost_of_the_headroom_and_below_them_layers_move():
     devices, waiting = [card(7000, 8192, 512)], (PromptSize(30000, 30000),)
     assert remedy_for(devices, [11000], prompts=waiting).profile.name == "c30208-ub128"

@@ -50,20 +50,26 @@ class LlamaDryRun:
     command: Command
     placement: Placement
     has_kv_on_gpu: bool
+    least_context: int
+    """The -c of a second dry run, which shows how far the compute buffer shrinks with the context."""
     projector: int = 0
     """The bytes of its file, if it goes on a GPU."""
     other: int = 0
     draft: "LlamaDryRun | None" = None
 
     async def sizes(self, owner: str) -> Sizes:
-        reader = await self._read_log(owner)
-        if not (sizes := reader.on_cpu()):
+        reader = await _read_log(self.command, owner)
+        least_context = replace(self.command, argv=[*self.command.argv, f.CONTEXT.name, str(self.least_context)])
+        if not ((sizes := reader.on_cpu()) and (least := (await _read_log(least_context, owner)).on_cpu())):
             raise ValueError("its dry run gave no figures")
         other = self.other + (0 if reader.projector else round(self.projector * (1 + PROJECTOR_BUFFERS)))
         if self.draft:
             draft = await self.draft.sizes(owner)
             other += sum(draft.needed(draft.context, draft.ubatch))
-        return msgspec.structs.replace(sizes, devices=(self._on_gpus(sizes.devices[0], other),))
+        whole = sizes.devices[0]
+        least_compute = min(least.devices[0].compute * sizes.ubatch // least.ubatch, whole.compute)
+        whole = msgspec.structs.replace(whole, least_compute=least_compute)
+        return msgspec.structs.replace(sizes, devices=(self._on_gpus(whole, other),))
 
     def _on_gpus(self, whole: Buffers, other: int) -> Buffers:
         share = self.placement.share_of_layers * self.has_kv_on_gpu
@@ -75,15 +81,16 @@ class LlamaDryRun:
             other=whole.other + other + self.placement.largest_on_cpu,
         )
 
-    async def _read_log(self, owner: str) -> SizeReader:
-        reader, framing = SizeReader(), Framing()
-        async with spawn(self.command, owner) as child:
-            async for lines in child.lines():
-                for line in lines:
-                    reader.read(framing.split(strip_ansi(line))[0])
-                    if reader.has_dry_run:
-                        return reader
-        raise ValueError("the server ended before its dry run did; start the unit to see why")
+
+async def _read_log(command: Command, owner: str) -> SizeReader:
+    reader, framing = SizeReader(), Framing()
+    async with spawn(command, owner) as child:
+        async for lines in child.lines():
+            for line in lines:
+                reader.read(framing.split(strip_ansi(line))[0])
+                if reader.has_dry_run:
+                    return reader
+    raise ValueError("the server ended before its dry run did; start the unit to see why")
 
 
 def plan_dry_run(server: Command, flags: LlamaFlags) -> LlamaDryRun:
@@ -102,15 +109,16 @@ def plan_dry_run(server: Command, flags: LlamaFlags) -> LlamaDryRun:
         draft = plan_dry_run(server, LlamaFlags(_only(flags, *_SIZE_FLAGS) + its_flags))
     argv = [*server.argv, *_only(flags, *_SIZE_FLAGS), *passed_on, *_OWN_ARGS]
     env = {name: value for name, value in server.env.items() if not name.startswith("LLAMA_")} | _OWN_ENV
-    expert_cache = flags.traits(Traits()).expert_cache
+    traits = flags.traits(Traits())
     headers = [read_header(part) for part in parts_of(folder / (flags.value(f.MODEL) or ""))]
     tensors = {name: size for header in headers for name, size in header.tensors.items()}
     return LlamaDryRun(
         replace(server, argv=argv, env=env),
         place(tensors, flags, has_output=not headers[0].figure("pooling_type")),
+        least_context=traits.ubatch or f.DEFAULT_UBATCH,
         has_kv_on_gpu=not flags.has(f.NO_KV_OFFLOAD),
         projector=(folder / projector).stat().st_size if projector else 0,
-        other=sum((folder / adapter).stat().st_size for adapter in flags.items(f.LORA)) + expert_cache,
+        other=sum((folder / adapter).stat().st_size for adapter in flags.items(f.LORA)) + traits.expert_cache,
         draft=draft,
     )
 
