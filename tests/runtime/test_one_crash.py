@@ -32,7 +32,7 @@ def leaves_the_headroom(serve, card, cards, command, tokens=600):
         ("dense", "-fa on -ctk q8_0 -ctv q4_0", 1, [200]),
         ("dense", "-np 1", 1, [260, 200]),
         ("dense", "--fit off", 1, [300]),
-        ("hybrid", "", 1, [560]),
+        ("hybrid", "", 1, [480]),
         ("hybrid", "-np 1 -ts 1,1", 1, [340, 300]),
         ("window", "-np 2", 2, [450]),
         ("window", "-np 1 -ts 1,1", 1, [300, 260]),

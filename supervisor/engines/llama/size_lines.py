@@ -119,6 +119,11 @@ class SizeReader:
         if not self.has_dry_run:
             self._rows[found[1]] = _Row(*(int(size) * MIB for size in found.groups()[1:]))
 
+    def _on_device(self, found: re.Match[str]) -> None:
+        """Before 1.0 the dry run really allocates a recurrent state, so its row has too little free."""
+        if self.has_dry_run and (row := self._rows.get(found[1])):
+            self._rows[found[1]] = row._replace(free=int(found[2]) * MIB)
+
     def _on_host_row(self, found: re.Match[str]) -> None:
         if not self.has_dry_run:
             self._host = _Row(0, *(int(size) * MIB for size in found.groups()))
@@ -169,6 +174,7 @@ _TABLE: tuple[tuple[str, str, Callable[[SizeReader, re.Match[str]], None]], ...]
     (": n_", rf"^(?:print_info|llama_context): ({_FIGURES}) += (\[?\d.*)", SizeReader._on_figure),
     ("breakdown_print", GPU_ROW, SizeReader._on_gpu_row),
     ("breakdown_print", r"- Host +\| +\d+ = *(\d+) \+ *(\d+) \+ *(\d+)", SizeReader._on_host_row),
+    ("using device", r"using device (\S+) .* - (\d{1,12}) MiB free", SizeReader._on_device),
     ("CPU compute buffer", rf"size = *{MEBIBYTES}", SizeReader._on_host_compute),
     ("constructing llama_context", r"", SizeReader._on_context),
     (" cache, size =", r"creating .* size = (\d+) cells", SizeReader._on_cache),
