@@ -1,4 +1,4 @@
-"""Has the dry runs made from which units' GPU memory is estimated."""
+"""Starts the dry runs that estimate how much GPU memory each unit needs."""
 
 import anyio
 from anyio.abc import TaskGroup

@@ -14,7 +14,7 @@ from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core.events import ReloadEvent
 from supervisor.core.spec import Config
 from supervisor.host.blocking import HungError, in_thread
-from supervisor.host.stamps import fingerprint
+from supervisor.host.stamps import fingerprint, head_of
 from supervisor.runtime.supervisor import Supervisor
 
 FIXED_AT_START = ("listen", "socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
@@ -38,10 +38,7 @@ class ConfigSource:
 
 def _beginning(file: Path) -> bytes:
     """Nothing of a pipe, which only one reader can have."""
-    if not file.is_file():
-        return b""
-    with file.open("rb") as opened:
-        return opened.read(min(file.stat().st_size, LARGEST_FILE))
+    return head_of(file, min(file.stat().st_size, LARGEST_FILE)) if file.is_file() else b""
 
 
 class Reloaded(Struct):

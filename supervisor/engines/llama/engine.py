@@ -16,7 +16,6 @@ from supervisor.core.sizes import CONTEXT_STEP
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
 from supervisor.core.unit import Definition
 from supervisor.engines.base import Access, Engine, Unserved, UpstreamError
-from supervisor.engines.command import CONTAINER_RUNTIMES
 from supervisor.engines.flags import OFF, flag
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import Build, probe
@@ -76,8 +75,7 @@ class LlamaEngine(Engine):
         self.to_download = self.downloads.names
         general = msgspec.structs.replace(self.traits, adjustable=self.takes_a_profile, loses_last_lines=True)
         self.traits = self.flags.traits(general)
-        is_container = spec.stop_command or CONTAINER_RUNTIMES & {Path(word).name for word in spec.command}
-        if is_container and not self.launcher:
+        if self.command.is_container:
             self.traits = msgspec.structs.replace(self.traits, workers=())  # its addresses may mean nothing out here
         has_dry_run = bool(self.launcher) and not self.flags.has(f.RPC)
         self.traits = msgspec.structs.replace(self.traits, has_dry_run=has_dry_run, scratch_per_token=SCRATCH_PER_TOKEN)
@@ -154,7 +152,7 @@ class LlamaEngine(Engine):
         if self.launcher:
             flags = self.flags.in_profile(profile).plus(*fallback_args)
             # What the command downloads has been fetched, and a newer revision must not come while it holds a GPU.
-            offline = bool(self.downloads.names) and not self.downloads.has_settings_from_hub()
+            offline = bool(self.to_download) and not self.downloads.has_settings_from_hub()
             plan = self._plan_direct(flags, log, socket, cache_dir, offline=offline)
         else:
             changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)

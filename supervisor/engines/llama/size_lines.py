@@ -80,7 +80,7 @@ class SizeReader:
         logits = _F32 * figure["n_vocab"] * figure["n_ubatch"] * keeps_all_logits
         least = logits if logits < row.compute + MIB else 0
         if self._has_flash_attention:
-            # Those older builds also have the mask unconverted, which counts unless the logits are larger.
+            # Before 1.0 there is a second mask in F32, which counts unless the logits are larger.
             per_pair = _F16 + _F32 * (keeps_all_logits and least < row.compute / 2)
             per_pair *= 2 if self._has_full_windows else 1
         else:

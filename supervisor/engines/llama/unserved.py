@@ -20,17 +20,28 @@ def ruled_out(name: str, flags: LlamaFlags, path: str) -> Unserved | None:
 
 
 def _what_it_lacks(flags: LlamaFlags, path: str) -> str | None:
-    def is_on(switch: Flag) -> bool:
-        return any(value not in OFF for value in flags.values_everywhere(switch))
-
-    presets = presets_in(flags)
-    embeds = is_on(f.EMBEDDINGS) or is_on(f.RERANKING) or any(each.startswith("--embd-") for each in presets)
-    reranks = is_on(f.RERANKING) or (embeds and "rank" in flags.values_everywhere(f.POOLING))
-    may_have_projector = presets or any(map(flags.has, (f.MMPROJ, f.MMPROJ_URL, f.HF_REPO)))
-    if path in _EMBEDDING_PATHS and not embeds:
+    """Every request comes by here, so the flags are read only for a route that depends on them."""
+    if path in _EMBEDDING_PATHS and not _embeds(flags):
         return "embeddings: its command has no --embeddings"
-    if path in _RERANK_PATHS and not reranks:
+    if path in _RERANK_PATHS and not _reranks(flags):
         return "reranking: its command has no --reranking"
-    if path in _AUDIO_PATHS and not may_have_projector:
+    if path in _AUDIO_PATHS and not _may_have_projector(flags):
         return "audio: its command has no --mmproj"
     return None
+
+
+def _embeds(flags: LlamaFlags) -> bool:
+    has_preset = any(each.startswith("--embd-") for each in presets_in(flags))
+    return _is_on(flags, f.EMBEDDINGS) or _is_on(flags, f.RERANKING) or has_preset
+
+
+def _reranks(flags: LlamaFlags) -> bool:
+    return _is_on(flags, f.RERANKING) or (_embeds(flags) and "rank" in flags.values_everywhere(f.POOLING))
+
+
+def _may_have_projector(flags: LlamaFlags) -> bool:
+    return bool(presets_in(flags)) or any(map(flags.has, (f.MMPROJ, f.MMPROJ_URL, f.HF_REPO)))
+
+
+def _is_on(flags: LlamaFlags, switch: Flag) -> bool:
+    return any(value not in OFF for value in flags.values_everywhere(switch))
