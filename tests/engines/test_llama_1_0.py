@@ -180,7 +180,7 @@ def test_a_worker_that_is_missing_or_full_is_named():
 def test_llama_serve_recovers_and_keeps_its_cache(serve, simgpu):
     command = f"{tools.llama_server().with_name('llama')} serve -m {tools.tiny_model()} -t 1 -c 32768 -ub 32 -ngl 99"
     daemon = serve({"m": command}, simgpu(200))
-    assert answered(daemon.chat("m", "word " * 300)).headers["X-Supervisor-Profile"].startswith("c")
+    assert answered(daemon.chat("m", "word " * 300)).headers["X-Supervisor-Profile"] == "c18176"
     daemon.act("m", "sleep")
     assert daemon.chat("m", "word " * 300).json["timings"]["cache_n"] > 300
 

@@ -61,7 +61,7 @@ def test_a_silent_death_on_a_roomy_card_is_not(serve, simgpu, background):
 
 def test_a_load_that_loses_its_log_is_judged_at_the_first_crash(serve, simgpu):
     daemon = serve({"m": f"{ONE_CORE} {tiny('-c 32768 -ub 32 -ngl 99')}"}, simgpu(200))
-    assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"].startswith("c")
+    assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"] == "c18176"
     assert causes(daemon) == ["oom_kv"]
 
 

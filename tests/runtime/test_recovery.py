@@ -129,7 +129,7 @@ def test_a_prompt_too_long_for_the_reduced_context_is_told_from_what(serve, simg
     answered(daemon.chat("m"))
     reply = daemon.chat("m", "word " * 10000)
     assert reply.status == 400
-    assert f"reduced from 16384 to {daemon.unit('m')['profile']['context']} " in reply.error["message"]
+    assert "reduced from 16384 to 1280 " in reply.error["message"]
 
 
 def test_listed_fallbacks_replace_the_automatic_steps(serve, simgpu):

@@ -161,7 +161,7 @@ def test_a_mended_command_is_tried_at_once_and_a_doubtful_one_is_warned_of(serve
 def test_a_new_floor_replaces_a_learned_profile_that_is_below_it(serve, simgpu):
     command = llama("-c 16384 -ub 128 -ngl 99", tools.tiny_model())
     daemon = serve({"m": {"command": command, "min_context": 1024}}, simgpu(80))
-    assert daemon.act("m", "start").json["profile"]["context"] < 8192
+    assert daemon.act("m", "start").json["profile"]["context"] == 1280
     daemon.act("m", "sleep")
     reload(daemon, {"m": {"command": command, "min_context": 8192}})
     assert daemon.unit("m")["profile"]["context"] == 16384

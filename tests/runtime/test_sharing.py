@@ -120,9 +120,10 @@ def test_an_oom_frees_an_idle_neighbour_before_it_reduces_anything(serve, simgpu
 def test_the_full_profile_returns_at_the_first_cold_start_after_the_pressure(serve, simgpu):
     card = simgpu(280)
     daemon = serve({"big": BIG}, card)
+    reduced = "c11264" if tools.is_llama_1_0() else "c10752"
     with card.hold(120):
         for _ in range(2):
-            assert daemon.chat("big").headers["X-Supervisor-Profile"].startswith("c")
+            assert daemon.chat("big").headers["X-Supervisor-Profile"] == reduced
             daemon.act("big", "sleep")
         assert len(daemon.events("profile")) == 1
     assert daemon.chat("big").headers["X-Supervisor-Profile"] == "full"
