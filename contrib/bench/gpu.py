@@ -1,4 +1,4 @@
-"""Out of memory, swaps, a kill, a lease and sizes on an NVIDIA card, beside the bare server and its router mode.
+"""Out of memory, swaps, a kill, a lease, a game and sizes on an NVIDIA card, beside the bare server and router mode.
 
 It fills the card at times, so close what else uses it. The models have random weights, and take 15 GB in the cache.
 """
@@ -30,6 +30,7 @@ from tests.support import tools
 ON_THE_CARD = {"n-gpu-layers": 99, "parallel": 1}
 SWAPS = 4
 STREAM_TOKENS = 400
+GIVE_UP_AFTER = 10
 FAILURES = (RuntimeError, OSError, http.client.HTTPException)
 
 
@@ -155,6 +156,20 @@ class Benchmark:
             outcome = f"a job of {needed} MiB exits with {alone} by itself, and with {leased} under a lease"
             self.show("supervisor", outcome, as_promised=alone != 0 and leased == 0)
 
+    def game(self) -> None:
+        scale, title = self.scale, "A program that leaves half the headroom free beside an idle unit"
+        if not self.begin(title, scale.free_for_a_small_context):
+            return
+        with self.supervisor(self.card.dense, ON_THE_CARD | {"ctx-size": 8192}) as front:
+            for _ in range(3):
+                front.chat("a", said("w1"))
+                with self.card.leaving_free(scale.headroom // 2):
+                    began = time.perf_counter()
+                    while self.card.free_mib() < scale.headroom and time.perf_counter() - began < GIVE_UP_AFTER:
+                        time.sleep(0.01)
+                    took, free = time.perf_counter() - began, self.card.free_mib()
+                self.show("supervisor", f"{free} MiB are free after {took:.2f} s", as_promised=free >= scale.headroom)
+
     def sizes(self) -> None:
         prompt = words(self.scale.prompt * 3 // 4)
         for model, options in (
@@ -209,7 +224,7 @@ def planned(unit: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parts = ("oom", "swap", "kill", "lease", "sizes")
+    parts = ("oom", "swap", "kill", "lease", "game", "sizes")
     parser = argparse.ArgumentParser(prog="contrib/bench/run gpu", description=__doc__)
     parser.add_argument("--card", type=int, default=0, help="in nvidia-smi's numbering")
     parser.add_argument(
