@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from supervisor.core.cards import allowed_gpus
 from supervisor.core.crash import Cause, Crash, Detail
+from supervisor.core.footprints import estimate_against_free_memory
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import Observed, ubatch_in_use
 from supervisor.core.quantities import MIB, format_size
@@ -36,7 +37,7 @@ def by_projection(crash: Crash, observed: Observed) -> Crash:
 
 
 def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
-    """The crash, as out of memory if the log or the GPU says so. The GPUs must have been read since the exit."""
+    """The crash, as out of memory if the log, the GPU or the estimate says so. Read the GPUs after the exit first."""
     crash, is_loading = by_projection(crash, unit.observed), unit.state is State.STARTING
     if not is_unexplained(crash) or not (is_loading or unit.is_working):
         return crash
@@ -46,6 +47,9 @@ def diagnose(world: World, unit: Unit, crash: Crash) -> Crash:
         return replace(crash, cause=_stage_reached(unit.observed))
     if judged := _by_the_gpu(world, unit, crash):
         return judged
+    if is_loading and (missing := _estimated_shortage(world, unit)):
+        why = f"no reason was logged, but by its estimate it needs {format_size(missing)} more than was free"
+        return replace(crash, cause=_stage_reached(unit.observed), evidence=(*crash.evidence, why))
     if is_loading and unit.observed.gpu_weights and unit.crashes.failed_starts >= UNKNOWN_RETRIES:
         why = "no reason was logged, but every start ended while the context was being allocated"
         return replace(crash, cause=_stage_reached(unit.observed), evidence=(*crash.evidence, why))
@@ -75,6 +79,14 @@ def _by_the_gpu(world: World, unit: Unit, crash: Crash) -> Crash | None:
             return replace(judged, cause=Cause.OOM_WEIGHTS)
         return replace(judged, cause=_stage_reached(observed))
     return None
+
+
+def _estimated_shortage(world: World, unit: Unit) -> int:
+    """A server that logged a dry run of its own knew better, and may have made itself fit."""
+    if unit.observed.sizes or not unit.process:
+        return 0
+    sizes = estimate_against_free_memory(world, unit, unit.process)
+    return sizes.shortage(sizes.context, sizes.ubatch) if sizes else 0
 
 
 def _stage_reached(observed: Observed) -> Cause:

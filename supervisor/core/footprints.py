@@ -11,7 +11,7 @@ from supervisor.core.lifecycle import DOWN, SERVING
 from supervisor.core.profile import FULL, Profile
 from supervisor.core.quantities import MIB
 from supervisor.core.sizes import Buffers, Sizes
-from supervisor.core.unit import PerGpu, Unit
+from supervisor.core.unit import PerGpu, Process, Unit
 from supervisor.core.world import World
 
 LARGEST_DRIVER_CONTEXT = 560 * MIB
@@ -66,6 +66,15 @@ def estimate_by_gpu(world: World, unit: Unit) -> tuple[list[int], Sizes] | None:
         return replace(whole, **spread | {"other": spread["other"] + min(driver, LARGEST_DRIVER_CONTEXT)})
 
     return list(shares), replace(sizes, devices=tuple(map(part_on, shares)))
+
+
+def estimate_against_free_memory(world: World, unit: Unit, process: Process) -> Sizes | None:
+    """The estimate, with the memory that `process` could have. For a server that logged no dry run: `--fit off`."""
+    estimate = estimate_by_gpu(world, unit)
+    if not (estimate and unit.profile == FULL and world.has_readings and set(estimate[0]) <= world.gpus.keys()):
+        return None
+    gpus, sizes = estimate
+    return replace(sizes, free=tuple(world.gpus[gpu].free + process.held.get(gpu, 0) for gpu in gpus))
 
 
 def footprint(world: World, unit: Unit) -> PerGpu | None:

@@ -10,9 +10,8 @@ from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
 from supervisor.core.events import CrashEvent
 from supervisor.core.fallback import Action, CrashContext, PromptSize, Remedy, choose_remedy
-from supervisor.core.footprints import estimate_by_gpu
+from supervisor.core.footprints import estimate_against_free_memory
 from supervisor.core.lifecycle import CRASHES_OF_A_LOOP, HEALTHY_AFTER, Move, Reason, State, Why, backoff
-from supervisor.core.profile import FULL
 from supervisor.core.sizes import Sizes
 from supervisor.core.step import Step
 from supervisor.core.unit import CrashHistory, Pressure, Process, RestartPolicy, Unit
@@ -147,7 +146,7 @@ def _sizes_that_explain(world: World, unit: Unit, process: Process, crash: Crash
     is_sized_by_flags = crash.cause in (Cause.OOM_KV, Cause.OOM_COMPUTE) and not process.observed.fit_reduced
     if not (is_sized_by_flags and crash.on_gpu and crash.detail is None):
         return None
-    sizes = _from_the_log(unit, process) or _estimate_against_free_memory(world, unit, process)
+    sizes = _from_the_log(unit, process) or estimate_against_free_memory(world, unit, process)
     if not (sizes and sizes.shortage(sizes.context, sizes.ubatch)):
         return None
     promised = (room.promised(world, gpu, room.units_on(world, (gpu,), but=unit)) for gpu in allowed_gpus(world, unit))
@@ -163,15 +162,6 @@ def _from_the_log(unit: Unit, process: Process) -> Sizes | None:
     least = estimate.devices[0].least_compute * sizes.ubatch // estimate.ubatch
     devices = (replace(each, least_compute=min(least, each.compute)) for each in sizes.devices)
     return replace(sizes, devices=tuple(devices))
-
-
-def _estimate_against_free_memory(world: World, unit: Unit, process: Process) -> Sizes | None:
-    """For a server that logged no dry run, as with `--fit off`."""
-    estimate = estimate_by_gpu(world, unit)
-    if not (estimate and unit.profile == FULL and world.has_readings and set(estimate[0]) <= world.gpus.keys()):
-        return None
-    gpus, sizes = estimate
-    return replace(sizes, free=tuple(world.gpus[gpu].free + process.held.get(gpu, 0) for gpu in gpus))
 
 
 def _pressure(world: World, unit: Unit, process: Process, crash: Crash) -> Pressure | None:

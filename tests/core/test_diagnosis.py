@@ -1,12 +1,15 @@
 """Deaths with no reason, judged by the GPU. Sizes are in MiB."""
 
 import pytest
+from msgspec.structs import replace
 
 from supervisor.core import facts
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.lifecycle import State
 from supervisor.core.profile import Observed, Traits
-from tests.core.rig import OUTSIDER, Rig
+from supervisor.core.quantities import MIB
+from supervisor.core.sizes import Buffers, Sizes
+from tests.core.rig import LLAMA, OUTSIDER, Rig
 
 
 def judged(rig):
@@ -79,6 +82,20 @@ def test_the_dry_run_names_the_stage_on_a_gpu_that_looks_empty():
     rig.tell(facts.process_observed, unit, Observed(projected_shortage=Crash(Cause.OOM_COMPUTE, device="CUDA0")))
     die(rig, unit, ending="SIGSEGV")
     assert (judged(rig), unit.profile.name) == (["oom_compute"], "ub256")
+
+
+@pytest.mark.parametrize(
+    ("kv", "logged_a_dry_run", "cause", "profile"),
+    [(32_768, False, "oom_kv", "c7680"), (8192, False, "unknown", "full"), (32_768, True, "unknown", "full")],
+)
+def test_the_estimate_stands_in_for_a_dry_run_that_is_not_in_the_log(kv, logged_a_dry_run, cause, profile):
+    rig = Rig(24_000)
+    sizes = Sizes(16384, 512, (Buffers(8000 * MIB, kv * MIB, 0, growing_kv=kv * MIB),))
+    rig.ask(unit := rig.add("m", traits=replace(LLAMA, has_dry_run=True)))
+    rig.act(facts.estimated, unit, unit.definition, sizes)
+    rig.tell(facts.process_observed, unit, Observed(sizes=sizes if logged_a_dry_run else None))
+    die(rig, unit, ending="SIGSEGV")
+    assert (judged(rig), unit.profile.name) == ([cause], profile)
 
 
 def test_a_fourth_silent_death_after_the_weights_is_taken_for_the_kv_cache():

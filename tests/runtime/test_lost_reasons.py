@@ -8,6 +8,7 @@ import pytest
 
 from supervisor.engines.command import NO_DEBUGGER
 from tests.runtime.test_recovery import LONG_PROMPT, answered, causes, tiny
+from tests.support import tools
 from tests.support.daemon import llama, standin, wait_for
 
 ONE_CORE = f"taskset -c {min(os.sched_getaffinity(0))} chrt --batch 0"
@@ -59,9 +60,11 @@ def test_a_silent_death_on_a_roomy_card_is_not(serve, simgpu, background):
     assert causes(daemon) == ["unknown"]
 
 
-def test_a_load_that_loses_its_log_is_judged_at_the_first_crash(serve, simgpu):
-    daemon = serve({"m": f"{ONE_CORE} {tiny('-c 32768 -ub 32 -ngl 99')}"}, simgpu(200))
-    assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"] == "c18176"
+@pytest.mark.parametrize(("fit", "before_1_0", "on_1_0"), [("on", "c18176", "c18176"), ("off", "c18944", "c19200")])
+def test_a_load_that_loses_its_log_is_judged_at_the_first_crash(serve, simgpu, fit, before_1_0, on_1_0):
+    daemon = serve({"m": f"{ONE_CORE} {tiny(f'-c 32768 -ub 32 -ngl 99 --fit {fit}')}"}, simgpu(200))
+    expected = on_1_0 if tools.is_llama_1_0() else before_1_0
+    assert answered(daemon.chat("m")).headers["X-Supervisor-Profile"] == expected
     assert causes(daemon) == ["oom_kv"]
 
 
