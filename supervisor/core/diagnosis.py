@@ -82,7 +82,7 @@ def _by_the_gpu(world: World, unit: Unit, crash: Crash) -> Crash | None:
 
 
 def _estimated_shortage(world: World, unit: Unit) -> int:
-    """A server that logged a dry run of its own knew better, and may have made itself fit."""
+    """Bytes that the load lacked by its estimate; 0 if the server logged a dry run, as it may then have shrunk."""
     if unit.observed.sizes or not unit.process:
         return 0
     sizes = estimate_against_free_memory(world, unit, unit.process)

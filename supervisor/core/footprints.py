@@ -69,7 +69,7 @@ def estimate_by_gpu(world: World, unit: Unit) -> tuple[list[int], Sizes] | None:
 
 
 def estimate_against_free_memory(world: World, unit: Unit, process: Process) -> Sizes | None:
-    """The estimate, with the memory that `process` could have. For a server that logged no dry run: `--fit off`."""
+    """The unit's estimate, with `free` set to what each of its GPUs has free once `process` has let go of it."""
     estimate = estimate_by_gpu(world, unit)
     if not (estimate and unit.profile == FULL and world.has_readings and set(estimate[0]) <= world.gpus.keys()):
         return None

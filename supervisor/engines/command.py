@@ -58,7 +58,7 @@ class ServerCommand:
 
     @property
     def is_container(self) -> bool:
-        """Or a script that needs a `stop_command`, as one does that starts a container."""
+        """Whether the command names docker or podman, or is a script whose `stop_command` suggests a container."""
         names = {Path(word).name for word in " ".join(self._spec.command).split()}
         return not self.launcher and bool(self._spec.stop_command or CONTAINER_RUNTIMES & names)
 
