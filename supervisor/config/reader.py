@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from supervisor.config.env_file import secrets_file
 from supervisor.config.notify import read_notify
+from supervisor.config.pools import build_pool, check_default_model
 from supervisor.config.secrets import problem_with_keys
 from supervisor.config.shell import expand_home
 from supervisor.config.tables import (
@@ -29,6 +30,7 @@ from supervisor.engines.llama.engine import LlamaEngine
 
 LARGEST_FILE = 4 << 20
 _SETTINGS: dict[str, type] = {"server": ServerSpec, "gpu": GpuSpec}
+_NAMED_TABLES = ("units", "pools")
 _PATH_KEYS = ("socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
 _PASTED_BY_MISTAKE = {
     "\N{NO-BREAK SPACE}": "; that is a no-break space, as web pages have; type a plain one",
@@ -52,7 +54,7 @@ def load_config(path: Path, listen: str | None = None) -> Config:
 
 
 def _load(path: Path, listen: str | None) -> Config:
-    tables: dict[str, dict[str, Any]] = {"server": {}, "gpu": {}, "defaults": {}, "units": {}}
+    tables: dict[str, dict[str, Any]] = {"server": {}, "gpu": {}, "defaults": {}, "units": {}, "pools": {}}
     origins: dict[tuple[str, str], Path] = {}
     notify: list[NotifySpec] = []
     for file in config_files(path):
@@ -62,7 +64,7 @@ def _load(path: Path, listen: str | None) -> Config:
         notify += read_notify(document.get("notify", []), file)
         for header, entries in _read_tables(document, file).items():
             for key, value in entries.items():
-                if key in tables[header] and (header == "units" or tables[header][key] != value):
+                if key in tables[header] and (header in _NAMED_TABLES or tables[header][key] != value):
                     raise ConfigError(f'{file}: [{header}] "{key}" is also set in {origins[header, key]}')
                 tables[header][key], origins[header, key] = value, file
     if not tables["units"]:
@@ -70,10 +72,17 @@ def _load(path: Path, listen: str | None) -> Config:
     units, places = {}, {}
     for name, table in tables["units"].items():
         file = origins["units", name]
-        places[name] = _place(file, name)
+        places[name] = _place(file, "units", name)
         units[name] = build_unit(name, table, tables["defaults"], places[name], file.absolute().parent)
     _check_aliases(units, places)
+    pools = {
+        name: build_pool(name, table, units, _place(origins["pools", name], "pools", name))
+        for name, table in tables["pools"].items()
+    }
     server = ServerSpec(**tables["server"])
+    if server.default_model:
+        with errors_in(f"{origins['server', 'default_model']}: [server] default_model"):
+            check_default_model(server.default_model, units, pools)
     if "max_buffered" not in tables["server"]:
         server = replace(server, max_buffered=max(server.max_buffered, server.max_body))
     if listen:
@@ -87,7 +96,7 @@ def _load(path: Path, listen: str | None) -> Config:
                 _check_address(unit.listen, server)
         with errors_in(places[name]):
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
-    return Config(units, server, GpuSpec(**tables["gpu"]), tuple(notify))
+    return Config(units, server, GpuSpec(**tables["gpu"]), tuple(notify), pools)
 
 
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
@@ -140,13 +149,14 @@ def is_loopback(host: str) -> bool:
 
 
 def _read_tables(document: dict[str, Any], file: Path) -> dict[str, dict[str, Any]]:
-    """Returns each table's typed keys. [units] stays raw, since it needs the [defaults] of every file."""
+    """Returns each table's typed keys. [units] and [pools] stay raw, since they depend on other files' tables."""
     folder = file.absolute().parent
     tables = {name: _read_settings(document.get(name, {}), f"{file}: [{name}]", name, folder) for name in _SETTINGS}
     defaults = read_unit_keys(document.get("defaults", {}), {}, f"{file}: [defaults]", folder)
     tables["defaults"] = {key: value for key, value in defaults.items() if value != {}}
-    with errors_in(f"{file}: [units]"):
-        tables["units"] = expect_table(document.get("units", {}))
+    for header in _NAMED_TABLES:
+        with errors_in(f"{file}: [{header}]"):
+            tables[header] = expect_table(document.get(header, {}))
     return tables
 
 
@@ -200,6 +210,6 @@ def _check_aliases(units: dict[str, UnitSpec], places: dict[str, str]) -> None:
                 raise ConfigError(f'{places[unit.name]} aliases: "{alias}" already names the unit {owners[alias]}')
 
 
-def _place(file: Path, unit: str) -> str:
-    is_bare = unit.replace("-", "_").isidentifier()
-    return f"{file}: [units.{unit}]" if is_bare else f'{file}: [units."{unit}"]'
+def _place(file: Path, header: str, name: str) -> str:
+    is_bare = name.replace("-", "_").isidentifier()
+    return f"{file}: [{header}.{name}]" if is_bare else f'{file}: [{header}."{name}"]'

@@ -1,7 +1,10 @@
 """A request as the scheduler sees it."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -40,6 +43,26 @@ class Interruption(Struct, frozen=True):
     backoff: float
 
 
+class Priority(IntEnum):
+    LOW = -1
+    NORMAL = 0
+    HIGH = 1
+
+
+class Place(NamedTuple):
+    """In a queue, for a slot or for a GPU. The lesser goes first: by priority, and then by age."""
+
+    rank: int
+    since: float
+
+    @property
+    def priority(self) -> Priority:
+        return Priority(-self.rank)
+
+
+ALL_SLOTS = 1 << 30
+
+
 @dataclass(eq=False)
 class Claim:
     """One request's place at a unit. Until the request ends, its claim is always waiting, running or refused."""
@@ -52,9 +75,29 @@ class Claim:
     """Made by an operator, and so does not wait out `max_wait`."""
     page_load: bool = False
     """Opens the server's web page: may start the unit, but evicts nothing and resets no idle timer."""
+    priority: Priority = Priority.NORMAL
+    slots: int = 0
+    """How many of the server's slots it takes. With more than there are, it takes all."""
+    named_slot: int | None = None
+    """The one that its client asks for."""
+    known_tokens: int = 0
+    """The least that its prompt has, going by the conversation's earlier turn."""
+    can_pause: Callable[[], bool] = bool
+    """Whether it could be stopped now, and go on later with its client none the wiser."""
+    alternatives: tuple[str, ...] = ()
+    """The other units of its pool that it may still go to."""
+
     waiting_since: float = 0.0
+    waits: Counter[str] = field(default_factory=Counter)
+    """Milliseconds, by what it waited for."""
+    pauses: int = 0
+    is_paused: bool = False
     interruptions: tuple[Interruption, ...] = ()
     refusal: Refusal | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place(-self.priority, self.since)
 
     @property
     def is_suspect(self) -> bool:

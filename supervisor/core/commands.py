@@ -47,7 +47,7 @@ def restart(step: Step, unit: Unit) -> None:
     if unit.state in RUNNING and not unit.target.state:
         unit.target = replace(unit.target, state=TargetState.ASLEEP, why=RESTARTING, restart=RestartPolicy.NOW)
         if unit.state is State.READY:
-            step.move(unit, Move.DRAIN, RESTARTING)
+            step.drain(unit, RESTARTING)
 
 
 def enable(step: Step, unit: Unit) -> None:
@@ -78,6 +78,7 @@ def swap(step: Step, unit: Unit, hold: float, *, force: bool = False) -> None:
 def configure(step: Step, config: Config, blueprints: Sequence[Blueprint]) -> None:
     """Take up a config. Only units that it removes, or that need a new process, are disturbed."""
     step.world.server, step.world.gpu_spec = config.server, config.gpu
+    step.world.expects_high_priority |= any(pool.priority == "high" for pool in config.pools.values())
     for unit in step.world.units.values():
         if unit.name not in config.units:
             remove(step, unit)

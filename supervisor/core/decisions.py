@@ -5,7 +5,7 @@ import math
 from msgspec.structs import replace
 
 from supervisor.core import commands, facts, room
-from supervisor.core.claim import Claim, Refusal
+from supervisor.core.claim import Claim, Place, Refusal
 from supervisor.core.crash import Crash
 from supervisor.core.lifecycle import Move, Reason, State, Why
 from supervisor.core.profile import Observed
@@ -23,6 +23,21 @@ class Grant(Decision):
     def apply(self, step: Step) -> None:
         step.remove_claims(self.unit, self.claims)
         self.unit.requests = replace(self.unit.requests, running=self.unit.requests.running.union(self.claims))
+        for claim in self.claims:
+            claim.is_paused, claim.alternatives = False, ()
+        step.effects.append(self)
+
+
+class Pause(Decision):
+    """Take running requests from the server, and put them back in the queue."""
+
+    unit: Unit
+    claims: tuple[Claim, ...]
+
+    def apply(self, step: Step) -> None:
+        for claim in self.claims:
+            claim.is_paused, claim.pauses = True, claim.pauses + 1
+        step.enqueue(self.unit, self.claims)
         step.effects.append(self)
 
 
@@ -42,7 +57,6 @@ class Launch(Decision):
         jobs = JobState.MEMORY_RELEASED if self.without_jobs else JobState.NO_JOBS
         unit.process = Process(step.now, free, beside_others, jobs, Observed(), advanced_at=step.now)
         unit.target = replace(unit.target, restart=None)
-        unit.requests = replace(unit.requests, waiting_for="")
         step.move(unit, Move.LAUNCH, self.why)
         step.effects.append(self)
 
@@ -58,9 +72,10 @@ class TryFullProfile(Decision):
 class Drain(Decision):
     unit: Unit
     why: Why
+    rival: Place | None = None
 
     def apply(self, step: Step) -> None:
-        step.move(self.unit, Move.DRAIN, self.why)
+        step.drain(self.unit, self.why, self.rival)
 
 
 class StopDraining(Decision):
@@ -143,7 +158,7 @@ class ExplainWait(Decision):
         if isinstance(self.waiter, Lease):
             self.waiter.waiting_for = self.waiting_for
         else:
-            self.waiter.requests = replace(self.waiter.requests, waiting_for=self.waiting_for)
+            step.explain_wait(self.waiter, self.waiting_for)
 
 
 class ReadGpus(Decision):

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from supervisor.core import commands
-from supervisor.core.claim import SHUTTING_DOWN, Claim, Refusal, unit_removed
+from supervisor.core.claim import ALL_SLOTS, SHUTTING_DOWN, Claim, Priority, Refusal, unit_removed
 from supervisor.core.events import WarningEvent
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import RUNNING, SERVING, Move, Reason, State, Why
+from supervisor.core.lingering import gaps_after_arrival
 from supervisor.core.profile import Observed
 from supervisor.core.sizes import Sizes
 from supervisor.core.step import Step
@@ -38,8 +39,11 @@ def request_arrived(step: Step, claim: Claim) -> None:
         message = f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)"
         claim.refusal = Refusal("queue_full", message)
     else:
-        claim.waiting_since = claim.since
-        unit.requests = replace(unit.requests, waiting=(*unit.requests.waiting, claim))
+        if not (claim.urgent or claim.page_load):
+            gaps = gaps_after_arrival(step.world, unit, step.now)
+            unit.requests = replace(unit.requests, gaps=gaps, last_asked=step.now)
+        step.enqueue(unit, (claim,))
+        step.world.expects_high_priority |= claim.priority is Priority.HIGH
         for worker in local_workers(step.world, unit):
             if worker.state is State.ASLEEP:
                 worker.target = replace(worker.target, restart=RestartPolicy.NOW)
@@ -58,6 +62,13 @@ def request_ended(step: Step, claim: Claim, *, failed: bool = False) -> None:
         unit.requests = replace(unit.requests, last_used=step.now)
     step.remove_claims(unit, (claim,))
     _readmit_neighbours(unit)
+
+
+def request_overflowed(step: Step, unit: Unit, claim: Claim) -> None:
+    """The server dropped it, because it and others filled the KV cache that the slots share. It runs again, alone."""
+    claim.slots = ALL_SLOTS
+    if claim in unit.requests.running:
+        step.enqueue(unit, (claim,))
 
 
 def jobs_counted(step: Step, unit: Unit, count: int) -> None:

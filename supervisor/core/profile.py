@@ -103,6 +103,10 @@ class Observed(Struct):
     """The same for all of its slots together."""
     trained_context: int | None = None
     served_context: int | None = None
+    slots: int | None = None
+    """How many requests it works on at once."""
+    shared_cells: int | None = None
+    """The tokens that its KV cache holds, if several slots share that."""
     ubatch: int | None = None
     gpu_layers: int | None = None
     layers: int | None = None

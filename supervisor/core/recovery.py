@@ -101,18 +101,17 @@ def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
     restart = unit.target.restart if unit.target.state else RestartPolicy.NOW
     unit.target = replace(unit.target, restart=None if fails else restart)
     ran_alone = sum(not claim.page_load for claim in unit.requests.running) <= 1  # page loads run beside anything
-    _requeue(unit, Interruption(crash, remedy.text, remedy.is_new, ran_alone, wait), now)
+    _requeue(step, unit, Interruption(crash, remedy.text, remedy.is_new, ran_alone, wait))
     step.move(unit, Move.GIVE_UP if fails else Move.CRASH, why)
 
 
-def _requeue(unit: Unit, interruption: Interruption, now: float) -> None:
+def _requeue(step: Step, unit: Unit, interruption: Interruption) -> None:
     """The running requests get their places back. One that is not to be tried again then ends, and so leaves."""
     for claim in unit.requests.running:
         claim.interruptions += (interruption,)
-    waiting = sorted(unit.requests.claims, key=lambda claim: claim.since)
-    for claim in waiting:
-        claim.waiting_since = now
-    unit.requests = replace(unit.requests, waiting=tuple(waiting), running=frozenset())
+    claims = unit.requests.claims
+    step.remove_claims(unit, claims)
+    step.enqueue(unit, claims)
 
 
 def _context(world: World, unit: Unit, process: Process, crash: Crash, now: float) -> CrashContext:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterator
 
 from supervisor.core import decisions as do
-from supervisor.core.claim import Claim, Refusal
+from supervisor.core.claim import Refusal
 from supervisor.core.fetching import interrupt_fetch, next_fetch
 from supervisor.core.footprints import awaits_estimate
-from supervisor.core.lifecycle import DAEMON_STOPPING, DOWN, RUNNING, SERVING, Reason, State, Why
+from supervisor.core.lifecycle import DAEMON_STOPPING, DOWN, RUNNING, Reason, State, Why
 from supervisor.core.loads import give_up_if_overdue, load_deadlines
 from supervisor.core.quantities import format_duration
 from supervisor.core.sharing import GpuSharing, sharing_deadlines, timed_out
 from supervisor.core.step import Decision, Refuse
+from supervisor.core.turns import next_turn, times_out_at
 from supervisor.core.unit import Unit
 from supervisor.core.workers import awaits_worker, units_on_worker
 from supervisor.core.world import World
@@ -57,7 +58,7 @@ def next_deadline(world: World, now: float) -> float:
 def _deadlines(world: World) -> Iterator[float]:
     timeout = world.server.queue_timeout
     for unit in _active_units(world):
-        yield from (claim.waiting_since + timeout for claim in unit.requests.waiting)
+        yield from (times_out_at(unit, claim, timeout) for claim in unit.requests.waiting)
         yield from (unit.crashes.retry_at, _idle_deadline(unit), *sharing_deadlines(world, unit))
         yield from load_deadlines(world, unit)
     yield from (lease.expires or lease.since + timeout for lease in world.leases.values())
@@ -75,14 +76,12 @@ def _explain_estimates(world: World, units: list[Unit]) -> Decision | None:
 
 
 def _answer_requests(world: World, unit: Unit, now: float) -> Decision | None:
-    if not (waiting := unit.requests.waiting):
-        return None
-    if refusal := _refusal_for_all(world, unit, now):
+    if (waiting := unit.requests.waiting) and (refusal := _refusal_for_all(world, unit, now)):
         return Refuse(unit, waiting, refusal)
-    if admitted := _admissible(unit):
-        return do.Grant(unit, admitted)
+    if decision := next_turn(unit):
+        return decision
     timeout = world.server.queue_timeout
-    late = tuple(claim for claim in waiting if now >= claim.waiting_since + timeout)
+    late = tuple(claim for claim in waiting if now >= times_out_at(unit, claim, timeout))
     if late and unit.state is not State.STARTING and not unit.is_fetching:
         waiting_for = unit.requests.waiting_for or f"the work that {unit.name} is finishing"
         return Refuse(unit, late, timed_out(unit.name, timeout, waiting_for))
@@ -100,20 +99,6 @@ def _refusal_for_all(world: World, unit: Unit, now: float) -> Refusal | None:
     if now >= crashes.retry_at and is_worth_a_try:
         return None
     return Refusal(crashes.last.cause, f"{unit.name} cannot run: {crashes.last_error}", crashes.retry_at - now)
-
-
-def _admissible(unit: Unit) -> tuple[Claim, ...]:
-    def runs_alone(claim: Claim) -> bool:
-        return unit.traits.keeps_failed_options or claim.is_suspect
-
-    waiting, running = unit.requests.waiting, unit.requests.running
-    if unit.state not in SERVING:
-        return ()
-    if unit.state is State.DRAINING or unit.has_released_memory or any(map(runs_alone, running)):
-        return tuple(claim for claim in waiting if claim.page_load)
-    if loner := next(filter(runs_alone, waiting), None):
-        return () if running else (loner,)
-    return waiting
 
 
 def _wind_down(world: World, unit: Unit, now: float) -> Decision | None:

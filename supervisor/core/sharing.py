@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from supervisor.core import decisions as do
-from supervisor.core import room, yielding
-from supervisor.core.claim import SHUTTING_DOWN, Refusal
+from supervisor.core import pools, room, yielding
+from supervisor.core.claim import SHUTTING_DOWN, Place, Priority, Refusal
 from supervisor.core.footprints import gpus_of
 from supervisor.core.lifecycle import DOWN, RESTARTING, RUNNING, SERVING, Reason, State, Why, making_room_for
+from supervisor.core.lingering import lingers_until
 from supervisor.core.loads import give_up_if_overdue, unwanted_at
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.core.room import Demand, EvictionPlan
@@ -26,8 +27,9 @@ SHORT_BACKOFF = 2.0
 def sharing_deadlines(world: World, unit: Unit) -> Iterator[float]:
     """Every time that `GpuSharing` compares with the clock for this unit."""
     yield from (unit.target.held_until, unit.crashes.retry_at - SHORT_BACKOFF)
-    if unit.requests.waiting:
-        yield unit.requests.waiting[0].since + world.server.max_wait
+    if _needs_room(unit):
+        yield _end_of_max_wait(world, unit)
+        yield from (lingers_until(world, other, unit) for other in world.units.values())
     if unit.traits.elastic:
         yield unit.requests.last_used + RESULTS_GRACE
     if _could_regrow(unit):
@@ -42,23 +44,22 @@ class GpuSharing:
     now: float
     reserved: dict[int | str, str] = field(default_factory=dict)
     """The GPUs and groups that an earlier demand is clearing, with the name of that demand."""
-    victims: set[Unit] = field(default_factory=set)
-    """The units that an earlier demand is evicting."""
+    victims: dict[Unit, Place | None] = field(default_factory=dict)
+    """The units that an earlier demand is evicting, with the place of the first such demand if it has one."""
 
     def decide(self, units: list[Unit]) -> Decision | None:
-        """Outside programs; RPC workers and held or pinned units; requests and leases by age; other restarts."""
+        """Outside programs; RPC workers and held or pinned units; requests and leases in order; other restarts."""
         protected = [unit for unit in units if self._restarts_first(unit)]
         others = [unit for unit in units if unit not in protected]
-        demands: list[tuple[float, Holder]] = [(u.requests.waiting[0].since, u) for u in others if _needs_room(u)]
-        demands += [(lease.since, lease) for lease in self.world.leases.values() if lease.expires is None]
+        askers: list[Holder] = [unit for unit in others if _needs_room(unit)]
+        askers += [lease for lease in self.world.leases.values() if lease.expires is None]
         unasked = [unit for unit in others if (unit.target.restart or _could_regrow(unit)) and not self.world.closing]
-        demands.sort(key=lambda demand: demand[0])
         unasked.sort(key=lambda unit: (unit.target.restart is not RestartPolicy.NOW, -unit.spec.priority))
         return (
             _first(self._yield_to_named_programs(unit) for unit in units if unit.state in RUNNING)
             or _first(map(self._give_headroom_back, self.world.outside))
             or _first(map(self._restart_protected, protected))
-            or _first(self._serve(asker, since) for since, asker in demands)
+            or _first(map(self._serve, sorted(askers, key=_place)))
             or _first(self._restart(unit) if unit.state in DOWN else self._regrow(unit) for unit in unasked)
         )
 
@@ -66,7 +67,7 @@ class GpuSharing:
         leases = yielding.leases_against(self.world, unit)
         if not leases or yielding.reason_to_stay(self.world, unit, self.now):
             return None
-        self.victims.add(unit)
+        self.victims.setdefault(unit, None)
         names = ", ".join(map(str, leases))
         if unit.state is State.STARTING:  # to load on would take the program's memory, or crash for want of it
             return do.Terminate(unit, making_room_for(names), unit.restart_after_eviction)
@@ -77,7 +78,7 @@ class GpuSharing:
     def _give_headroom_back(self, gpu: int) -> Decision | None:
         if not (unit := yielding.next_to_give_way(self.world, gpu, self.now)):
             return None
-        self.victims.add(unit)
+        self.victims.setdefault(unit, None)
         demand = Demand(frozenset({gpu}), {gpu: self.world.gpu_spec.headroom}, margin=0, held={})
         return self._evict(unit, making_room_for(f"outside programs, which have grown on GPU {gpu}"), demand)
 
@@ -89,14 +90,14 @@ class GpuSharing:
     def _restart_protected(self, unit: Unit) -> Decision | None:
         if self.now < unit.crashes.retry_at:
             self._reserve(room.unit_demand(self.world, unit), unit.name)
-        return self._serve(unit, unit.requests.waiting[0].since) if unit.requests.waiting else self._restart(unit)
+        return self._serve(unit) if unit.requests.waiting else self._restart(unit)
 
-    def _serve(self, asker: Holder, since: float) -> Decision | None:
+    def _serve(self, asker: Holder) -> Decision | None:
         if isinstance(asker, Unit) and asker.state in DOWN and self.now < asker.crashes.retry_at:
             if self.now >= asker.crashes.retry_at - SHORT_BACKOFF:
                 self._reserve(room.unit_demand(self.world, asker, without_jobs=_only_page_loads(asker)), asker.name)
             return _explain_wait(asker, f"its next try after {asker.crashes.last_error}")
-        if self.world.reading_began <= since:
+        if self.world.reading_began <= _place(asker).since:
             return do.ReadGpus()  # a caller who frees memory and then asks must find it free
         return self._serve_lease(asker) if isinstance(asker, Lease) else self._serve_unit(asker)
 
@@ -112,10 +113,27 @@ class GpuSharing:
             return Refuse(unit, waiting, Refusal("no_room", message, 30))
         if plan.obstacle and self.world.closing:
             return Refuse(unit, waiting, SHUTTING_DOWN)
-        max_wait = 0 if any(claim.urgent for claim in waiting) else self.world.server.max_wait
+        if plan.obstacle and (decision := self._send_elsewhere(unit, plan.obstacle)):
+            return decision
         asked_for = Why(Reason.REQUESTED, "asked for")
         start = do.AllowJobs(unit) if unit.process else do.Launch(unit, asked_for, without_jobs=only_page_loads)
-        return self._make_room(unit, demand, plan, start, drain_at=waiting[0].since + max_wait)
+        return self._make_room(unit, demand, plan, start, self._drain_at(unit, plan.victims))
+
+    def _send_elsewhere(self, unit: Unit, obstacle: str) -> Decision | None:
+        """Sends requests back to their pool, if another of its units can serve them now."""
+        movable = (
+            each for each in unit.requests.waiting if pools.any_can_serve(self.world, each.alternatives, self.now)
+        )
+        claims = tuple(movable)
+        return Refuse(unit, claims, Refusal(pools.HELD_OFF, f"{unit.name} waits for {obstacle}")) if claims else None
+
+    def _drain_at(self, unit: Unit, victims: tuple[Unit, ...]) -> float:
+        """From when the unit's requests no longer wait for the victims to fall idle by themselves."""
+        priority, theirs = unit.requests.first.priority, [c.priority for v in victims for c in v.requests.claims]
+        if priority is Priority.LOW:
+            return math.inf
+        is_urgent = priority is Priority.HIGH or any(claim.urgent for claim in unit.requests.waiting)
+        return -math.inf if is_urgent or (theirs and max(theirs) < priority) else _end_of_max_wait(self.world, unit)
 
     def _try_full_profile(self, unit: Unit, *, may_evict: bool) -> Decision | None:
         """Decided at a cold start, and before any eviction, so that room is made for the profile that will run."""
@@ -146,7 +164,7 @@ class GpuSharing:
         world, victims, name = self.world, plan.victims, asker.name if isinstance(asker, Unit) else str(asker)
         if blocker := plan.obstacle or self._earlier_demand(demand):
             return _explain_wait(asker, blocker)
-        busy = [unit for unit in victims if self._is_busy(unit)]
+        busy = [unit for unit in victims if self._is_busy(unit, asker)]
         if not victims:
             # Started beside a pinned unit that is still loading, the asker would race that one for the memory.
             busy = [unit for unit in room.units_on(world, demand.gpus) if unit.state is State.STARTING]
@@ -156,22 +174,29 @@ class GpuSharing:
             return overdue
         if not busy or self.now >= drain_at:
             self._reserve(demand, name)
-            self.victims.update(victims)
+            rival = _place(asker) if isinstance(asker, Lease) or asker.requests.waiting else None
+            self.victims = dict.fromkeys(victims, rival) | self.victims
             if decision := _first(self._evict(victim, making_room_for(name), demand) for victim in victims):
                 return decision
         work = (f"the {'render' if unit.jobs is JobState.HAS_JOBS else 'work'} on {unit.name}" for unit in busy)
         return _explain_wait(asker, ", ".join(work) or _names(victims) or "memory to come free")
 
-    def _is_busy(self, unit: Unit) -> bool:
+    def _is_busy(self, unit: Unit, asker: Holder) -> bool:
         if unit.state is State.STARTING:
             return self.now < unwanted_at(unit)
-        return unit.state in SERVING and unit.is_working
+        is_lingering = isinstance(asker, Unit) and self.now < lingers_until(self.world, unit, asker)
+        return unit.state in SERVING and (unit.is_working or is_lingering)
 
     def _evict(self, unit: Unit, why: Why, demand: Demand) -> Decision | None:
+        rival = self.victims[unit]
         if self.now >= unwanted_at(unit):
             return do.Terminate(unit, why)
+        if unit.state is State.STARTING and _gives_up_its_load_for(unit, rival):
+            return do.Terminate(unit, why, unit.restart_after_eviction)
         if unit.state is State.READY and (unit.is_working or unit.traits.elastic):
-            return do.Drain(unit, why)
+            return do.Drain(unit, why, rival)
+        if unit.state is State.DRAINING and unit.is_working and rival != unit.requests.rival:
+            return do.Drain(unit, why, rival)
         if unit.state not in SERVING or unit.is_working or unit.jobs is JobState.RELEASING_MEMORY or unit.target.state:
             return None
         if unit.traits.elastic:
@@ -236,6 +261,21 @@ def timed_out(who: str, timeout: float, waiting_for: str) -> Refusal:
 
 def _first(decisions: Iterable[Decision | None]) -> Decision | None:
     return next(filter(None, decisions), None)
+
+
+def _place(asker: Holder) -> Place:
+    return Place(Priority.NORMAL, asker.since) if isinstance(asker, Lease) else asker.requests.first.place
+
+
+def _end_of_max_wait(world: World, unit: Unit) -> float:
+    return max(unit.requests.first.since, unit.requests.served_until) + world.server.max_wait
+
+
+def _gives_up_its_load_for(unit: Unit, rival: Place | None) -> bool:
+    """A high request would otherwise wait for two loads."""
+    if not (rival and rival.priority is Priority.HIGH) or unit.traits.worker_address or unit.target.state:
+        return False
+    return all(claim.priority < Priority.HIGH and not claim.urgent for claim in unit.requests.waiting)
 
 
 def _needs_room(unit: Unit) -> bool:

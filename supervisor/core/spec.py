@@ -1,12 +1,12 @@
 """The configuration: frozen, and checked once when it is loaded. Each field is a key of the TOML file."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from supervisor.core.quantities import MIB, Duration, Size
+from supervisor.core.quantities import GIB, MIB, Duration, Size
 
 Positive = Annotated[int, Meta(gt=0)]
 GpuIndex = Annotated[int, Meta(ge=0)]
@@ -36,6 +36,8 @@ class ServerSpec(Struct, frozen=True):
     tls_key: Text | None = None
     cache_dir: Text | None = None
     cache_size: Size | None = None
+    cache_writes: Size = 100 * GIB
+    default_model: Text | None = None
     keep_alive: Duration = 15.0
     history_age: Duration = 90 * 86400.0
     history_size: Size = 512 * MIB
@@ -88,12 +90,14 @@ class UnitSpec(Struct, frozen=True):
     pinned: bool = False
     priority: int = 0
     max_requests: Positive = 512
+    parallel: Positive | None = None
 
     gpus: tuple[GpuIndex, ...] | None = None
     memory: Size | None = None
     group: Text | None = None
 
     keep_cache: bool = True
+    save_after: Duration = 10.0
     stall: Duration | None = None
     start_timeout: Duration | None = None
 
@@ -121,6 +125,13 @@ class UnitSpec(Struct, frozen=True):
         return self.loop_guard or self.deadline not in (None, math.inf)
 
 
+class PoolSpec(Struct, frozen=True):
+    name: str
+    units: tuple[Text, ...] = ()
+    prefer: Literal["first", "loaded"] = "first"
+    priority: Literal["low", "normal", "high"] = "normal"
+
+
 class NotifySpec(Struct, frozen=True):
     command: tuple[str, ...]
     on: tuple[Text, ...] = ("failed", "reduced", "recovered")
@@ -131,6 +142,7 @@ class Config(Struct, frozen=True):
     server: ServerSpec = ServerSpec()
     gpu: GpuSpec = GpuSpec()
     notify: tuple[NotifySpec, ...] = ()
+    pools: dict[str, PoolSpec] = {}
     standalone_unit: str | None = None
     """In the no-config form, the one unit: it answers to every model name and every path."""
     more_addresses: tuple[str, ...] = ()

@@ -1,15 +1,15 @@
 """One call of `Fleet.tell`, and the changes to a unit that several facts, commands and decisions share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core.claim import Claim, Refusal, unit_removed
+from supervisor.core.claim import Claim, Place, Refusal, unit_removed
 from supervisor.core.events import Event, ProfileEvent, StateEvent
 from supervisor.core.ledger import Ledger
-from supervisor.core.lifecycle import Move, Why, after
+from supervisor.core.lifecycle import Move, State, Why, after
 from supervisor.core.profile import FULL, Observed
 from supervisor.core.unit import Blueprint, CrashHistory, Sizing, Status, Target, TargetState, Unit
 from supervisor.core.world import World
@@ -52,9 +52,37 @@ class Step:
         if state is not previous:
             unit.status = Status(state, self.now, why)
             self.effects.append(StateEvent(state, previous, why.text, why.reason, unit=unit.name))
+        if previous is State.READY and move in (Move.DRAIN, Move.TERMINATE):
+            unit.requests = replace(unit.requests, served_until=self.now)
+        if previous is State.READY or move is Move.LAUNCH:
+            self.explain_wait(unit, "")
+
+    def drain(self, unit: Unit, why: Why, rival: Place | None = None) -> None:
+        if unit.state is not State.DRAINING:
+            self.move(unit, Move.DRAIN, why)
+        unit.requests = replace(unit.requests, rival=rival)
+
+    def enqueue(self, unit: Unit, claims: Iterable[Claim]) -> None:
+        """Gives new requests their places, or running ones their places back."""
+        requests, claims = unit.requests, tuple(claims)
+        for claim in claims:
+            claim.waiting_since = self.now
+        waiting = tuple(sorted((*requests.waiting, *claims), key=lambda claim: claim.place))
+        unit.requests = replace(requests, waiting=waiting, running=requests.running.difference(claims))
+
+    def explain_wait(self, unit: Unit, waiting_for: str) -> None:
+        self._count_waits(unit, unit.requests.waiting)
+        unit.requests = replace(unit.requests, waiting_for=waiting_for, explained_at=self.now)
+
+    def _count_waits(self, unit: Unit, claims: Iterable[Claim]) -> None:
+        requests = unit.requests
+        for claim in claims if requests.waiting_for else ():
+            began = max(claim.waiting_since, requests.explained_at)
+            claim.waits[requests.waiting_for] += round(1000 * (self.now - began))
 
     def remove_claims(self, unit: Unit, claims: tuple[Claim, ...]) -> None:
         requests, gone = unit.requests, set(claims)
+        self._count_waits(unit, gone.intersection(requests.waiting))
         waiting = tuple(claim for claim in requests.waiting if claim not in gone)
         waiting_for = requests.waiting_for if waiting else ""
         unit.requests = replace(requests, waiting=waiting, running=requests.running - gone, waiting_for=waiting_for)

@@ -10,9 +10,9 @@ from enum import Enum, IntEnum, auto
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from supervisor.core.claim import Claim
+from supervisor.core.claim import Claim, Place
 from supervisor.core.crash import Crash
-from supervisor.core.lifecycle import Reason, State, Why
+from supervisor.core.lifecycle import SERVING, Reason, State, Why
 from supervisor.core.profile import FULL, Observed, Profile, Traits
 from supervisor.core.sizes import Sizes
 from supervisor.core.spec import PROCESS_KEYS, UnitSpec
@@ -161,9 +161,24 @@ class Process(Struct, frozen=True):
 
 class Requests(Struct, frozen=True):
     waiting: tuple[Claim, ...] = ()
+    """In the order of their places."""
     running: frozenset[Claim] = frozenset()
     waiting_for: str = ""
+    explained_at: float = 0.0
+    """When `waiting_for` last changed."""
+    last_asked: float = -math.inf
     last_used: float = 0.0
+    gaps: tuple[float, ...] = ()
+    """Seconds from the end of all its work to the next request, for the last few times."""
+    served_until: float = -math.inf
+    """When it last began to leave. Those who had waited for a slot until then wait for the GPU from then."""
+    rival: Place | None = None
+    """While it drains: the place of the request or the lease that it makes room for, if it does."""
+
+    @property
+    def first(self) -> Claim:
+        """The waiting request that speaks for the unit in the queue for a GPU."""
+        return next((claim for claim in self.waiting if not claim.page_load), self.waiting[0])
 
     @property
     def claims(self) -> tuple[Claim, ...]:
@@ -239,6 +254,16 @@ class Unit:
     def observed(self) -> Observed:
         process = self.process or self.previous_process
         return process.observed if process else Observed()
+
+    @property
+    def context(self) -> int | None:
+        """The tokens that one request gets now, or will get after the next start."""
+        running = self.observed.served_context if self.state in SERVING else None
+        return running or self.context_in(self.profile)
+
+    def context_in(self, profile: Profile) -> int | None:
+        limits = filter(None, (profile.context or self.traits.context, self.learned.trained_context))
+        return self.learned.served_context.get(profile.name) or min(limits, default=None)
 
     @property
     def held(self) -> PerGpu:

@@ -100,6 +100,8 @@ class World:
     units: dict[str, Unit] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
     closing: bool = False
+    expects_high_priority: bool = False
+    """A pool gives that priority, or a request has had it."""
     has_leftovers: bool = False
     """What an earlier daemon left running is still being ended, so nothing may start yet."""
 

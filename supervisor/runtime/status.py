@@ -7,7 +7,7 @@ from typing import Literal
 from anyio import current_time
 from msgspec import Struct
 
-from supervisor.core import footprints
+from supervisor.core import footprints, turns
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.profile import FULL
@@ -32,7 +32,7 @@ class UnitStatus(Struct):
     A request wakes one that is `asleep`; one that is `stopped` needs a start. `why` explains the `state`, and
     `waiting_for` what holds up the `queued` requests. `memory_bytes` is the GPU memory that it holds now, and
     `footprint_bytes` the most that it is expected to, as `footprint_source` knows. Nothing evicts it for
-    `hold_seconds`. `restarts` counts crashes.
+    `hold_seconds`. `restarts` counts crashes. It runs `slots` requests at once; null is no limit, or not yet known.
     """
 
     name: str
@@ -43,6 +43,7 @@ class UnitStatus(Struct):
     seconds_in_state: float
     pid: int | None
     profile: ProfileStatus
+    slots: int | None
     in_flight: int
     queued: int
     waiting_for: str | None
@@ -111,20 +112,13 @@ class Status(Struct):
 
 
 def profile_status(unit: Unit) -> ProfileStatus:
-    profile, learned = unit.profile, unit.learned
-
-    def expected_context(name: str, asked: int | None) -> int | None:
-        limits = filter(None, (asked, learned.trained_context))
-        return learned.served_context.get(name) or min(limits, default=None)
-
     running = unit.observed if unit.state in SERVING else None
     return ProfileStatus(
         name=unit.profile_name,
-        context=(running and running.served_context)
-        or expected_context(profile.name, profile.context or unit.traits.context),
-        ubatch=(running and running.ubatch) or profile.ubatch or unit.traits.ubatch,
+        context=unit.context,
+        ubatch=(running and running.ubatch) or unit.profile.ubatch or unit.traits.ubatch,
         reduced=unit.is_reduced,
-        full_context=expected_context(FULL.name, unit.traits.context),
+        full_context=unit.context_in(FULL),
     )
 
 
@@ -142,6 +136,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
         seconds_in_state=round(now - unit.status.since, 1),
         pid=run.pid if run else None,
         profile=profile_status(unit),
+        slots=None if (slots := turns.slots_of(unit)) == math.inf else int(slots),
         in_flight=len(unit.requests.running),
         queued=len(unit.requests.waiting),
         waiting_for=unit.requests.waiting_for or None,

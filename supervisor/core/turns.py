@@ -1,0 +1,110 @@
+"""Which of a unit's requests go to its server next, and which are paused for them. docs/turns.md has this in words."""
+
+import math
+from collections.abc import Collection
+
+from supervisor.core import decisions as do
+from supervisor.core.claim import Claim, Priority
+from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.step import Decision
+from supervisor.core.unit import Unit
+
+A_SLOT = "a free slot"
+ROOM_IN_THE_CACHE = "room in the KV cache that the slots share"
+
+
+def slots_of(unit: Unit) -> float:
+    return unit.spec.parallel or unit.observed.slots or math.inf
+
+
+def next_turn(unit: Unit) -> Decision | None:
+    if unit.state not in SERVING:
+        return None
+    running, rival = unit.requests.running, unit.requests.rival
+    if unit.state is State.DRAINING and rival and rival.priority is Priority.HIGH and (paused := _pausable(running)):
+        return do.Pause(unit, tuple(paused))
+    admitted, blocked = _admit(unit)
+    if admitted:
+        return do.Grant(unit, admitted)
+    if not blocked:
+        return None
+    if blocked.priority is Priority.HIGH and (in_the_way := _to_pause_for(unit, blocked)):
+        return do.Pause(unit, in_the_way)
+    obstacle = _obstacle(unit, blocked, running) or A_SLOT
+    is_news = unit.state is State.READY and obstacle != unit.requests.waiting_for
+    return do.ExplainWait(unit, obstacle) if is_news else None
+
+
+def times_out_at(unit: Unit, claim: Claim, queue_timeout: float) -> float:
+    """Only a wait for the GPU has a limit. Inside the server, a wait for a slot had none either."""
+    if claim.is_paused or (_may_run(unit, claim) and not unit.traits.keeps_failed_options):
+        return math.inf
+    return max(claim.waiting_since, unit.requests.served_until) + queue_timeout
+
+
+def _may_run(unit: Unit, claim: Claim) -> bool:
+    """Whether it waits only for other requests. A draining unit still serves those that were before its rival."""
+    if unit.state not in SERVING or unit.has_released_memory:
+        return False
+    if unit.state is State.READY:
+        return True
+    rival = unit.requests.rival
+    if _runs_alone(unit, claim) or (rival and not claim.place < rival):
+        return False
+    return claim.since < unit.status.since or bool(rival and claim.priority > rival.priority and not unit.target.state)
+
+
+def _admit(unit: Unit) -> tuple[tuple[Claim, ...], Claim | None]:
+    """The waiting requests that can start now, and the first that cannot."""
+    running, admitted, blocked, is_line_held = list(unit.requests.running), list[Claim](), None, False
+    for claim in unit.requests.waiting:
+        if claim.page_load:
+            admitted.append(claim)
+        elif _may_run(unit, claim) and not (is_line_held and (claim.slots or _runs_alone(unit, blocked or claim))):
+            if not _obstacle(unit, claim, running):
+                admitted.append(claim)
+                running.append(claim)
+            else:
+                blocked = blocked or claim
+                # Later requests must not keep taking the slots of one that needs several. One that names its slot
+                # has no use for the others.
+                is_line_held |= not _is_its_slot_taken(claim, running)
+    return tuple(admitted), blocked
+
+
+def _obstacle(unit: Unit, claim: Claim, running: Collection[Claim]) -> str | None:
+    """What keeps it from running beside those."""
+    if running and any(_runs_alone(unit, each) for each in (claim, *running)):
+        return f"the work that {unit.name} is finishing"
+    if not (claim.slots and (taken := sum(each.slots for each in running))):
+        return None
+    if taken + claim.slots > slots_of(unit) or _is_its_slot_taken(claim, running):
+        return A_SLOT
+    tokens = sum(each.known_tokens for each in (claim, *running))
+    return ROOM_IN_THE_CACHE if tokens > (unit.observed.shared_cells or math.inf) else None
+
+
+def _runs_alone(unit: Unit, claim: Claim) -> bool:
+    return unit.traits.keeps_failed_options or claim.is_suspect
+
+
+def _is_its_slot_taken(claim: Claim, running: Collection[Claim]) -> bool:
+    return claim.named_slot is not None and any(each.named_slot == claim.named_slot for each in running)
+
+
+def _pausable(running: Collection[Claim]) -> list[Claim]:
+    """Those that a high request may pause, in the order of the queue."""
+    lower = (claim for claim in running if claim.priority < Priority.HIGH and claim.can_pause())
+    return sorted(lower, key=lambda claim: claim.place)
+
+
+def _to_pause_for(unit: Unit, claim: Claim) -> tuple[Claim, ...]:
+    """As few as it takes, and those last in the queue's order. None if even all that can be paused would not do."""
+    candidates = _pausable(unit.requests.running)
+    staying = set(unit.requests.running).difference(candidates)
+    if _obstacle(unit, claim, staying):
+        return ()
+    for each in candidates:
+        if not _obstacle(unit, claim, staying | {each}):
+            staying.add(each)
+    return tuple(each for each in candidates if each not in staying)
