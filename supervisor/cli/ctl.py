@@ -14,6 +14,7 @@ _VERBS_BY_MODULE = {
     "verbs": "status swap sleep start stop restart reset requests cancel reload logs events mcp",
     "top": "top",
     "lease": "lease",
+    "cache": "cache",
     "report": "report",
     "doctor": "doctor",
     "plan": "plan",

@@ -70,7 +70,10 @@ class Tools:
         return _truncated_json(reply | {"events": reply["events"][::-1]})
 
     async def report(
-        self, since: Since = "24h", unit: OnlyUnit = None, by: Literal["model", "profile", "flags", "mtp"] = "model"
+        self,
+        since: Since = "24h",
+        unit: OnlyUnit = None,
+        by: Literal["model", "profile", "flags", "mtp", "client"] = "model",
     ) -> str:
         """How fast past requests were, where their time went, and what crashed. `by` compares within each model."""
         return await self._answer("GET", with_query("/control/report", since=since, unit=unit, by=by))

@@ -15,7 +15,14 @@ from supervisor.host.times import format_time
 
 app = typer.Typer()
 
-_PHASES = {"queued": "QUEUE", "loading": "LOAD", "recovery": "CRASH", "prefill": "PREFILL", "generation": "GENERATE"}
+_PHASES = {
+    "queued": "QUEUE",
+    "loading": "LOAD",
+    "recovery": "CRASH",
+    "cache": "CACHE",
+    "prefill": "PREFILL",
+    "generation": "GENERATE",
+}
 
 
 @app.command()
@@ -23,7 +30,7 @@ def report(
     context: typer.Context,
     since: Since = None,
     unit: Annotated[str | None, typer.Option(help="Only this unit, or this alias.")] = None,
-    by: Annotated[str, typer.Option(metavar="model|profile|flags|mtp", help="What to compare.")] = "model",
+    by: Annotated[str, typer.Option(metavar="model|profile|flags|mtp|client", help="What to compare.")] = "model",
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the groups as CSV.")] = False,
 ) -> None:
@@ -70,6 +77,8 @@ def _text(answer: Json) -> str:
         "Where the time went\n" + table([(heading, *_PHASES.values(), "STOP REASONS"), *time_rows]),
         "The slowest requests\n" + table([slowest, *map(_slow_row, answer["slowest"])]),
     ]
+    if changes := answer.get("early_changes"):
+        parts.append("Read again, because a client changed an early message\n" + _changes_table(changes))
     if any(group["sampled"] for group in groups):
         parts.append("~ p50, p95 and STDEV are estimated from a sample of these requests. The rest is exact.")
     return "\n\n".join(parts)
@@ -101,7 +110,7 @@ def _speed_cells(group: Json) -> Sequence[object]:
 
 
 def _time_cells(entry: Json) -> Sequence[object]:
-    return [_duration(entry["seconds"][phase] or None) for phase in _PHASES]
+    return [_duration(entry["seconds"].get(phase) or None) for phase in _PHASES]
 
 
 def _stop_reasons(group: Json) -> str:
@@ -117,8 +126,20 @@ def _slow_row(request: Json) -> Sequence[object]:
         request["prompt_tokens"],
         request["cached_tokens"],
         request["completion_tokens"],
-        _PHASES.get(request["mostly"], "other").lower(),
+        _mostly(request),
     )
+
+
+def _mostly(request: Json) -> str:
+    if request["mostly"] == "queued" and request.get("waited_for"):
+        return f"waiting for {request['waited_for']}"
+    return _PHASES.get(request["mostly"], "other").lower()
+
+
+def _changes_table(changes: list[Json]) -> str:
+    columns = ("unit", "client", "message", "requests", "tokens")
+    rows = [(*(each[name] for name in columns), _duration(each["seconds"])) for each in changes]
+    return table([(*map(str.upper, columns), "COST"), *rows])
 
 
 def _print_csv(groups: list[Json]) -> None:

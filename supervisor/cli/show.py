@@ -83,6 +83,17 @@ def activity(unit: Json) -> str:
     return f"waiting for {unit['waiting_for']}" if unit["waiting_for"] else unit["last_line"] or unit["why"]
 
 
+def request_activity(request: Json) -> str:
+    """What a request in the daemon's list waits for, or how far it is."""
+    fraction, priority = request.get("prefill_fraction"), request.get("priority", "normal")
+    facts = (
+        request.get("waiting_for") and f"{'paused; ' * bool(request['pauses'])}waits for {request['waiting_for']}",
+        fraction is not None and f"has read {fraction:.0%} of its prompt",
+        priority != "normal" and f"{priority} priority",
+    )
+    return "; ".join(filter(None, facts))
+
+
 def status_text(report: Json) -> str:
     lines = []
     for gpu in report["gpus"]:

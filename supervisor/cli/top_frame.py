@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import cycle
 
-from supervisor.cli.show import CONFIG_CHANGED, Json, activity, event_line, table
+from supervisor.cli.show import CONFIG_CHANGED, Json, activity, event_line, request_activity, table
 from supervisor.core.quantities import format_duration, format_size
 
 Line = list[tuple[str, str]]
@@ -67,8 +67,12 @@ def _units(units: list[Json]) -> list[Line]:
 
 def _requests(requests: list[Json]) -> list[Line]:
     shown = (each | {"unit": _elide_middle(each["unit"]), "for": format_duration(each["seconds"])} for each in requests)
-    rows = [[each[key] for key in ("id", "unit", "state", "for", "tokens", "route")] for each in shown]
-    return _table(("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "ROUTE"), rows, [""] * len(rows)) if rows else []
+    keys, header = (
+        ("id", "unit", "state", "for", "tokens", "route"),
+        ("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "ROUTE"),
+    )
+    rows = [[*(each[key] for key in keys), request_activity(each)] for each in shown]
+    return _table((*header, "DOING"), rows, [""] * len(rows)) if rows else []
 
 
 def _gpu(gpu: Json, width: int) -> list[Line]:

@@ -80,8 +80,8 @@ def requests(context: typer.Context, as_json: AsJson = False) -> None:
 
 def _requests_table(result: Json) -> str:
     columns = ("id", "unit", "route", "state", "seconds", "tokens")
-    rows = ([request[name] for name in columns] for request in result["requests"])
-    return show.table([[name.upper() for name in columns], *rows])
+    rows = ([*map(each.get, (*columns, "client")), show.request_activity(each)] for each in result["requests"])
+    return show.table([[*map(str.upper, columns), "CLIENT", "DOING"], *rows])
 
 
 @app.command()

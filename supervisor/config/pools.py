@@ -28,7 +28,8 @@ def build_pool(name: str, table: object, units: Mapping[str, UnitSpec], place: s
         reject_unknown(members, owners, "unit")
         for member in members:
             _check_that_it_answers(owners[member])
-    return PoolSpec(name, **fields | {"units": tuple(dict.fromkeys(owners[member].name for member in members))})
+    fields["units"] = tuple(dict.fromkeys(owners[member].name for member in members))
+    return PoolSpec(name, **fields)
 
 
 def check_default_model(name: str, units: Mapping[str, UnitSpec], pools: Mapping[str, PoolSpec]) -> None:

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from supervisor.control.cache import CacheRoutes
 from supervisor.control.compat import CompatRoutes
 from supervisor.control.dashboard import dashboard_routes
 from supervisor.control.endpoint import endpoints_of
@@ -43,7 +44,8 @@ def applications(
 
     config, gateway = supervisor.config, Gateway(supervisor)
     units, history = UnitRoutes(supervisor, reloader), HistoryRoutes(supervisor, recorder)
-    endpoints = endpoints_of(units, WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor), history)
+    watching, leases = WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor)
+    endpoints = endpoints_of(units, watching, leases, history, CacheRoutes(supervisor))
     routes = [
         *(each.route() for each in endpoints),
         web.get("/health", units.health),

@@ -23,7 +23,7 @@ class WatchRoutes:
 
     @endpoint("GET", "/control/requests")
     async def list_requests(self) -> Requests:
-        """The inference requests that are running or waiting, with the `tokens` streamed so far."""
+        """The inference requests that are running or waiting, with what each waits for, or how far it is."""
         return Requests([exchange.status() for exchange in self._exchanges.values()])
 
     @endpoint("DELETE", "/control/requests/{request_id}")

@@ -57,6 +57,8 @@ class RequestEvent(Event, tag="request", kw_only=True):
     status: int
     error: str | None = None
     streamed: bool = False
+    client: str | None = None
+    priority: str | None = None
 
     profile: str | None = None
     context: int | None = None
@@ -68,8 +70,10 @@ class RequestEvent(Event, tag="request", kw_only=True):
     first_token_time: float | None = None
     end_time: float
     queued_seconds: float = 0.0
+    waited_for: str | None = None
     loading_seconds: float = 0.0
     recovery_seconds: float = 0.0
+    cache_seconds: float = 0.0
     prefill_seconds: float | None = None
     generation_seconds: float | None = None
 
@@ -77,6 +81,8 @@ class RequestEvent(Event, tag="request", kw_only=True):
     has_media: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    changed_message: str | None = None
+    reread_tokens: int | None = None
     completion_tokens: int | None = None
     thinking_tokens: int | None = None
     answer_tokens: int | None = None
@@ -85,6 +91,7 @@ class RequestEvent(Event, tag="request", kw_only=True):
 
     stop_reason: str | None = None
     replays: int = 0
+    pauses: int = 0
     peak_vram_bytes: int | None = None
 
 

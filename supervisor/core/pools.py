@@ -49,7 +49,7 @@ def any_can_serve(world: World, names: Sequence[str], now: float) -> bool:
 
 
 def large_enough(units: Sequence[Unit], prompt: PromptSize) -> list[Unit]:
-    """Leaves out those that cannot take the prompt. If that is all, the largest stays, to refuse it in its own words."""
+    """Leaves out those that cannot take the prompt. If none can, the largest stays, to refuse it itself."""
     fitting = [unit for unit in units if _holds(unit, prompt.fewest_tokens)]
     return fitting or [max(units, key=lambda unit: unit.context or 0)]
 

@@ -16,7 +16,7 @@ from supervisor.engines.command import ServerCommand
 from supervisor.engines.gpu_notes import gpu_notes
 from supervisor.engines.log import Log
 from supervisor.engines.plan import DryRun, JobQueue, LaunchPlan
-from supervisor.host.cache_dir import CacheDir
+from supervisor.host.cache_store import UnitCache
 from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gpu.visible import Visible, is_index_or_uuid, names_gpu, nth_gpu
 from supervisor.host.stamps import fingerprint, head_of, stamps
@@ -47,6 +47,8 @@ class UpstreamError:
     """Set if the server is to blame, and a new process may answer."""
     is_fatal: bool = False
     """The server must not be asked again, since its next answer may be wrong."""
+    is_overflow: bool = False
+    """The requests that ran together did not fit the KV cache that they share."""
 
 
 class Unserved(NamedTuple):
@@ -73,6 +75,8 @@ class Engine:
     accepts_while_busy = False
     """It takes connections while it works, so it can be checked by opening one."""
     is_remote = False
+    stops_on_hang_up = False
+    """It drops a request whose connection closes, and the same request may be sent again. So it can be paused."""
     serves_any_api = True
     """Whether the server may have APIs that the supervisor knows only by their routes, such as /sdapi."""
     no_inference: str | None = None
@@ -158,7 +162,7 @@ class Engine:
         flags = (spec.url, spec.model) if self.is_remote else (spec.command, sorted(spec.env.items()))
         return fingerprint(*flags)[:8], fingerprint(stamps(self.files()[:1]))[:8]
 
-    def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
+    def plan(self, profile: Profile, socket: Path, cache: UnitCache | None) -> LaunchPlan:
         """`socket` is a private path that the server may listen on."""
         fallback_args = self.command.fallback_args(profile)
         argv = self.argv(fallback_args, socket.parent) if self.takes_our_address else self.spec.command

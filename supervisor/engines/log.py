@@ -1,9 +1,17 @@
 """What the runtime asks of a server's output."""
 
+from typing import NamedTuple
+
 from supervisor.core.events import Event
 from supervisor.core.profile import Observed
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.logline import strip_ansi
+
+
+class Prefill(NamedTuple):
+    fraction: float = 0.0
+    is_in_last_batch: bool = False
+    """Or past it: the log does not say when the answer begins."""
 
 
 class Log:
@@ -22,6 +30,14 @@ class Log:
 
     def read(self, text: str) -> list[Event]:
         return []
+
+    @property
+    def tasks_begun(self) -> int:
+        return 0
+
+    def prefill(self, slot: int | None, after_task: int) -> Prefill | None:
+        """How far the server has read the prompt of a request that was sent when `tasks_begun` was `after_task`."""
+        return None
 
     def flush(self) -> list[Event]:
         """Called when the log falls quiet. Returns the events that were held in case more lines followed."""

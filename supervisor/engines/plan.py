@@ -1,10 +1,13 @@
 """One start of a server: the command, how to reach it, what it can do, and the optional parts that attend it."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
+from supervisor.core.conversations import Chain
 from supervisor.core.events import Event
 from supervisor.core.sizes import Sizes
 from supervisor.engines.log import Log
@@ -12,23 +15,44 @@ from supervisor.host.process import Command
 from supervisor.host.upstream import Upstream
 
 
-@dataclass(frozen=True)
-class CachedRequest:
-    """A request that left something in the cache. It is held in memory only."""
+@dataclass(eq=False)
+class Visit:
+    """One attempt at a request, as the keeper of the server's cache sees it."""
 
-    conversation: int
     path: str
-    body: bytes
-    tokens: int
-    """The tokens of prompt and answer; 0 if the reply did not end."""
-    cached_tokens: int | None = None
+    takes_slots: bool
+    chain: Chain | None = None
+    """None unless it takes one slot, and can reuse what is in it."""
+    named_slot: int | None = None
     sets_adapters: bool = False
+    client: str | None = None
+    slot: int | None = None
+    """Set by the keeper if the server is to be told which to use."""
+    is_sent: bool = False
+    after_task: int = sys.maxsize
+    """The log's `tasks_begun` when it was sent."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a visit left in its slot. A figure that the server has not given is None."""
+
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    answer_tokens: int = 0
+    is_counted: bool = False
+    """The reply ended, and the server counted its tokens."""
+    was_refused: bool = False
+    """It never reached a slot."""
+    has_failed: bool = False
 
 
 @dataclass(frozen=True)
 class Capabilities:
     continues_answers: bool = False
     """The server has llama-server's routes, by which it can be asked to go on with a half-written answer."""
+    has_own_grammar: bool | None = None
+    """Whether it holds every answer to a grammar. None if a script may hide the flags that would say so."""
     answer_limit: int | None = None
     """The tokens that an answer gets if its request sets no limit."""
     uses_mtp: bool = False
@@ -42,32 +66,31 @@ class Capabilities:
 
 
 class CacheKeeper:
-    """Carries a prompt cache from one process to the next. This one keeps nothing.
+    """Keeps a server's conversations, from one request to the next and from one process to the next.
 
-    The calls come in this order, and any may be the last before `close`.
+    This one keeps nothing. The calls come in this order, and any may be the last before `close`.
     """
 
-    async def open(self) -> list[Event]:
-        """Called while the server loads."""
-        return []
+    async def attend(self, save_after: Callable[[], float]) -> None:
+        """Does what can be done beside the requests, for as long as the process lives."""
 
-    async def restore(self, upstream: Upstream) -> list[Event]:
+    async def open(self, upstream: Upstream, publish: Callable[[Event], None]) -> None:
         """Called before the server counts as ready."""
-        return []
 
-    def note(self, request: CachedRequest) -> list[Event]:
-        return []
+    async def begin(self, visit: Visit) -> None:
+        """Called before each request is sent."""
 
-    async def save(self, upstream: Upstream) -> list[Event]:
-        """Called when the server has drained, before it is stopped."""
-        return []
+    def end(self, visit: Visit, outcome: Outcome) -> None:
+        """Called when that request has left the server, or will not be sent after all."""
 
-    def discard_save(self) -> None:
-        """The server turned out to have been broken, so what `save` got from it may be wrong."""
+    async def save_before_stop(self) -> None:
+        """Called when the server has drained."""
 
-    async def close(self) -> list[Event]:
+    def discard_saves_since(self, fault_seen_at: float) -> None:
+        """The server turned out to have been broken, so what it wrote last may be wrong."""
+
+    async def close(self) -> None:
         """Called once the server is gone."""
-        return []
 
 
 class JobQueue(Protocol):

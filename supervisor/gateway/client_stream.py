@@ -28,7 +28,7 @@ class ClientStream:
         self, request: web.Request, write_timeout: float = math.inf, resume_buffer: ResumeBuffer | None = None
     ) -> None:
         """A client that reads nothing for `write_timeout` is dropped. `resume_buffer` gets a copy of what is sent."""
-        self._resume_buffer = resume_buffer
+        self.resume_buffer = resume_buffer
         self._client_has_left = False
         self._write_timeout = write_timeout
         self._request = request
@@ -60,8 +60,8 @@ class ClientStream:
     async def write(self, data: bytes) -> None:
         assert self.response is not None
         self._writes += 1
-        if self._resume_buffer:
-            self._resume_buffer.append(data)
+        if self.resume_buffer:
+            self.resume_buffer.append(data)
         if self._client_has_left:
             return
         transport = self._request.transport
@@ -77,7 +77,7 @@ class ClientStream:
             self._lose_client(error)
 
     def _lose_client(self, error: OSError) -> None:
-        if not (self._resume_buffer and self._resume_buffer.is_resumable):
+        if not (self.resume_buffer and self.resume_buffer.is_resumable):
             raise ClientLeftError from error
         self._client_has_left = True
 
@@ -124,7 +124,7 @@ class StreamSink:
 
 @dataclass
 class WholeReplySink:
-    """For a client that wants one reply, from a server that was asked for a stream so that guards can watch it."""
+    """For a client that wants one reply, from a server that was asked for a stream for the guards or for a pause."""
 
     api: Api
     headers: Mapping[str, str]

@@ -1,4 +1,4 @@
-"""Answers one request: claims its unit, relays the reply, and tries again if the reply breaks off."""
+"""Answers one request: claims a unit, and tries again after a crash or a pause, or on the next unit of its pool."""
 
 import math
 from collections.abc import Mapping
@@ -7,38 +7,30 @@ from functools import partial
 from typing import Literal
 
 import anyio
-from aiohttp import ClientResponse, web
+from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.core.claim import Claim, RefusedError
-from supervisor.core.loops import LoopWatch
+from supervisor.core import facts
+from supervisor.core.claim import ALL_SLOTS, Claim, Priority, RefusedError
+from supervisor.core.conversations import RecentTurns
 from supervisor.core.recovery import BrokenReply, why_not_retry
 from supervisor.core.unit import Unit
 from supervisor.gateway import headers, source
-from supervisor.gateway.apis.base import EVENT_STREAM, Api, Rewrite, StreamEvent
-from supervisor.gateway.client_stream import (
-    CLIENT_LEFT,
-    ClientLeftError,
-    ClientStream,
-    Sink,
-    StreamSink,
-    WholeReplySink,
-)
-from supervisor.gateway.continuation import CannotContinueError, Continuation, why_not_continuable
+from supervisor.gateway.apis.base import Api
+from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, ClientStream
+from supervisor.gateway.continuation import CannotContinueError
+from supervisor.gateway.destination import Destination
 from supervisor.gateway.errors import ApiError
-from supervisor.gateway.outgoing import sendable
-from supervisor.gateway.passthrough import refuse_if_private, relay_bytes, relay_websocket
 from supervisor.gateway.record import RequestRecord
+from supervisor.gateway.relay import PausedError, Relay
 from supervisor.gateway.request import ClientRequest
 from supervisor.gateway.resume_buffer import ResumeBuffer
-from supervisor.gateway.transcript import Transcript
+from supervisor.gateway.shaping import shaped
 from supervisor.host.open_files import is_out_of_files
 from supervisor.host.upstream import Unreachable
-from supervisor.runtime.run import Run
 from supervisor.runtime.supervisor import Supervisor
 
-LARGEST_WHOLE_REPLY = 16 << 20
 GONE = 410
 """For a cancelled request: the SDKs would send it again after a 409 or a 5xx."""
 
@@ -51,25 +43,82 @@ class RequestStatus(Struct):
     seconds: float
     tokens: int | None
     """Streamed so far."""
+    waiting_for: str | None
+    prefill_fraction: float | None
+    """How much of its prompt the server has read, from 0 to 1, while it does."""
+    priority: str
+    pauses: int
+    client: str | None
 
 
 class Exchange:
+    _relay: Relay
+    _claim: Claim
+
     def __init__(
-        self, number: str, supervisor: Supervisor, unit: Unit, request: ClientRequest, buffer: ResumeBuffer | None
+        self,
+        number: str,
+        supervisor: Supervisor,
+        destination: Destination,
+        request: ClientRequest,
+        recent_turns: Mapping[str, RecentTurns],
     ) -> None:
-        self.id, self.resume_buffer = number, buffer
-        self._supervisor, self._unit, self._request = supervisor, unit, request
-        self._api = request.api or Api()
-        self._claim = Claim(unit.name, anyio.current_time(), request.prompt_size)
-        self._client = ClientStream(request.http, supervisor.config.server.queue_timeout, buffer)
-        self._record = RequestRecord(unit, request)
-        self._transcript = self._new_transcript()
+        """`recent_turns` is by unit. Raises ApiError or RefusedError."""
+        self.id, self._supervisor, self._destination, self._request = number, supervisor, destination, request
+        self._api, self._recent_turns, self._since = request.api or Api(), recent_turns, anyio.current_time()
+        unit = destination.choose(supervisor.world, request.rough_size)
+        may_resume = supervisor.engines[unit.name].has_resumable_streams and request.wants_events
+        self.resume_buffer = (
+            ResumeBuffer() if may_resume and request.http.headers.get(headers.CONVERSATION_ID) else None
+        )
+        self._client = ClientStream(request.http, supervisor.config.server.queue_timeout, self.resume_buffer)
+        self._record = RequestRecord(request, destination.pool)
         self._cancel_or_deadline = anyio.CancelScope()
+        self._turn_to(unit)
+
+    @property
+    def unit(self) -> Unit:
+        return self._relay.unit
+
+    def _turn_to(self, unit: Unit) -> None:
+        request, head, engine = self._request, self._request.head, self._supervisor.engines[unit.name]
+        expects_high = self._supervisor.world.expects_high_priority
+        may_be_paused = request.priority is Priority.LOW or (request.priority is Priority.NORMAL and expects_high)
+        request = shaped(request, unit.spec, engine, may_be_paused=may_be_paused)
+        self._record.turn_to(unit, request)
+        relay = self._relay = Relay(unit, engine, request, self._client, self._record, self._goes_elsewhere)
+        earlier = head.prompt and self._recent_turns[unit.name].before(head.prompt)
+        self._claim = Claim(
+            unit.name,
+            self._since,
+            request.prompt_size,
+            priority=request.priority,
+            slots=request.head.slots if relay.takes_slots else 0,
+            named_slot=request.head.named_slot,
+            known_tokens=earlier.prompt_tokens if earlier else 0,
+            can_pause=relay.can_pause,
+            alternatives=tuple(other.name for other in self._destination.units if other is not unit),
+        )
+
+    def _goes_elsewhere(self, error: ApiError) -> bool:
+        return not self._relay.client_has_output and bool(self._destination.left_after(self.unit, error))
 
     def status(self) -> RequestStatus:
-        state: Literal["waiting", "running"] = "running" if self._claim in self._unit.requests.running else "waiting"
-        seconds, tokens = round(anyio.current_time() - self._claim.since, 1), self._transcript.deltas or None
-        return RequestStatus(self.id, self._unit.name, self._record.event.route, state, seconds, tokens)
+        unit, claim = self.unit, self._claim
+        is_running = claim in unit.requests.running
+        return RequestStatus(
+            id=self.id,
+            unit=unit.name,
+            route=self._record.event.route,
+            state="running" if is_running else "waiting",
+            seconds=round(anyio.current_time() - self._since, 1),
+            tokens=self._relay.transcript.deltas or None,
+            waiting_for=None if is_running else unit.requests.waiting_for or f"{unit.name}, which is {unit.state}",
+            prefill_fraction=self._relay.prefill_fraction if is_running else None,
+            priority=claim.priority.name.lower(),
+            pauses=claim.pauses,
+            client=self._request.client,
+        )
 
     def cancel(self) -> None:
         self._record.event.stop_reason = "cancelled"
@@ -81,22 +130,37 @@ class Exchange:
             self._record.event.status = outcome.status
             return await self._fail(outcome) if isinstance(outcome, ApiError) else outcome
         finally:
-            self._supervisor.bus.publish(self._record.close(self._transcript))
+            self._record.note_waits(self._claim)
+            self._supervisor.bus.publish(self._record.close(self._relay.transcript, self._recent_turns[self.unit.name]))
 
     async def _outcome_with_keep_alive(self) -> web.StreamResponse | ApiError:
         silence, content_type = self._supervisor.config.server.keep_alive, {"Content-Type": self._api.stream_type}
         async with anyio.create_task_group() as tasks:
             keep_alive = partial(self._client.keep_alive, silence, self._api.keep_alive)
-            tasks.start_soon(keep_alive, lambda: headers.unit_and_profile(self._unit) | content_type)
+            tasks.start_soon(keep_alive, lambda: headers.unit_and_profile(self.unit) | content_type)
             outcome = await self._outcome()
             tasks.cancel_scope.cancel()
         return outcome
 
     async def _outcome(self) -> web.StreamResponse | ApiError:
+        """Of the last unit that was tried."""
+        while isinstance(outcome := await self._outcome_at_unit(), ApiError) and self._goes_elsewhere(outcome):
+            self._destination.units = self._destination.left_after(self.unit, outcome)
+            self._record.end_attempt(is_lost=True)
+            try:
+                unit = self._destination.choose(self._supervisor.world, self._request.rough_size)
+            except RefusedError:
+                break
+            self._record.note_waits(self._claim)
+            self._turn_to(unit)
+        return outcome
+
+    async def _outcome_at_unit(self) -> web.StreamResponse | ApiError:
         try:
-            with self._supervisor.holding(self._claim):
-                with self._cancel_or_deadline:
-                    return await self._retry_loop()
+            with self._supervisor.holding(self._claim, self._relay.pause):
+                with anyio.CancelScope() as self._cancel_or_deadline:
+                    if self._record.event.stop_reason != "cancelled":
+                        return await self._retry_loop()
                 return await self._after_cancel_or_deadline()
         except RefusedError as refused:
             return ApiError.refused(refused.refusal)
@@ -106,116 +170,51 @@ class Exchange:
             return web.Response(status=CLIENT_LEFT)
 
     async def _retry_loop(self) -> web.StreamResponse:
-        previous_run, broken = None, BrokenReply("", server_died=False)
+        relay, claim, scope = self._relay, self._claim, self._cancel_or_deadline
+        broken_run, broken, time_left = None, BrokenReply("", server_died=False), self.unit.spec.deadline or math.inf
         while True:
-            run = await self._supervisor.run_for(self._claim)
-            self._record.begin_attempt(run, replays=len(self._claim.interruptions))
-            if not previous_run:
-                self._cancel_or_deadline.deadline = anyio.current_time() + (self._unit.spec.deadline or math.inf)
+            run = await self._supervisor.run_for(claim)
+            self._record.begin_attempt(run, replays=len(claim.interruptions))
+            scope.deadline = min(scope.deadline, anyio.current_time() + time_left)
             try:
-                return await self._attempt(run)
+                return await relay.attempt(run, self._supervisor.config.server)
+            except PausedError:
+                time_left, scope.deadline = scope.deadline - anyio.current_time(), math.inf
+                self._record.pause(relay.transcript)
+                continue
+            except source.OverflowedError as overflow:
+                if claim.slots == ALL_SLOTS or relay.why_not_again():
+                    raise overflow.as_it_came from None
+                self._record.end_attempt(is_lost=not relay.client_has_output)
+                self._supervisor.tell(facts.request_overflowed, self.unit, claim)
+                continue
             except CannotContinueError as obstacle:
                 broken = replace(broken, cannot_continue=str(obstacle))
             except (source.BrokenReplyError, *Unreachable) as failure:
                 if is_out_of_files(failure):
                     raise ApiError.busy("too_many_requests", "the daemon is out of open files") from None
-                obstacle_now = self._why_not_continuable(run)
-                broken = BrokenReply(str(failure), await run.has_died(), run is previous_run, obstacle_now)
-            finally:
-                self._record.note_cached(run, self._transcript)
-            self._record.end_attempt(is_lost=not self._client_has_output)
-            if refusal := why_not_retry(self._claim, broken):
+                broken = BrokenReply(str(failure), await run.has_died(), run is broken_run, relay.why_not_again())
+            self._record.end_attempt(is_lost=not relay.client_has_output)
+            if refusal := why_not_retry(claim, broken):
                 raise RefusedError(refusal)
-            if not self._client_has_output:
-                self._transcript = self._new_transcript()
-            previous_run = run
-
-    async def _attempt(self, run: Run) -> web.StreamResponse:
-        request, body, rewrite = self._request, sendable(self._request.pieces), self._request.rewrite
-        refuse_if_private(run, request.path)
-        outgoing = headers.for_server(request, self._supervisor.config.server, run)
-        if request.is_websocket:
-            return await relay_websocket(request, run.upstream, outgoing)
-        if self.resume_buffer:
-            await self.resume_buffer.check_resumable(run.upstream)
-        if self._client_has_output:
-            continuation = Continuation(self._api, request.fields(), self._transcript, run)
-            body, rewrite = await continuation.request_for_the_rest(), continuation.rewrite
-        async with await run.upstream.send(request.http.method, request.target, outgoing, body) as reply:
-            if request.api and reply.content_type == EVENT_STREAM and reply.status == 200:
-                return await self._relay_events(run, reply, rewrite)
-            if self._client.is_open or (request.api and (reply.content_length or math.inf) <= LARGEST_WHOLE_REPLY):
-                return await self._relay_whole(run, reply)
-            return await relay_bytes(run, reply, self._client)
-
-    async def _relay_events(self, run: Run, reply: ClientResponse, rewrite: Rewrite | None) -> web.StreamResponse:
-        sink, transcript = self._sink(headers.for_client(reply, run)), self._transcript
-        prompts = self._request.head.prompts
-        async for events in source.read_events(run, reply, self._api, prompts, self._record.usage, rewrite):
-            await self._pass_on(events, sink)
-            if transcript.is_looping and not transcript.is_complete:
-                self._record.event.stop_reason = "loop"
-                return await self._end_early(sink)
-        return await sink.finish()
-
-    async def _relay_whole(self, run: Run, reply: ClientResponse) -> web.Response:
-        body = await source.read_whole(run, reply, self._request.rewrite)
-        if self._client.is_open:
-            raise ApiError.from_server(reply.status, body)
-        outgoing = headers.for_client(reply, run)
-        response = web.Response(body=self._api.reply_for_client(body), status=reply.status, headers=outgoing)
-        await self._client.send_if_small(response)
-        source.read_usage(body, self._api, self._record.usage)
-        return response
-
-    async def _pass_on(self, events: list[StreamEvent], sink: Sink) -> None:
-        for event in events:
-            self._transcript.add(event)
-        await sink.send(events)
-
-    async def _end_early(self, sink: Sink) -> web.StreamResponse:
-        """Gives the client what there is, as a reply that reached its limit on tokens."""
-        if (builder := self._transcript.builder) and not self._transcript.is_complete:
-            await self._pass_on(builder.ending(*self._record.count_so_far(self._transcript)), sink)
-            self._transcript.is_complete = True
-        return await sink.finish()
+            broken_run = run
 
     async def _after_cancel_or_deadline(self) -> web.StreamResponse:
         if self._record.event.stop_reason == "cancelled":
             raise ApiError(GONE, "cancelled", "an operator cancelled this request")
         self._record.event.stop_reason = "deadline"
-        if not self._transcript.builder:
-            raise ApiError(504, "deadline", f"{self._unit.name} did not answer within its deadline")
-        return await self._end_early(self._sink(headers.unit_and_profile(self._unit)))
+        if not self._relay.transcript.builder:
+            raise ApiError(504, "deadline", f"{self.unit.name} did not answer within its deadline")
+        return await self._relay.end_early()
 
     async def _fail(self, error: ApiError) -> web.StreamResponse:
         """Raises the error, unless it is too late for a status."""
         self._record.event.error = error.code
         if self._client.response is None:
-            error.headers |= headers.unit_and_profile(self._unit)
+            error.headers |= headers.unit_and_profile(self.unit)
             raise error
         if self._client.is_raw:
             return self._client.cut()
         with suppress(ClientLeftError):
             await self._client.write(self._api.event_for_client(self._api.error_event(error.body(self._api))))
         return self._client.response
-
-    @property
-    def _client_has_output(self) -> bool:
-        return bool(self._transcript.deltas) and not self._request.finish_whole_reply
-
-    def _why_not_continuable(self, run: Run) -> str | None:
-        if self._client.is_raw:
-            return "part of the reply has been sent"
-        return why_not_continuable(self._request, self._transcript, run) if self._client_has_output else None
-
-    def _new_transcript(self) -> Transcript:
-        spec = self._unit.spec
-        if not (self._api.builder and spec.has_stream_guard):
-            return Transcript()
-        return Transcript(self._api.builder(spec.name), LoopWatch() if spec.loop_guard else None)
-
-    def _sink(self, outgoing: Mapping[str, str]) -> Sink:
-        if self._request.finish_whole_reply and self._transcript.builder:
-            return WholeReplySink(self._api, outgoing, self._transcript.builder, self._request.finish_whole_reply)
-        return StreamSink(self._api, outgoing, self._client)

@@ -5,9 +5,10 @@ from urllib.parse import quote
 from aiohttp import ClientResponse
 from multidict import CIMultiDict
 
+from supervisor.core.claim import Priority
 from supervisor.core.spec import ServerSpec
 from supervisor.core.unit import Unit
-from supervisor.gateway.request import ClientRequest
+from supervisor.gateway.request import PRIORITY, ClientRequest
 from supervisor.runtime.run import Run
 
 CONVERSATION_ID = "x-conversation-id"
@@ -38,6 +39,8 @@ def for_server(request: ClientRequest, server: ServerSpec, run: Run) -> CIMultiD
         for name, value in request.http.headers.items()
         if name.lower() not in dropped and not name.lower().startswith("sec-websocket-")
     )
+    if engine.is_remote and request.priority is not Priority.NORMAL:
+        headers[PRIORITY] = request.priority.name.lower()  # which a pool may have given it
     if server_checks_key:
         headers.setdefault("Authorization", "")  # keeps our own key out
     return headers

@@ -5,7 +5,7 @@ Built as Python objects, text takes up to 4 times its size, and token ids up to 
 
 import codecs
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -74,6 +74,15 @@ def check_utf8(body: Body) -> None:
         for window in windows(body):
             decode(window)
         decode(b"", True)
+
+
+def with_field(pieces: Sequence[Piece], key: str, value: object) -> list[Piece]:
+    """Adds a field to an object that has some. It goes last, where it overrides one of the same name."""
+    last = memoryview(pieces[-1])
+    end = len(last)
+    while (at := bytes(last[(start := max(end - WINDOW, 0)) : end]).rfind(b"}")) < 0:  # only white space follows it
+        end = start
+    return [*pieces[:-1], last[: start + at], b"," + msgspec.json.encode({key: value})[1:]]
 
 
 def encoded(value: Any) -> list[Piece]:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
+from supervisor.core.claim import Priority
 from supervisor.core.fallback import PromptSize
 from supervisor.gateway.apis.base import ODD_SHAPE, Api, Rewrite
 from supervisor.gateway.errors import ApiError
@@ -20,6 +21,8 @@ from supervisor.gateway.json_parts import Body, Piece, fields_of
 
 MOST_FORM_PARTS = 100
 LONGEST_FORM_FIELD = 4096
+PRIORITY = "X-Supervisor-Priority"
+_PRODUCT = re.compile(r"\w[\w.+-]{0,39}", re.ASCII)
 _MEDIA_PART = re.compile(rb'"(?:image_url|input_audio|image_data|multimodal_data|media_type)" ?:')
 
 
@@ -35,6 +38,9 @@ class ClientRequest:
     head: Head = field(default_factory=Head)
     client_path: str | None = None
     """The path before `api` translated it for the server."""
+    priority: Priority = Priority.NORMAL
+    is_redirected: bool = False
+    """Its `model` is a pool, or is unknown and stands for `default_model`."""
     uses_tools: bool = False
     """It goes to a route by which the server runs commands or reaches other hosts."""
     is_capped: bool = False
@@ -59,8 +65,19 @@ class ClientRequest:
             return replace(self, api=api, head=Head(model))
         with as_bad_json():
             target, body = api.request_for_server(self.target, self.body)
-            head = read_head(body)
+            head = read_head(body, api)
         return replace(self, api=api, target=target, body=body, head=head, client_path=self.path)
+
+    def with_priority(self, default: str = "normal") -> "ClientRequest":
+        name = self.http.headers.get(PRIORITY, "").strip() or default
+        if name.upper() not in Priority.__members__:
+            raise ApiError(400, "invalid_request", f"{PRIORITY} must be high, normal or low, not {name[:40]!r}")
+        return replace(self, priority=Priority[name.upper()])
+
+    @property
+    def client(self) -> str | None:
+        """The first name in its User-Agent, without the version."""
+        return product[0] if (product := _PRODUCT.match(self.http.headers.get("User-Agent", ""))) else None
 
     @property
     def path(self) -> str:
@@ -77,6 +94,16 @@ class ClientRequest:
     @property
     def wants_events(self) -> bool:
         return self.is_streaming and bool(self.api and self.api.builder)
+
+    @property
+    def is_sent_as_stream(self) -> bool:
+        return self.wants_events or self.finish_whole_reply is not None
+
+    @property
+    def rough_size(self) -> PromptSize:
+        """From the length of its text alone, so it costs nothing."""
+        size = self.head.prompt.chain.size // self.head.prompts if self.head.prompt else 0
+        return PromptSize(fewest_tokens=size // 9, most_tokens=size // 3)
 
     @property
     def is_websocket(self) -> bool:

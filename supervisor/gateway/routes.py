@@ -2,6 +2,8 @@
 
 import itertools
 import time
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from urllib.parse import unquote
 
@@ -9,23 +11,23 @@ import anyio
 from aiohttp import web
 
 from supervisor.core.claim import Claim
+from supervisor.core.conversations import RecentTurns
+from supervisor.core.fallback import PromptSize
 from supervisor.core.lifecycle import SERVING
+from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Unit
-from supervisor.engines.base import Access, Engine
+from supervisor.engines.base import Access
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.apis.base import Api
 from supervisor.gateway.apis.without_text import Upload
 from supervisor.gateway.auth import Level, guard_tools, requires
 from supervisor.gateway.body import read_body
+from supervisor.gateway.destination import Destination
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange
-from supervisor.gateway.headers import CONVERSATION_ID
 from supervisor.gateway.passthrough import relay_once
 from supervisor.gateway.request import ClientRequest, normal_path
 from supervisor.gateway.resumable import ResumableStreams
-from supervisor.gateway.resume_buffer import ResumeBuffer
-from supervisor.gateway.shaping import shaped
-from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import why_doomed
 
@@ -40,6 +42,7 @@ class Gateway:
         """Requests that are running or waiting, by id."""
         self._ids = map(str, itertools.count(1))
         self._resumable = ResumableStreams(supervisor)
+        self._recent_turns: defaultdict[str, RecentTurns] = defaultdict(RecentTurns)
         self._started = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
@@ -63,26 +66,38 @@ class Gateway:
         return [web.route("*", f"/{{rest:{paths}}}", direct)]
 
     def find_unit(self, model: str | None) -> Unit:
+        """For a pool, the unit that a short request would go to now."""
         config, units = self._supervisor.config, self._supervisor.world.units
+        if pool := config.pools.get(model or ""):
+            return self._pool_destination(pool).choose(self._supervisor.world, PromptSize())
         if config.standalone_unit or not model:
             models = [unit for unit in units.values() if not unit.traits.worker_address]
             if len(models) == 1:
                 return models[0]
         if unit := self._supervisor.find(model or ""):
             return unit
-        names = ", ".join(name for unit in units.values() for name in (unit.name, *unit.spec.aliases))
+        names = ", ".join(
+            [*(name for unit in units.values() for name in (unit.name, *unit.spec.aliases)), *config.pools]
+        )
         if not model:
             raise ApiError(400, "model_missing", f'the request needs a "model"; the valid names are: {names}')
         raise ApiError(404, "model_not_found", f"there is no model {model[:200]!r}; the valid names are: {names}")
 
+    def _pool_destination(self, pool: PoolSpec) -> Destination:
+        return Destination([self._supervisor.world.units[name] for name in pool.units], pool)
+
     @requires(Level.INFERENCE)
     async def infer(self, http: web.Request) -> web.StreamResponse:
         request = (await self._read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
-        unit = self.find_unit(request.head.model or http.query.get("model"))
-        engine = self._supervisor.engines[unit.name]
-        if reason := engine.no_inference:
+        config, model = self._supervisor.config, request.head.model or http.query.get("model") or ""
+        if config.server.default_model and not (model in config.pools or self._supervisor.find(model)):
+            request, model = replace(request, is_redirected=True), config.server.default_model
+        if pool := config.pools.get(model):
+            return await self._answer(self._pool_destination(pool), replace(request, is_redirected=True))
+        unit = self.find_unit(model)
+        if reason := self._supervisor.engines[unit.name].no_inference:
             raise ApiError(400, "wrong_kind", reason.format(unit.name))
-        return await self._answer(unit, engine, request)
+        return await self._answer(Destination([unit]), request)
 
     @requires(Level.INFERENCE)
     async def by_model(self, http: web.Request) -> web.StreamResponse:
@@ -97,7 +112,7 @@ class Gateway:
         if not engines[unit.name].serves_any_api:
             message = f"{unit.name} is a {unit.spec.kind} unit; this route is for a generic one"
             raise ApiError(400, "wrong_kind", message)
-        return await self._answer(unit, engines[unit.name], request)
+        return await self._answer(Destination([unit]), request)
 
     @requires(Level.INFERENCE)
     async def upstream(self, request: web.Request) -> web.StreamResponse:
@@ -127,8 +142,7 @@ class Gateway:
             return await handler(unit, request)
         if access is Access.WORK:
             api = ROUTES.get(path) if http.method == "POST" else None
-            latest = supervisor.engines.get(unit.name, engine)  # a reload may have removed it while the body came
-            return await self._answer(unit, latest, request.in_api(api) if api else request)
+            return await self._answer(Destination([unit]), request.in_api(api) if api else request)
         if access is Access.PAGE_LOAD:
             with supervisor.holding(Claim(unit.name, anyio.current_time(), page_load=True)) as claim:
                 run = await supervisor.run_for(claim)
@@ -144,14 +158,23 @@ class Gateway:
         body, query = await read_body(http, self._supervisor.config.server), http.rel_url.raw_query_string
         return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, body)
 
-    async def _answer(self, unit: Unit, engine: Engine, request: ClientRequest) -> web.StreamResponse:
-        if request.http.method == "POST" and (doom := await why_doomed(engine, normal_path(request.path))):
-            raise ApiError(*doom)
-        may_resume = engine.has_resumable_streams and request.wants_events and request.http.headers.get(CONVERSATION_ID)
-        request = shaped(request, unit.spec, is_remote=engine.is_remote)
-        exchange = Exchange(next(self._ids), self._supervisor, unit, request, ResumeBuffer() if may_resume else None)
+    async def _answer(self, destination: Destination, request: ClientRequest) -> web.StreamResponse:
+        request = request.with_priority(destination.pool.priority if destination.pool else "normal")
+        if request.http.method == "POST":
+            destination.units = await self._those_that_serve(destination.units, normal_path(request.path))
+        exchange = Exchange(next(self._ids), self._supervisor, destination, request, self._recent_turns)
         work = partial(self._answer_and_track, exchange)
-        return await (self._resumable.answer(unit, request, exchange, work) if may_resume else work())
+        return await (
+            self._resumable.answer(exchange.unit, request, exchange, work) if exchange.resume_buffer else work()
+        )
+
+    async def _those_that_serve(self, units: list[Unit], path: str) -> list[Unit]:
+        """Raises the first unit's reason if none does."""
+        engines = self._supervisor.engines
+        dooms = [await why_doomed(engines[unit.name], path) if unit.name in engines else None for unit in units]
+        if all(dooms) and dooms[0]:
+            raise ApiError(*dooms[0])
+        return [unit for unit, doom in zip(units, dooms, strict=True) if not doom]
 
     async def _answer_and_track(self, exchange: Exchange) -> web.StreamResponse:
         self.exchanges[exchange.id] = exchange
@@ -164,6 +187,7 @@ class Gateway:
     async def list_models(self, request: web.Request) -> web.Response:
         listed = [unit for unit in self._supervisor.world.units.values() if not unit.spec.unlisted]
         named = {name: unit for unit in listed for name in (unit.name, *unit.spec.alias_params)}
+        named |= {name: self.find_unit(name) for name in self._supervisor.config.pools}
         models = [self._describe(named[name], name) for name in sorted(named)]
         return json_response({"object": "list", "data": models})
 
@@ -173,15 +197,20 @@ class Gateway:
         return json_response(self._describe(self.find_unit(name), name))
 
     def _describe(self, unit: Unit, name: str) -> dict[str, object]:
-        context = profile_status(unit).context
+        """A pool has the state of the unit that would answer now, and the largest context that any of its units has."""
+        pool = self._supervisor.config.pools.get(name)
+        largest = max(self._pool_destination(pool).units, key=lambda each: each.context or 0) if pool else unit
         about = {"name": unit.spec.title if name == unit.name else "", "description": unit.spec.description}
-        return {key: text for key, text in about.items() if text} | {
+        extras: dict[str, object] = (
+            {"units": pool.units} if pool else {key: text for key, text in about.items() if text}
+        )
+        return extras | {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "llama-supervisor",
-            "aliases": unit.spec.aliases,
-            "context_length": context,
-            "meta": {"n_ctx": context, "n_ctx_train": unit.learned.trained_context},
+            "aliases": () if pool else unit.spec.aliases,
+            "context_length": largest.context,
+            "meta": {"n_ctx": largest.context, "n_ctx_train": largest.learned.trained_context},
             "status": {"value": "loaded" if unit.state in SERVING else "unloaded", "state": unit.state},
         }

@@ -1,4 +1,4 @@
-"""Changes a request as its unit's config says: its model, its `params`, and what the guards need."""
+"""Changes a request as its unit's config says: its model, its `params`, and what guards and pauses need."""
 
 from dataclasses import replace
 
@@ -6,14 +6,17 @@ from msgspec import Raw
 from yarl import URL
 
 from supervisor.core.spec import Params, UnitSpec
+from supervisor.engines.base import Engine
 from supervisor.gateway.apis.base import Api, limit_in
 from supervisor.gateway.apis.usage import Json
 from supervisor.gateway.json_parts import encoded, opened, starts_with
 from supervisor.gateway.request import ClientRequest, as_bad_json, form_field
 
 
-def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> ClientRequest:
-    api, body, model = request.api, request.body, spec.model or (spec.name if is_remote else None)
+def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_paused: bool) -> ClientRequest:
+    api, body = request.api, request.body
+    may_refuse_the_name = request.is_redirected and engine.serves_any_api
+    model = spec.model or (spec.name if engine.is_remote or may_refuse_the_name else None)
     if model and "model" in request.http.query:
         request = replace(request, target=URL(request.target, encoded=True).update_query(model=model).raw_path_qs)
     if api is None:
@@ -25,19 +28,25 @@ def shaped(request: ClientRequest, spec: UnitSpec, *, is_remote: bool) -> Client
         return request
     layers = [params for params in (spec.params, spec.alias_params.get(request.head.model or "")) if params]
     layers += [Params(set={"model": model})] if model and model != request.head.model else []
-    if not (layers or (api.builder and (spec.max_tokens or spec.has_stream_guard))):
+    # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
+    needs_events = spec.has_stream_guard or (may_be_paused and engine.stops_on_hang_up)
+    needs_stream = bool(api.builder) and needs_events and not request.is_streaming
+    if not (layers or needs_stream or (api.builder and spec.max_tokens)):
         return request
     with as_bad_json():
-        return _with_fields(request, api, spec, _with_params(request.fields(), layers))
+        return _with_fields(request, api, spec, _with_params(request.fields(), layers), needs_stream=needs_stream)
 
 
-def _with_fields(request: ClientRequest, api: Api, spec: UnitSpec, fields: Json) -> ClientRequest:
+def _with_fields(
+    request: ClientRequest, api: Api, spec: UnitSpec, fields: Json, *, needs_stream: bool
+) -> ClientRequest:
     if api.builder and spec.max_tokens and _cap(fields, api.limit_keys, spec.max_tokens):
         request = replace(request, is_capped=True, rewrite=api.rewrite_at_limit(spec.max_tokens))
-    # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
-    if api.builder and spec.has_stream_guard and not request.is_streaming:
+    if needs_stream:
         request = replace(request, finish_whole_reply=api.ask_for_stream(fields))
-    return replace(request, shaped_fields=fields, shaped_pieces=encoded(fields))
+    return replace(
+        request, head=request.head.with_slot_options(fields), shaped_fields=fields, shaped_pieces=encoded(fields)
+    )
 
 
 def _with_params(request: Json, layers: list[Params]) -> Json:

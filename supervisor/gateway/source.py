@@ -22,6 +22,14 @@ class BrokenReplyError(Exception):
     """The server spoiled its reply, although the connection may have held."""
 
 
+class OverflowedError(Exception):
+    """The server dropped the request, because those that ran together did not fit the KV cache that they share."""
+
+    def __init__(self, as_it_came: ApiError) -> None:
+        super().__init__(as_it_came.message)
+        self.as_it_came = as_it_came
+
+
 class _Usage(msgspec.Struct):
     """Leaves the numbers of an embedding unread."""
 
@@ -88,6 +96,8 @@ def _raise_if_failed(run: Run, status: int, body: bytes) -> None:
     run.note_reply(error := run.engine.error_in(status, body))
     if error and error.fault:
         raise BrokenReplyError(error.message)
+    if error and error.is_overflow:
+        raise OverflowedError(ApiError.from_server(status, body))
     if error:
         raise ApiError(error.status, "upstream_error", f"{run.unit.name}: {error.message}")
 
@@ -172,7 +182,8 @@ class HoldBack:
         if is_progress or event.sse.startswith(b":"):
             return [StreamEvent(event.sse)]
         self.held.append(event)
-        is_safe_stop = delta.is_output and not delta.answer[-1:].isspace() if self._can_continue else self._has_output
+        ends_in_space = (delta.answer or delta.thinking)[-1:].isspace()
+        is_safe_stop = delta.is_output and not ends_in_space if self._can_continue else self._has_output
         if not (is_safe_stop or self.has_ended or len(self.held) > MOST_HELD):
             return []
         released, self.held = self.held, []

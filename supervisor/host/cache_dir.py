@@ -1,17 +1,18 @@
 """Saved KV caches on disk: a private folder for each unit, with a manifest of checksums. Every call blocks."""
 
 import mmap
-import secrets
 import shutil
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
+from supervisor.core.cache_policy import Costs
+from supervisor.core.conversations import Chain, Conversation
 from supervisor.core.quantities import GIB
 from supervisor.host.paths import write_atomically
 
@@ -20,90 +21,87 @@ _CHUNK = 1 << 20
 _MANIFEST = "manifest.json"
 
 
-class Saved(Struct):
+class Saved(Struct, eq=False):
     file: str
-    conversation: int | None
     tokens: int
     size: int
     crc32: int | None = None
-    """None until `CacheDir.close` has checksummed the file."""
+    """None until the file has been checksummed, and only then is it listed on disk."""
+    chain: Chain = Chain()
+    """Version 1 has none."""
+    prompt_tokens: int = 0
+    client: str | None = None
+    used_at: float = 0.0
+    """Unix time."""
+
+    @property
+    def conversation(self) -> Conversation:
+        return Conversation(self.chain, self.prompt_tokens, self.tokens)
 
 
 class Manifest(Struct):
-    version: Literal[1]
+    version: Literal[1, 2]
     key: str = ""
     """A fingerprint of the model and settings that the caches are valid for."""
     saved: list[Saved] = []
-    """Newest first."""
     futile_restores: int = 0
-    """How many restores in a row the server did not reuse."""
-    bytes_per_token: float = 0.0
-    keeping_seconds_per_token: float = 0.0
-    """The estimated time to save, checksum and restore."""
+    """How many restores in a row, each for the next turn of its conversation, the server did not reuse."""
+    futile_partial_restores: int = 0
+    """The same for requests that shared only a beginning with the file, such as its system prompt."""
+    costs: Costs = field(default_factory=Costs)
+    unit: str = ""
+    restores: int = 0
+    seconds_saved: float = 0.0
+    written_bytes: int = 0
+    written_on: str = ""
+    """The date that `written_bytes` is of."""
 
 
-@dataclass(frozen=True)
-class CacheDir:
-    folder: Path
-    size: int | None = None
-    """The limit in bytes for all units' folders together."""
+def make_private(folder: Path) -> None:
+    for each in (folder.parent, folder):
+        each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        each.chmod(0o700)
 
-    def make(self) -> None:
-        for folder in (self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.chmod(0o700)
 
-    def new_name(self) -> str:
-        return f"{secrets.token_hex(8)}.kv"
+def read_manifests(root: Path) -> dict[Path, Manifest | str]:
+    """By folder: its manifest without the files that are gone, or why that cannot be read."""
+    return {file.parent: _read_manifest(file) for file in root.glob(f"*/{_MANIFEST}")}
 
-    def open(self) -> tuple[Manifest, list[str]]:
-        """Returns the manifest without its missing or damaged files, and a message for each damaged one."""
-        try:
-            manifest = msgspec.json.decode((self.folder / _MANIFEST).read_bytes(), type=Manifest)
-        except FileNotFoundError:
-            return Manifest(1), []
-        except (OSError, ValueError) as error:
-            return Manifest(1), [f"its manifest cannot be read ({error})"]
-        present = [saved for saved in manifest.saved if (self.folder / saved.file).exists()]
-        manifest.saved = [saved for saved in present if self._checksum(saved) == saved.crc32 is not None]
-        return manifest, [f"{saved.file} is damaged" for saved in present if saved not in manifest.saved]
 
-    def close(self, manifest: Manifest) -> None:
-        """Checksums the new files and deletes unlisted ones. Writing the manifest afterwards commits the change."""
+def _read_manifest(file: Path) -> Manifest | str:
+    try:
+        manifest = msgspec.json.decode(file.read_bytes(), type=Manifest)
+        present = files_in(file.parent)
+        manifest.saved = [saved for saved in manifest.saved if saved.file in present and saved.crc32 is not None]
         for saved in manifest.saved:
-            if saved.crc32 is None:
-                (self.folder / saved.file).chmod(0o600)
-                saved.crc32 = self._checksum(saved)
-        for file in set(self.folder.glob("*.kv")) - {self.folder / saved.file for saved in manifest.saved}:
-            file.unlink(missing_ok=True)
-        write_atomically(self.folder / _MANIFEST, msgspec.json.encode(manifest))
-        self._prune()
+            saved.used_at = saved.used_at or (file.parent / saved.file).stat().st_mtime
+    except (OSError, ValueError) as error:
+        return str(error)
+    manifest.version = 2
+    return manifest
 
-    def limit(self) -> int:
-        if self.size is not None:
-            return self.size
-        ours = sum(size for _, size, _ in self._files_of_all_units())
-        return min(DEFAULT_SIZE, (shutil.disk_usage(self.folder).free + ours) // 4)
 
-    def _prune(self) -> None:
-        room = self.limit()
-        for _, size, file in sorted(self._files_of_all_units(), reverse=True):
-            if (room := room - size) < 0:
-                file.unlink(missing_ok=True)
+def files_in(folder: Path) -> set[str]:
+    return {file.name for file in folder.glob("*.kv")}
 
-    def _files_of_all_units(self) -> list[tuple[int, int, Path]]:
-        files = []
-        for file in self.folder.parent.glob("*/*.kv"):
-            with suppress(FileNotFoundError):
-                files.append(((stat := file.stat()).st_mtime_ns, stat.st_size, file))
-        return files
 
-    def _checksum(self, saved: Saved) -> int | None:
-        crc = 0
-        # mmap, because malloc would keep a freed buffer of this size for each thread that ever did this.
-        buffer = memoryview(mmap.mmap(-1, _CHUNK))
-        with suppress(OSError), (self.folder / saved.file).open("rb", buffering=0) as file:
-            while size := file.readinto(buffer):
-                crc = zlib.crc32(buffer[:size], crc)
-            return crc if file.tell() == saved.size else None
-        return None
+def write_manifest(folder: Path, content: bytes, then_delete: Iterable[str]) -> None:
+    write_atomically(folder / _MANIFEST, content)
+    for name in then_delete:
+        (folder / name).unlink(missing_ok=True)
+
+
+def default_size(root: Path, in_use: int) -> int:
+    return min(DEFAULT_SIZE, (shutil.disk_usage(root).free + in_use) // 4) if root.exists() else DEFAULT_SIZE
+
+
+def checksum(file: Path, size: int) -> int | None:
+    """None if the file cannot be read, or has another size."""
+    crc = 0
+    # mmap, because malloc would keep a freed buffer of this size for each thread that ever did this.
+    buffer = memoryview(mmap.mmap(-1, _CHUNK))
+    with suppress(OSError), file.open("rb", buffering=0) as opened:
+        while count := opened.readinto(buffer):
+            crc = zlib.crc32(buffer[:count], crc)
+        return crc if opened.tell() == size else None
+    return None

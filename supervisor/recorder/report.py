@@ -13,9 +13,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from supervisor.recorder.early_changes import EarlyChanges, read_early_changes
 from supervisor.recorder.incidents import Incident
 
-By = Literal["model", "profile", "flags", "mtp"]
+By = Literal["model", "profile", "flags", "mtp", "client"]
 Rows = Sequence[sqlite3.Row]
 
 SLOWEST_SHOWN = 10
@@ -23,8 +24,8 @@ SAMPLE_SIZE = 20_000
 """The total for all groups."""
 SMALLEST_SAMPLE = 200
 
-PHASES = ("queued", "loading", "recovery", "prefill", "generation")
-_KIND = ("model", "unit", "profile", "flags", "mtp_enabled", "stop_reason", "status")
+PHASES = ("queued", "loading", "recovery", "prefill", "generation", "cache")
+_KIND = ("model", "unit", "profile", "flags", "mtp_enabled", "client", "stop_reason", "status")
 """Requests that agree in these columns are one kind. SQLite totals each kind, and a group adds up its kinds."""
 _SUMMED = (
     *(f"{phase}_seconds" for phase in PHASES),
@@ -47,7 +48,8 @@ _SAMPLE = f"""
 """
 _SLOWEST = f"""
     SELECT id, start_time, model, route, status, stop_reason, prompt_tokens, cached_tokens, completion_tokens,
-        thinking_tokens, end_time - start_time AS seconds, {", ".join(f"{phase}_seconds" for phase in PHASES)}
+        thinking_tokens, client, waited_for, end_time - start_time AS seconds,
+        {", ".join(f"{phase}_seconds" for phase in PHASES)}
     FROM requests INDEXED BY requests_by_duration
     WHERE {_FILTER} AND end_time IS NOT NULL ORDER BY end_time - start_time DESC LIMIT {SLOWEST_SHOWN}
 """
@@ -82,6 +84,7 @@ class Report(Struct):
     requests: int
     groups: list[Group]
     slowest: list[dict[str, Any]]
+    early_changes: list[EarlyChanges]
     incidents: list[Incident] = []
 
 
@@ -101,7 +104,9 @@ def report(connection: sqlite3.Connection, start: float, name: str | None, by: B
         groups.append(_group(model, key, members, samples, is_sampled=share < 1))
     groups.sort(key=lambda group: (group.model or "", -group.requests))
     slowest = [_breakdown(row) for row in connection.execute(_SLOWEST, chosen)]
-    return Report(by, sum(group.requests for group in groups), groups, slowest)
+    return Report(
+        by, sum(group.requests for group in groups), groups, slowest, read_early_changes(connection, start, name)
+    )
 
 
 def _group(model: str | None, key: str | None, kinds: Rows, samples: Rows, *, is_sampled: bool) -> Group:

@@ -45,6 +45,22 @@ MIGRATIONS = (
     );
     CREATE INDEX requests_by_end ON requests (end_time, unit);
     """,
+    """
+    ALTER TABLE requests ADD COLUMN client TEXT;
+    ALTER TABLE requests ADD COLUMN priority TEXT;
+    ALTER TABLE requests ADD COLUMN waited_for TEXT;
+    ALTER TABLE requests ADD COLUMN pauses INTEGER;
+    ALTER TABLE requests ADD COLUMN cache_seconds REAL;
+    ALTER TABLE requests ADD COLUMN changed_message TEXT;
+    ALTER TABLE requests ADD COLUMN reread_tokens INTEGER;
+    DROP INDEX requests_by_kind;
+    CREATE INDEX requests_by_kind ON requests (
+        model, unit, profile, flags, mtp_enabled, client, stop_reason, status, start_time,
+        queued_seconds, loading_seconds, recovery_seconds, prefill_seconds, generation_seconds, cache_seconds,
+        prompt_tokens, cached_tokens, completion_tokens, thinking_tokens, answer_tokens, draft_tokens, draft_accepted
+    );
+    CREATE INDEX requests_with_changes ON requests (start_time) WHERE reread_tokens > 0;
+    """,
 )
 """The migration at index N takes the file from version N, in `PRAGMA user_version`, to N + 1. Only ever append."""
 

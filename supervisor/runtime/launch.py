@@ -7,16 +7,13 @@ from pathlib import Path
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine
 from supervisor.engines.plan import LaunchPlan
-from supervisor.host.blocking import in_thread
-from supervisor.host.cache_dir import CacheDir
+from supervisor.host.cache_store import CacheStore
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.confinement import confining_env
 from supervisor.runtime.feed import Feed
 from supervisor.runtime.gpu_sampler import GpuSampler
 from supervisor.runtime.store import Store
 from supervisor.runtime.unit_files import with_files_of
-
-CACHE_DIR_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -27,19 +24,18 @@ class Surroundings:
     output: Feed[str]
     socket: Callable[[], Path]
     """A private path that the server may listen on. Blocks."""
-    cache_dir: CacheDir
+    caches: CacheStore
 
 
 async def plan_launch(unit: Unit, engine: Engine, around: Surroundings) -> LaunchPlan:
     """Raises OSError or ValueError if the unit cannot be started."""
-    cache_dir: CacheDir | None = around.cache_dir
     try:
-        await in_thread(f"the disk with {around.cache_dir.folder.parent}", around.cache_dir.make, CACHE_DIR_TIMEOUT)
+        cache = await around.caches.open(unit.name)
     except OSError as error:
         around.bus.warn("cache_not_saved", f"there is no place for caches: {error}", unit.name)
-        cache_dir = None
+        cache = None
     profile = unit.profile
-    plan = await with_files_of(unit.name, lambda: engine.plan(profile, around.socket(), cache_dir))
+    plan = await with_files_of(unit.name, lambda: engine.plan(profile, around.socket(), cache))
     if engine.command.stop_needs_port:
         await around.store.save_port(unit.name, plan.port)
     env = {**plan.command.env, **confining_env(unit, around.gpu_sampler.latest.readings, around.bus)}

@@ -19,7 +19,7 @@ from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine, UpstreamError
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
-from supervisor.engines.plan import CachedRequest, CacheKeeper, LaunchPlan
+from supervisor.engines.plan import LaunchPlan
 from supervisor.host.process import Child, describe_exit, spawn
 from supervisor.host.upstream import Upstream
 from supervisor.runtime.feed import Signal
@@ -45,21 +45,23 @@ class ProcessRun(Run):
         self._around = surroundings
         self._profile = unit.profile
         self._child: Child | None = None
-        self._cache_keeper = CacheKeeper()
         self._workers = Workers(engine.traits.workers)
         self._hung_in_abort = False
         self._faults = 0
+        self._ending_since = math.inf
         self._preparing, self._saving = anyio.CancelScope(), anyio.CancelScope()
         self._logged, self._release_asked = Signal(), Signal()
 
     def stop(self, *, save_cache: bool) -> None:
         super().stop(save_cache=save_cache)
+        self._ending_since = min(self._ending_since, anyio.current_time())
         self._preparing.cancel()
         if not save_cache:
             self._saving.cancel()
 
     def kill(self, reason: Crash) -> None:
         self.kill_reason = self.kill_reason or reason
+        self._ending_since = min(self._ending_since, anyio.current_time())
         self._preparing.cancel()
         if self._child:
             self._child.kill()
@@ -69,14 +71,11 @@ class ProcessRun(Run):
         if error and error.fault and (error.is_fatal or self._faults >= FAULTS_WHEN_BROKEN):
             self.kill(error.fault)
 
-    def note_cached(self, request: CachedRequest) -> None:
-        self._publish(self._cache_keeper.note(request))
-
     def release_memory(self) -> None:
         self._release_asked.fire()
 
     async def clean_up(self) -> None:
-        self._publish(await self._cache_keeper.close())
+        await self.cache_keeper.close()
 
     async def _live(self) -> Crash:
         try:
@@ -99,7 +98,7 @@ class ProcessRun(Run):
                 return absent
         if self._preparing.cancel_called:
             return self.kill_reason or Crash(Cause.KILLED)
-        self._cache_keeper, self.capabilities = plan.cache_keeper, plan.capabilities
+        self.cache_keeper, self.capabilities, self.log = plan.cache_keeper, plan.capabilities, plan.log
         return await self._supervise(plan)
 
     async def _supervise(self, plan: LaunchPlan) -> Crash:
@@ -111,6 +110,7 @@ class ProcessRun(Run):
                     child.kill()
                 tasks.start_soon(self._read_output, child, log)
                 tasks.start_soon(self._flush_when_quiet, log)
+                tasks.start_soon(self.cache_keeper.attend, lambda: self.unit.spec.save_after)
                 status = await self._until_exit(child, plan)
                 await child.drain_output()
                 tasks.cancel_scope.cancel()
@@ -123,7 +123,7 @@ class ProcessRun(Run):
             self._around.bus.warn("process_stuck", f"{message}, and may hold its memory until a reboot", self.unit.name)
         self._report(log, log.close())
         if self.kill_reason or log.crashes.broken:
-            self._cache_keeper.discard_save()
+            self.cache_keeper.discard_saves_since(min(self._ending_since, anyio.current_time()))
         ending = describe_exit(status, through_wrapper=self.engine.traits.is_wrapped)
         crash = self._read_crash(log, "SIGABRT" if self._hung_in_abort else ending)
         if isinstance(plan.address, Path) and crash.cause is Cause.CONFIG_ERROR and str(plan.address) in str(crash):
@@ -149,20 +149,19 @@ class ProcessRun(Run):
             tasks.cancel_scope.cancel()
         if self._told_to_stop.is_set():
             with self._saving:
-                self._publish(await self._cache_keeper.save(self.upstream))
+                await self.cache_keeper.save_before_stop()
             # llama-server ignores SIGTERM for as long as a request is open.
             await self.upstream.aclose()
             await child.terminate()
         return await child.wait()
 
     async def _become_ready(self, child: Child, plan: LaunchPlan, tasks: TaskGroup) -> None:
-        self._publish(await self._cache_keeper.open())
         while not await self.engine.is_ready(self.upstream):
             # The delay that polling adds stays a small share of any load, without flooding a long one.
             await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
         child.read_output_now()
         self._report(plan.log, await self.engine.inspect(self.upstream, self._profile, plan.log.observed))
-        self._publish(await self._cache_keeper.restore(self.upstream))
+        await self.cache_keeper.open(self.upstream, lambda event: self._publish([event]))
         self._kill_if_its_log_says_so(plan.log)  # a quick load ends before its log has settled
         if self.kill_reason:
             return

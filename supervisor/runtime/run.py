@@ -9,7 +9,8 @@ from supervisor.core.fleet import Tell
 from supervisor.core.lifecycle import State
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Access, Engine, UpstreamError
-from supervisor.engines.plan import CachedRequest, Capabilities
+from supervisor.engines.log import Log
+from supervisor.engines.plan import CacheKeeper, Capabilities
 from supervisor.host.upstream import Upstream
 
 CHECK_PEER_EVERY = 2.0
@@ -20,6 +21,8 @@ class Run:
     """Set before the unit is ready."""
     pid: int | None = None
     capabilities = Capabilities()
+    cache_keeper = CacheKeeper()
+    log: Log | None = None
 
     def __init__(self, unit: Unit, engine: Engine, tell: Tell) -> None:
         self.unit, self.engine, self._tell = unit, engine, tell
@@ -78,9 +81,6 @@ class Run:
 
     def note_reply(self, error: UpstreamError | None) -> None:
         """Call for every reply, so that a server whose replies show it to be broken is killed."""
-
-    def note_cached(self, request: CachedRequest) -> None:
-        """Call for every request that left something in the prompt cache."""
 
     def release_memory(self) -> None:
         """Have an elastic server free its GPU memory."""

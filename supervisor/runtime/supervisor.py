@@ -28,9 +28,8 @@ from supervisor.core.unit import Definition, Unit
 from supervisor.core.world import Holder, World
 from supervisor.engines.base import Engine
 from supervisor.host.blocking import in_thread
-from supervisor.host.cache_dir import CacheDir
+from supervisor.host.cache_store import CacheStore
 from supervisor.host.readahead import read_ahead
-from supervisor.host.stamps import fingerprint
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.estimates import Estimator
 from supervisor.runtime.feed import Feed, Signal
@@ -65,13 +64,14 @@ class Supervisor:
         self.last_perf: dict[str | None, PerfEvent] = {}
         self.unfinished_actions = 0
         self._fleet = Fleet(self.world, random.random)
-        self._caches = _cache_folder(config.server, store)
+        self.caches = CacheStore(_cache_folder(config.server, store), lambda: self.config.server, bus.warn)
         self._unfinished_runs = 0
         self.rechecker = Rechecker(tasks, self._files_rechecked)
         self.estimator = Estimator(self.world, self.engines, store.owner, self.tell, tasks)
         self._is_reading_ahead = False
         self._socket_folder, self._run_numbers = socket_folder, count()
         self._claims: dict[Claim, Signal] = {}
+        self._on_pause: dict[Claim, Callable[[], None] | None] = {}
         self._alarm = anyio.CancelScope()
         self._changed = Signal()
         bus.listen(self._note_speed)
@@ -93,6 +93,9 @@ class Supervisor:
             case do.Grant(_, claims) | Refuse(_, claims):
                 for claim in claims:
                     self._claims[claim].fire()
+            case do.Pause(_, claims):
+                for pause in filter(None, map(self._on_pause.get, claims)):
+                    pause()
             case do.Launch(unit) | fetching.Fetch(unit):
                 self._unfinished_runs += 1
                 self.runs[unit.name] = self._new_run(unit)
@@ -144,16 +147,19 @@ class Supervisor:
         return self.world.units.get(next(owners, name_or_alias))
 
     @contextmanager
-    def holding(self, claim: Claim) -> Iterator[Claim]:
-        """Keeps the claim at its unit. Leaving does not await, so a cancelled handler cannot skip it."""
-        self._claims[claim], failed = Signal(), True
+    def holding(self, claim: Claim, on_pause: Callable[[], None] | None = None) -> Iterator[Claim]:
+        """Keeps the claim at its unit. Leaving does not await, so a cancelled handler cannot skip it.
+
+        `on_pause` has to take the request from the server at once, and must not tell the fleet anything.
+        """
+        self._claims[claim], self._on_pause[claim], failed = Signal(), on_pause, True
         try:
             self.tell(facts.request_arrived, claim)
             yield claim
             failed = False
         finally:
             self.tell(facts.request_ended, claim, failed=failed)
-            del self._claims[claim]
+            del self._claims[claim], self._on_pause[claim]
 
     async def end_after(self, claim: Claim, seconds: float) -> None:
         await anyio.sleep(seconds)
@@ -216,10 +222,9 @@ class Supervisor:
     def _new_run(self, unit: Unit) -> Run:
         if (engine := self.engines[unit.name]).is_remote:
             return RemoteRun(unit, engine, self.tell)
-        cache_dir = CacheDir(self._caches / fingerprint(unit.name), self.config.server.cache_size)
         socket_name, output = f"{next(self._run_numbers)}.sock", self.output[unit.name]
         around = Surroundings(
-            self.bus, self.store, self.gpu_sampler, output, lambda: self._socket_folder() / socket_name, cache_dir
+            self.bus, self.store, self.gpu_sampler, output, lambda: self._socket_folder() / socket_name, self.caches
         )
         if unit.is_fetching:
             return FetchRun(unit, engine, self.tell, around, list(self.runs.values()))

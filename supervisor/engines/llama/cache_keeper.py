@@ -1,240 +1,284 @@
-"""Warm swap: which conversations are saved and restored, what a saved one is valid for, and whether it is worth it."""
+"""Gives each request a slot with as much of its conversation in it as there is, and saves what would be lost."""
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 import anyio
 from anyio import current_time
 
-from supervisor.core.events import CacheEvent, Event, WarningEvent
-from supervisor.core.profile import Observed
-from supervisor.core.quantities import MIB, format_size
-from supervisor.engines.base import Engine
-from supervisor.engines.llama import flags as f
-from supervisor.engines.llama.flags import LlamaFlags
-from supervisor.engines.llama.slots import SlotError, Slots
-from supervisor.engines.plan import CachedRequest, CacheKeeper
-from supervisor.host.blocking import HungError, in_thread
-from supervisor.host.cache_dir import CacheDir, Manifest, Saved
-from supervisor.host.stamps import exact_stamps, fingerprint
-from supervisor.host.upstream import Upstream, dig
+from supervisor.core import cache_policy as policy
+from supervisor.core.conversations import Chain, Conversation
+from supervisor.core.events import Event, WarningEvent
+from supervisor.engines.llama.build import Build
+from supervisor.engines.llama.first_version import restore_without_chains
+from supervisor.engines.llama.log import LlamaLog
+from supervisor.engines.llama.slot_files import SlotFiles, is_futile
+from supervisor.engines.llama.slot_table import KeptSlot, Restore, SlotTable, Stay
+from supervisor.engines.llama.slots import Slots
+from supervisor.engines.plan import CacheKeeper, Outcome, Visit
+from supervisor.host.blocking import in_thread
+from supervisor.host.cache_dir import Saved
+from supervisor.host.cache_store import UnitCache
+from supervisor.host.upstream import Upstream
 
-MAX_CONVERSATIONS = 4
-MAX_REQUEST_BODY = 8 * MIB
-MAX_UNUSED_RESTORES = 3
-TOKEN_TOLERANCE = 2
-"""A slot holds a token or two fewer than its reply counted."""
-NEGLIGIBLE_SECONDS = 0.05
 MIN_SAVE_TIMEOUT, MAX_SAVE_TIMEOUT = 3.0, 120.0
-CHECKSUM_TIMEOUT = 100.0
-ASSUMED_PREFILL_SPEED = 50.0
-MIN_TOKENS_TO_MEASURE = 256
-"""The cost of a smaller save is mostly fixed, and says nothing of a large one."""
-IO_PASSES = 3
-"""A saved byte is written, checksummed and read back."""
-
-T = TypeVar("T")
-IRRELEVANT_TO_CACHE = (
-    *(f.CONTEXT, f.BATCH, f.UBATCH, f.THREADS, f.THREADS_BATCH, f.CACHE_RAM, f.FIT, f.FIT_TARGET, *f.PLACEMENT),
-    *(f.ALIAS, f.API_KEY, f.VERBOSITY),
-)
+SETTLES_WITHIN = 1.0
+ANSWER_SHARE = 1 / 16
+"""Of a shared KV cache, which is kept free for the answers."""
+STALE_AFTER = 60.0
+"""Seconds. An idle conversation in a shared KV cache slows the others, so it then leaves when a request comes."""
+UNUSED_SAVES_WHEN_BUSY, UNUSED_SAVES = 8, 64
+"""After so many first turns were saved, and none came back, the work is taken for a batch job, which has no second."""
+LEFT_IN_RAM_KEPT = 64
 
 
 class LlamaCacheKeeper(CacheKeeper):
+    _files: SlotFiles
+    """Set by `open`, with the slots of the table."""
+
     def __init__(
-        self, cache_dir: CacheDir, observed: Observed, key_of: Callable[[object], str], shares_cells: bool, stall: float
+        self, cache: UnitCache, log: LlamaLog, build: Build, key_of: Callable[[object], str], stall: float
     ) -> None:
         """`key_of` takes the server's /props."""
-        self._cache_dir, self._observed, self._key_of, self._shares_cells = cache_dir, observed, key_of, shares_cells
-        self._max_timeout = min(stall, MAX_SAVE_TIMEOUT)
-        self._manifest: Manifest | None = None
-        self._changed = False
-        self._requests: list[CachedRequest] = []
-        self._restored: set[int | None] = set()
-        """The restored conversations. Cleared when the next request of one shows whether its cache was reused."""
-        self._being_restored: list[Saved] = []
-        self._adapters_changed = False
+        self._cache, self._log, self._observed, self._build, self._key_of = (
+            cache,
+            log.slots,
+            log.observed,
+            build,
+            key_of,
+        )
+        self._longest_save = min(stall, MAX_SAVE_TIMEOUT)
+        self._table = SlotTable(0, log.slots)
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._has_news = anyio.Event()
+        self._left_in_ram: deque[Conversation] = deque(maxlen=LEFT_IN_RAM_KEPT)
+        """Conversations that we could not save, and so had the server move to its own RAM cache."""
+        self._without_chains: list[Saved] = []
+        self._unused_saves = 0
+        self._has_served = self._adapters_changed = False
 
-    async def open(self) -> list[Event]:
-        try:
-            self._manifest, faults = await self._on_disk(self._cache_dir.open)
-        except HungError as error:
-            return [WarningEvent("cache_not_saved", f"conversations start cold: {error}")]
-        self._changed = bool(faults)
-        return [WarningEvent("cache_damaged", f"a saved cache is dropped, because {fault}") for fault in faults]
+    @property
+    def _is_on(self) -> bool:
+        return bool(self._table.slots) and not (self._adapters_changed or is_futile(self._cache.manifest))
 
-    async def restore(self, upstream: Upstream) -> list[Event]:
-        began, (_, props) = current_time(), await upstream.ask("/props")
+    async def open(self, upstream: Upstream, publish: Callable[[Event], None]) -> None:
+        observed = self._observed
+        if not (observed.slots and observed.served_context):
+            return
         try:
-            key = await self._on_disk(partial(self._key_of, props))
+            key = await in_thread(f"the disk with {self._cache.folder}'s model", partial(self._key_of, observed.props))
         except OSError:
-            self._manifest = None
-        if not self._manifest:
-            return []
-        if self._manifest.key != key:
-            self._changed |= bool(self._manifest.saved)
-            self._manifest = Manifest(1, key)
-        manifest, slots, events = self._manifest, Slots(upstream), list[Event]()
-        assignments = self._assign_slots(manifest.saved, dig(props, "total_slots") or 1)
-        # If a file kills the server, the next one must not be given it.
-        usable, manifest.saved, changed, self._changed = manifest.saved, [], self._changed, True
-        restored: list[Saved] = []
-        self._being_restored = usable
-        for slot, saved in assignments:
-            try:
-                if restored and slot == 0:
-                    await slots.move_to_ram_cache()
-                await slots.restore(slot, saved.file)
-                restored.append(saved)
-            except SlotError as error:
-                usable.remove(saved)
-                events.append(WarningEvent("cache_refused", f"a conversation starts cold; the server says: {error}"))
-        manifest.saved, self._changed, self._being_restored = usable, changed or bool(events), []
-        self._restored = {saved.conversation for saved in restored}
-        return events + _report("restored", restored, began)
+            return
+        self._cache.use_key(key)
+        is_old = not self._build.is_1_0_or_later
+        self._files = SlotFiles(self._cache, Slots(upstream), publish, observed.served_context, is_old)
+        self._table = SlotTable(observed.slots, self._log)
+        self._without_chains = await restore_without_chains(self._files, self._table.slots, observed)
 
-    def _assign_slots(self, saved: list[Saved], slots: int) -> list[tuple[int, Saved]]:
-        """A slot for each cache, newest first. With one slot, the older caches pass through it to the RAM cache."""
-        room = self._observed.served_context or 0
-        fitting = [each for each in saved if each.tokens < room]
-        if slots == 1:
-            return [(0, each) for each in reversed(fitting if self._observed.has_cache_ram else fitting[:1])]
-        placed: list[Saved] = []
-        for each in fitting:
-            if len(placed) < slots and (each.tokens < room or not self._shares_cells):
-                placed.append(each)
-                room -= each.tokens
-        return list(enumerate(placed))
+    async def attend(self, save_after: Callable[[], float]) -> None:
+        if latest := max(self._cache.manifest.saved, key=lambda saved: saved.used_at, default=None):
+            with suppress(OSError):  # it is the likeliest to be asked for, and is checked while the server loads
+                await self._cache.is_intact(latest)
+        while True:
+            self._has_news = anyio.Event()
+            async with self._one_at_a_time:
+                next_due = await self._save_idle_slots(save_after())
+            if self._cache.has_changed:
+                await self._cache.store.commit()
+            with anyio.CancelScope(deadline=next_due):
+                await self._has_news.wait()
 
-    def note(self, request: CachedRequest) -> list[Event]:
-        self._adapters_changed |= request.sets_adapters
-        if len(request.body) > MAX_REQUEST_BODY:
-            request = replace(request, body=b"")
-        others = [other for other in self._requests if other.conversation != request.conversation]
-        self._requests = _worth_keeping([request, *others], _length)
-        if not self._manifest or request.conversation not in self._restored or request.cached_tokens is None:
-            return []
-        self._restored.clear()
-        unused = self._manifest.futile_restores = 0 if request.cached_tokens else self._manifest.futile_restores + 1
-        self._changed = True
-        if unused < MAX_UNUSED_RESTORES:
-            return []
-        self._manifest.saved = []
-        message = f"{unused} restored caches were not reused, as with hybrid and sliding-window models; saving is off"
-        return [WarningEvent("cache_useless", message)]
+    async def _save_idle_slots(self, save_after: float) -> float:
+        """Returns when the next is due."""
+        if not self._is_on or self._observed.self_sleeping:
+            return math.inf
+        for slot in [slot for slot in self._idle() if slot.awaits_idle_save and self._table.is_settled]:
+            if current_time() >= slot.used_at + save_after:
+                slot.awaits_idle_save = False
+                if self._is_worth(slot, policy.is_due_for_idle_save):
+                    await self._files.save(slot)
+        due = (slot.used_at + save_after for slot in self._table.slots if slot.awaits_idle_save)
+        return min((at for at in due if at > current_time()), default=math.inf)
 
-    async def save(self, upstream: Upstream) -> list[Event]:
-        manifest, tokens = self._manifest, sum(map(_length, self._requests))
-        if manifest and self._being_restored:  # it is being stopped in mid-restore, and no file is to blame
-            manifest.saved = self._being_restored
-        if not (manifest and tokens) or manifest.futile_restores >= MAX_UNUSED_RESTORES:
-            return []
-        if self._observed.self_sleeping or self._adapters_changed:
-            return []
-        prefill_time = tokens / (self._observed.prefill_speed or ASSUMED_PREFILL_SPEED)
-        if tokens * manifest.keeping_seconds_per_token > max(prefill_time, NEGLIGIBLE_SECONDS):
-            manifest.keeping_seconds_per_token /= 2  # one slow save must not rule out all later ones
-            self._changed = True
-            return [CacheEvent("skipped", len(self._requests), tokens, size_bytes=0, seconds=0)]
-        began, fresh = current_time(), list[Saved]()
-        self._changed = True
-        try:
-            with anyio.fail_after(min(max(prefill_time, MIN_SAVE_TIMEOUT), self._max_timeout)):
-                await self._save_all(Slots(upstream), manifest, fresh)
-            events: list[Event] = []
-        except (SlotError, OSError) as error:
-            reason = "saving took longer than a prefill would" if isinstance(error, TimeoutError) else error
-            events = [WarningEvent("cache_not_saved", f"a conversation will start cold: {reason}")]
-        renewed = {saved.conversation for saved in fresh}
-        older = [saved for saved in manifest.saved if saved.conversation not in renewed]
-        manifest.saved = _worth_keeping(fresh + older, lambda saved: saved.tokens)
-        return events + _report("saved", fresh, began)
-
-    async def _save_all(self, slots: Slots, manifest: Manifest, fresh: list[Saved]) -> None:
-        limit = await self._on_disk(self._cache_dir.limit)
-        unsaved = list(self._requests)
-
-        async def save_slot(slot: int, request: CachedRequest | None = None) -> None:
-            if _length(request or self._requests[0]) * manifest.bytes_per_token > limit:
-                manifest.bytes_per_token /= 2  # the estimate may come from a file that was mostly fixed overhead
-                raise SlotError(f"it is larger than the {format_size(limit)} that cache_size allows")
-            began, file = current_time(), self._cache_dir.new_name()
-            tokens, size = await slots.save(slot, file)
-            if tokens and (request := request or _request_in_slot(unsaved, tokens)):
-                unsaved.remove(request)
-                fresh.append(Saved(file, request.conversation, tokens, size))
-            if fresh and fresh[0].file == file and tokens >= MIN_TOKENS_TO_MEASURE:
-                manifest.bytes_per_token = size / tokens
-                manifest.keeping_seconds_per_token = IO_PASSES * (current_time() - began) / tokens
-
-        for slot in await slots.used():
-            if unsaved:
-                await save_slot(slot)
-        for request in [request for request in unsaved if request.body and self._observed.has_cache_ram]:
-            # If the RAM cache has lost the conversation, this is a whole prefill, which nobody has asked for yet.
-            with anyio.move_on_after(MIN_SAVE_TIMEOUT / 2) as waiting:
-                loaded = await slots.load_into_slot(request)
-            if waiting.cancelled_caught:
+    async def begin(self, visit: Visit) -> None:
+        self._adapters_changed |= visit.sets_adapters
+        if not (self._is_on and visit.takes_slots):
+            return
+        async with self._one_at_a_time:
+            if not self._is_on:
                 return
-            if loaded and (used := await slots.used()):
-                await save_slot(used[0], request)
+            idle = self._idle()
+            if visit.named_slot is not None:
+                idle = [slot for slot in idle if slot.id == visit.named_slot % len(self._table.slots)]
+            if visit.chain is not None and idle:
+                stay = await self._prepare(visit, visit.chain, idle)
+            else:
+                stay = Stay(visit)
+                await self._let_go_of(self._idle())
+            self._table.stays[visit] = stay
+        if self._cache.has_changed:
+            self._has_news.set()
 
-    def discard_save(self) -> None:
-        if self._manifest:  # a file gets its checksum only in `close`
-            self._manifest.saved = [saved for saved in self._manifest.saved if saved.crc32 is not None]
+    async def _prepare(self, visit: Visit, chain: Chain, idle: list[KeptSlot]) -> Stay:
+        files, slot = self._files, policy.slot_for(chain, idle, self._files.costs)
+        at_hand = slot.tokens_shared_with(chain)
+        in_ram = max((each.tokens_shared_with(chain) for each in self._left_in_ram), default=0)
+        stay = Stay(visit, slot, files.costs.prompt_tokens(chain), is_first_turn=not self._is_next_turn(chain, slot))
+        if saved := await files.best_for(chain, max(at_hand, in_ram)):
+            if await self._has_settled() and (still_idle := [each for each in self._idle() if each in idle]):
+                slot = stay.slot = policy.slot_for_restore(chain, still_idle)
+                stay.tokens = max(stay.tokens, saved.tokens)
+            else:
+                saved = None
+        is_left_to_ram = not await self._save_before_loss(slot, chain) and self._observed.has_cache_ram
+        await self._free_cells(stay)
+        if saved and not is_left_to_ram:
+            stay.restore = await self._restore(stay, slot, saved, at_hand)
+        needs_ram_cache = is_left_to_ram or (in_ram > at_hand and not stay.restore)
+        is_only_choice = len(self._table.slots) == 1 or visit.named_slot is not None
+        if not (is_only_choice or needs_ram_cache) and self._can_name_a_slot(visit):
+            visit.slot = slot.id
+        stay.is_certain = is_only_choice or visit.slot is not None or bool(stay.restore) or slot.is_continued_by(chain)
+        if not stay.is_certain:
+            for other in idle:
+                await self._save_before_loss(other, chain)
+        return stay
 
-    async def close(self) -> list[Event]:
-        if not (self._manifest and self._changed):
-            return []
-        try:
-            await self._on_disk(partial(self._cache_dir.close, self._manifest))
-        except OSError as error:
-            return [WarningEvent("cache_not_saved", f"conversations will start cold: {error}")]
-        return []
+    def _is_next_turn(self, chain: Chain, slot: KeptSlot) -> bool:
+        was_away = any(each.is_continued_by(chain) for each in self._left_in_ram) or self._files.has_earlier_turn_of(
+            chain
+        )
+        if was_away:
+            self._unused_saves = 0
+        return was_away or slot.is_continued_by(chain)
 
-    async def _on_disk(self, work: Callable[[], T]) -> T:
-        """These take turns: a unit's next process may be loading while the files of its last are being checksummed."""
-        return await in_thread(f"the disk with {self._cache_dir.folder}", work, CHECKSUM_TIMEOUT)
+    def _can_name_a_slot(self, visit: Visit) -> bool:
+        is_ignored = visit.path == "/v1/messages" and not self._build.is_1_0_or_later
+        return self._table.is_settled and not (is_ignored or self._without_chains)
 
+    async def _has_settled(self) -> bool:
+        """A restore into a slot that is at work would wait for the end of its answer."""
+        with anyio.move_on_after(SETTLES_WITHIN):
+            while not self._table.is_settled:
+                await anyio.sleep(0.005)
+        return self._table.is_settled
 
-def _length(request: CachedRequest) -> int:
-    return request.tokens or len(request.body) // 4
+    async def _restore(self, stay: Stay, slot: KeptSlot, saved: Saved, tokens_without: int) -> Restore | None:
+        cells, others = self._observed.shared_cells or math.inf, self._tokens_beside(slot)
+        if others + saved.tokens > cells:
+            return None
+        began, is_new_server = current_time(), not (self._has_served or self._table.stays or self._without_chains)
+        may_lack_room = cells < math.inf and not is_new_server
+        if await self._files.restore(slot, saved, is_new_server=is_new_server, may_lack_room=may_lack_room):
+            return Restore(saved, current_time() - began, tokens_without)
+        return None
 
+    async def _free_cells(self, stay: Stay) -> None:
+        """In a shared KV cache. Left to itself, the server would empty idle slots unsaved, in the middle of a batch."""
+        if not (cells := self._observed.shared_cells) or not self._table.is_settled:
+            return
+        for other in sorted(self._idle(), key=lambda slot: slot.used_at):
+            is_stale = other.tokens >= policy.FEWEST_TOKENS and current_time() >= other.used_at + STALE_AFTER
+            is_crowded = self._tokens_beside(stay.slot) + stay.tokens > cells * (1 - ANSWER_SHARE)
+            if (
+                other is not stay.slot
+                and other.held
+                and (is_stale or is_crowded)
+                and await self._save_before_loss(other)
+            ):
+                other.held = None
+                await self._files.slots.erase(other.id)
 
-def _request_in_slot(requests: list[CachedRequest], tokens: int) -> CachedRequest | None:
-    """The server does not say which conversation a slot holds, so match by the number of tokens."""
-    same = (request for request in requests if abs(request.tokens - tokens) <= TOKEN_TOLERANCE)
-    return next(same, None) or next((request for request in requests if not request.tokens), None)
+    def _tokens_beside(self, slot: KeptSlot | None) -> int:
+        return self._table.tokens_in_use + sum(other.tokens for other in self._idle() if other is not slot)
 
+    async def _let_go_of(self, slots: list[KeptSlot]) -> None:
+        """Before a request that may overwrite any of them."""
+        for slot in slots:
+            if self._table.is_settled:
+                await self._save_before_loss(slot)
+            slot.held = None
 
-def _worth_keeping(newest_first: Sequence[T], length: Callable[[T], int]) -> list[T]:
-    """Short side requests, such as for a chat's title, must not push out the conversation itself."""
-    too_short = max(map(length, newest_first), default=0) // 20
-    kept = [each for age, each in enumerate(newest_first) if age == 0 or length(each) >= too_short]
-    return kept[:MAX_CONVERSATIONS]
+    async def _save_before_loss(self, slot: KeptSlot, successor: Chain | None = None) -> bool:
+        """False if it was worth saving, and is not saved. It is then taken to go to the server's RAM cache."""
+        if not (held := slot.held) or not self._is_worth(slot, policy.is_worth_saving, successor):
+            return True
+        most_unused = UNUSED_SAVES_WHEN_BUSY if self._table.stays else UNUSED_SAVES
+        if not (slot.is_first_turn and self._unused_saves >= most_unused) and await self._files.save(slot):
+            self._unused_saves += slot.is_first_turn
+            return True
+        if self._observed.has_cache_ram and held not in self._left_in_ram:
+            self._left_in_ram.append(held)
+        return False
 
+    def _is_worth(
+        self, slot: KeptSlot, rule: Callable[[int, int, policy.Costs], bool], successor: Chain | None = None
+    ) -> bool:
+        """Asks `rule` about the slot's tokens that are neither on disk, nor kept by the request that comes next."""
+        held, files = slot.held, self._files
+        if not (held and held.chain.links) or slot.used_at <= self._cache.cleared_at:
+            return False
+        unsaved = held.tokens - (held.tokens_shared_with(successor) if successor else 0)
+        if unsaved:
+            unsaved = min(unsaved, held.tokens - files.tokens_on_disk(held))
+        if unsaved == held.tokens >= policy.FEWEST_TOKENS and not policy.is_worth_saving(unsaved, unsaved, files.costs):
+            files.note_skipped_save(held.tokens)
+            return False
+        return unsaved > 0 and rule(held.tokens, unsaved, files.costs)
 
-def _report(action: str, files: list[Saved], began: float) -> list[Event]:
-    tokens, size = sum(saved.tokens for saved in files), sum(saved.size for saved in files)
-    return [CacheEvent(action, len(files), tokens, size, round(current_time() - began, 3))] if files else []
+    def _idle(self) -> list[KeptSlot]:
+        while self._log.prefills:
+            tokens, seconds = self._log.prefills.popleft()
+            self._files.costs.prefill_seconds_per_token.add(seconds, tokens)
+        if self._observed.self_sleeping:
+            self._left_in_ram.clear()
+            for slot in self._table.slots:
+                slot.held = None
+        return self._table.idle()
 
+    def end(self, visit: Visit, outcome: Outcome) -> None:
+        if not (stay := self._table.stays.get(visit)):
+            return
+        self._table.locate(stay)
+        del self._table.stays[visit]
+        self._has_served |= visit.is_sent
+        self._has_news.set()
+        if not (slot := stay.slot) or visit.chain is None or not visit.is_sent or outcome.was_refused:
+            return
+        costs, chain = self._files.costs, visit.chain
+        prompt_tokens = outcome.prompt_tokens or costs.prompt_tokens(chain)
+        slot.held = (
+            None if outcome.has_failed else Conversation(chain, prompt_tokens, prompt_tokens + outcome.answer_tokens)
+        )
+        slot.used_at, slot.awaits_idle_save, slot.accounted_task = current_time(), True, self._log.latest_task(slot.id)
+        slot.client, slot.is_first_turn, slot.is_counted = visit.client, stay.is_first_turn, outcome.is_counted
+        if outcome.prompt_tokens and chain.size:
+            costs.tokens_per_prompt_byte.add(outcome.prompt_tokens, chain.size)
+        if stay.restore and outcome.cached_tokens is not None:
+            self._files.judge(stay.restore, chain, outcome.cached_tokens)
 
-def cache_key(engine: Engine, flags: LlamaFlags) -> Callable[[object], str]:
-    """Stamps the files before the server loads them, and completes the key from its /props afterwards.
+    async def save_before_stop(self) -> None:
+        if not self._is_on:
+            return
+        files, tokens = self._files, sum(slot.tokens for slot in self._idle()) + self._table.tokens_in_use
+        with anyio.move_on_after(min(max(files.costs.prefill(tokens), MIN_SAVE_TIMEOUT), self._longest_save)) as saving:
+            async with self._one_at_a_time:
+                for slot in sorted(self._idle(), key=lambda slot: -slot.used_at):
+                    if self._is_worth(slot, policy.is_worth_saving):
+                        await files.save(slot)
+                    slot.held = None
+        if saving.cancelled_caught:
+            message = "a conversation will start cold: saving took longer than a prefill would"
+            files.publish(WarningEvent("cache_not_saved", message))
 
-    The server takes a cache made with other weights without a word, so nearly every flag and file counts.
-    """
-    relevant, resolve = flags.without(*IRRELEVANT_TO_CACHE), engine.command.resolve
-    variables = sorted(item for item in relevant.env.items() if item[0].startswith("LLAMA_ARG_"))
-    words = [part for word in (*relevant.args, *dict(variables).values()) for part in re.split("[,:]", word)]
-    files = exact_stamps([*engine.files(), *(resolve(word) for word in words if word.endswith(".gguf"))])
+    def discard_saves_since(self, fault_seen_at: float) -> None:
+        if self._table.slots:
+            self._files.discard_saves_since(fault_seen_at)
 
-    def with_props(props: object) -> str:
-        # With -hf, only the server knows the file.
-        downloaded = [] if flags.has(f.MODEL) else exact_stamps([resolve(dig(props, "model_path") or "")])
-        return fingerprint(relevant.args, variables, files, downloaded, dig(props, "build_info"))
-
-    return with_props
+    async def close(self) -> None:
+        if self._has_served:
+            self._cache.drop(*self._without_chains)
+        await self._cache.store.commit()

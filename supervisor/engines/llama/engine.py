@@ -19,7 +19,8 @@ from supervisor.engines.base import Access, Engine, Unserved, UpstreamError
 from supervisor.engines.flags import OFF, flag
 from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.build import Build, probe
-from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper, cache_key
+from supervisor.engines.llama.cache_keeper import LlamaCacheKeeper
+from supervisor.engines.llama.cache_key import cache_key
 from supervisor.engines.llama.config_files import existing_config_files, read_config_files
 from supervisor.engines.llama.downloads import OFFLINE, Downloads, only_downloading
 from supervisor.engines.llama.dry_run import plan_dry_run
@@ -27,12 +28,13 @@ from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
+from supervisor.engines.llama.slot_files import is_futile
 from supervisor.engines.llama.slots import Slots
 from supervisor.engines.llama.unserved import ruled_out
 from supervisor.engines.log import Log
 from supervisor.engines.plan import CacheKeeper, Capabilities, DryRun, LaunchPlan, ProgressProbe
 from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
-from supervisor.host.cache_dir import CacheDir
+from supervisor.host.cache_store import UnitCache
 from supervisor.host.file_problems import why_unreadable
 from supervisor.host.gguf import MAGIC, parts_of
 from supervisor.host.process import Command
@@ -58,6 +60,7 @@ class LlamaEngine(Engine):
     default_stall = 120.0
     tool_paths = ("/tools", "/cors-proxy")
     accepts_while_busy = True
+    stops_on_hang_up = True
     serves_any_api = False
     has_resumable_streams = True
 
@@ -147,13 +150,13 @@ class LlamaEngine(Engine):
         lines = [line.strip() for text in texts for line in text.splitlines()]
         return self.flags.items(f.API_KEY) + [line for line in lines if line and not line.startswith("#")]
 
-    def plan(self, profile: Profile, socket: Path, cache_dir: CacheDir | None) -> LaunchPlan:
+    def plan(self, profile: Profile, socket: Path, cache: UnitCache | None) -> LaunchPlan:
         fallback_args, log = self.command.fallback_args(profile), LlamaLog()
         if self.launcher:
             flags = self.flags.in_profile(profile).plus(*fallback_args)
             # What the command downloads has been fetched, and a newer revision must not come while it holds a GPU.
             offline = bool(self.to_download) and not self.downloads.has_settings_from_hub()
-            plan = self._plan_direct(flags, log, socket, cache_dir, offline=offline)
+            plan = self._plan_direct(flags, log, socket, cache, offline=offline)
         else:
             changes = LlamaFlags([]).in_profile(profile, script=self.flags).plus(*fallback_args)
             plan = self.plan_on_a_port(self.spec.command, log, changes.args)
@@ -203,7 +206,7 @@ class LlamaEngine(Engine):
         return Command([str(binary.absolute()), *self.command.subcommand], self.command.env, self.spec.cwd)
 
     def _plan_direct(
-        self, flags: LlamaFlags, log: LlamaLog, socket: Path, cache_dir: CacheDir | None, *, offline: bool
+        self, flags: LlamaFlags, log: LlamaLog, socket: Path, cache: UnitCache | None, *, offline: bool
     ) -> LaunchPlan:
         if flags.has(f.CONNECT):
             raise ValueError(NO_TUNNEL)
@@ -213,16 +216,19 @@ class LlamaEngine(Engine):
         observed.has_cache_ram = "--cache-ram" in build.flags and flags.number(f.CACHE_RAM) != 0
         hides_slots = _hides_slots(flags) or (build.hides_slots and not flags.has(f.SLOTS))
         capabilities = _capabilities(honoured, hides_slots=hides_slots, metrics_wake=not build.is_1_0_or_later)
+        if not self.is_a_script():
+            capabilities = replace(capabilities, has_own_grammar=any(map(flags.has, f.GRAMMARS)))
         flags = flags.without(*SET_BY_US, f.NO_SLOTS)
         for configured in filter(flags.has, (f.API_PREFIX, f.SSL_KEY, f.SSL_CERT)):
             flags = flags.setting(configured, "")
         if hides_slots and not flags.has(f.SLOTS):
             flags = flags.plus(f.SLOTS.name)
         can_save = "--slot-save-path" in build.flags and not honoured.has(f.SLOT_SAVE_PATH)
-        if cache_dir and self.spec.keep_cache and can_save:
-            key, shares_cells = cache_key(self, flags), flags.context_shares == 1
-            keeper = LlamaCacheKeeper(cache_dir, observed, key, shares_cells=shares_cells, stall=self.stall)
-            flags = flags.setting(f.SLOT_SAVE_PATH, cache_dir.folder)
+        if cache and self.spec.keep_cache and can_save:
+            keeper = LlamaCacheKeeper(cache, log, build, cache_key(self, flags), self.stall)
+            flags = flags.setting(f.SLOT_SAVE_PATH, cache.folder)
+            if f.KEEP_IDLE_SLOTS in build.flags and not is_futile(cache.manifest):
+                flags = flags.plus(f.KEEP_IDLE_SLOTS)  # or any request moves them to RAM, where they cannot be saved
         if build.traces_without_prompts and not (honoured.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
             flags = flags.setting(f.VERBOSITY, 4)
         if offline and OFFLINE.name in build.flags:
@@ -274,6 +280,10 @@ class LlamaEngine(Engine):
         observed.props = props if isinstance(props, dict) and "error" not in props else None
         context = dig(props, "default_generation_settings", "n_ctx")
         observed.served_context = context if isinstance(context, int) and context > 0 else None
+        slots = dig(props, "total_slots")
+        observed.slots = slots if isinstance(slots, int) and slots > 0 else None
+        if self.launcher and self.flags.context_shares == 1 and (observed.slots or 1) > 1:
+            observed.shared_cells = observed.total_context or observed.served_context
         observed.takes_images = dig(props, "modalities", "vision")
         if profile.on_cpu:
             message = "the whole model runs on the CPU, because the GPU had no room for it"

@@ -72,12 +72,14 @@ POOLING = flag("--pooling", "LLAMA_ARG_POOLING")
 LORA = flag("--lora")
 
 SLOT_SAVE_PATH = flag("--slot-save-path", "LLAMA_ARG_SLOT_SAVE_PATH")
+KEEP_IDLE_SLOTS = "--no-cache-idle-slots"
 SLOTS = flag("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", takes_value=False)
 NO_SLOTS = flag("--no-slots", takes_value=False)
 THREADS = flag("-t --threads", "LLAMA_ARG_THREADS")
 THREADS_BATCH = flag("-tb --threads-batch")
 
 PREDICT = flag("-n --predict --n-predict", "LLAMA_ARG_N_PREDICT")
+GRAMMARS = tuple(map(flag, ("--grammar", "--grammar-file", "-j --json-schema", "-jf --json-schema-file")))
 SPECULATION = flag("--spec-type", "LLAMA_ARG_SPEC_TYPE")
 
 FIT = flag("-fit --fit", "LLAMA_ARG_FIT")

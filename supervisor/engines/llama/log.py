@@ -6,8 +6,9 @@ import msgspec
 
 from supervisor.core.events import Event, PerfEvent, ProgressEvent, WarningEvent
 from supervisor.engines.llama.loading import Load
+from supervisor.engines.llama.slot_log import SlotLog
 from supervisor.engines.llama.timings import Timings, speed
-from supervisor.engines.log import Log
+from supervisor.engines.log import Log, Prefill
 from supervisor.engines.logline import Author, Framing, decimal, strip_ansi
 
 _MIN_TOKENS_FOR_SPEED = 32
@@ -41,6 +42,7 @@ _decode_record = msgspec.json.Decoder(_Record).decode
 class LlamaLog(Log):
     def __init__(self) -> None:
         super().__init__()
+        self.slots = SlotLog()
         self._framing = Framing()
         self._timings = Timings()
         self._load: Load | None = Load(self.observed)
@@ -50,6 +52,13 @@ class LlamaLog(Log):
         if line.startswith('{"') and (unpacked := _unpack(line)) is not None:
             return [event for inner in unpacked for event in self._feed_plain(inner)]
         return self._feed_plain(line)
+
+    @property
+    def tasks_begun(self) -> int:
+        return self.slots.tasks_begun
+
+    def prefill(self, slot: int | None, after_task: int) -> Prefill | None:
+        return self.slots.prefill(slot, after_task)
 
     def flush(self) -> list[Event]:
         return self._note_speed(self._timings.flush())
@@ -69,6 +78,7 @@ class LlamaLog(Log):
             return self._note_speed(ended)
         events = self.flush()
         self._follow_state(text)
+        self.slots.read(text)
         if self._load:
             self._load.read(text)
             if _LOAD_OVER.search(text):
@@ -83,6 +93,7 @@ class LlamaLog(Log):
                 case PerfEvent(prompt_tokens=n, prompt_tps=tps) | ProgressEvent(phase="prefill", tokens=n, tps=tps):
                     if tps and n >= _MIN_TOKENS_FOR_SPEED:
                         self.observed.prefill_speed = tps
+                        self.slots.prefills += [(n, n / tps)] if isinstance(event, PerfEvent) else []
                     self.observed.longest_prefill = max(self.observed.longest_prefill, n)
         return events
 
@@ -104,9 +115,13 @@ class LlamaLog(Log):
             return ProgressEvent(phase="prefill", tokens=int(found[1]), fraction=decimal(found[2]), tps=speed(found[3]))
         if "tg =" in text and (found := _GENERATION.search(text)):
             return ProgressEvent(phase="generation", tokens=int(found[1]), tps=speed(found[2]))
-        if "retrying with smaller batch size" in text and not self._cache_is_full:
+        if "retrying with smaller batch size" in text and self.slots.has_just_purged:
+            self.slots.has_just_purged = False
+        elif "retrying with smaller batch size" in text and not self._cache_is_full:
             self._cache_is_full = True
-            message = "the KV cache is full, so the server is shrinking its batch; running requests may fail"
+            message = (
+                "the KV cache is full, so the server is shrinking its batch; running requests may have to start again"
+            )
             return WarningEvent(code="kv_cache_full", message=message)
         return None
 

@@ -1,18 +1,25 @@
-"""llama-server's slots, each of which holds one conversation's KV cache."""
+"""llama-server's routes for its slots, each of which holds one conversation's KV cache."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from supervisor.engines.plan import CachedRequest
 from supervisor.host.upstream import Upstream, dig
 
-_ONE_TOKEN = {"stream": False, "n": 1, "n_predict": 1, "max_tokens": 1, "max_output_tokens": 1}
+_ONE_TOKEN = {"prompt": "\n", "n_predict": 1}
 
 
 class SlotError(Exception):
-    pass
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+        """0 if the server did not answer."""
+
+
+class Written(NamedTuple):
+    tokens: int
+    size: int
+    seconds: float
+    """By the server's clock, which leaves out the wait for a batch to end."""
 
 
 @dataclass(frozen=True)
@@ -24,40 +31,39 @@ class Slots:
         _, slots = await self.upstream.ask("/slots")
         return slots if isinstance(slots, list) else None
 
-    async def used(self) -> list[int]:
-        """The ids of the slots that have had a task, the latest first."""
-        if (every := await self.read()) is None:
-            raise SlotError("the server does not show its slots")
-        slots = [slot for slot in every if slot.get("id_task", -1) >= 0]
-        return [slot["id"] for slot in sorted(slots, key=lambda slot: -slot["id_task"])]
-
-    async def save(self, slot: int, file: str) -> tuple[int, int]:
-        """Returns the tokens and bytes. A write that fails is answered with 200, and no bytes."""
-        answer = await self._act(slot, "save", file)
+    async def save(self, slot: int, file: str) -> Written:
+        """Before llama.cpp 1.0, a write that fails is answered with 200, and no bytes."""
+        answer = await self._act(slot, "save", {"filename": file})
         if answer["n_saved"] and not answer["n_written"]:
             raise SlotError("the server could not write the file; is the disk full?")
-        return answer["n_saved"], answer["n_written"]
+        return Written(answer["n_saved"], answer["n_written"], (dig(answer, "timings", "save_ms") or 0) / 1000)
 
-    async def restore(self, slot: int, file: str) -> None:
+    async def restore(self, slot: int, file: str) -> float:
+        """Returns the seconds that it took, by the server's clock."""
         try:
-            await self._act(slot, "restore", file)
+            answer = await self._act(slot, "restore", {"filename": file})
         except SlotError:
-            await self.upstream.ask(f"/slots/{slot}?action=erase", {})
+            await self.erase(slot)
             raise
+        return float(dig(answer, "timings", "restore_ms") or 0) / 1000
 
-    async def load_into_slot(self, cached: CachedRequest) -> bool:
-        """Only a slot can be saved. Repeating a request moves its conversation from the RAM cache into a slot."""
-        request = msgspec.json.decode(cached.body) | _ONE_TOKEN
-        request.pop("stream_options", None)
-        status, _ = await self.upstream.ask(cached.path, request)
-        return status == 200
+    async def erase(self, slot: int) -> None:
+        await self.upstream.ask(f"/slots/{slot}?action=erase", {})
+
+    async def drop_checkpoints(self, slot: int) -> None:
+        """Before llama.cpp 1.0, a slot's context checkpoints outlast a restore, and an erase too. A hybrid model would
+        then roll back into the state of the conversation that was there before. Only a new prompt removes them.
+        """
+        status, _ = await self.upstream.ask("/completion", _ONE_TOKEN | {"id_slot": slot, "cache_prompt": False})
+        if status != 200:
+            raise SlotError("the server did not clear the slot", status)
 
     async def move_to_ram_cache(self) -> None:
         """An unrelated prompt makes the server move what its only slot holds to the RAM cache."""
-        await self.upstream.ask("/completion", {"prompt": "\n"} | _ONE_TOKEN)
+        await self.upstream.ask("/completion", _ONE_TOKEN)
 
-    async def _act(self, slot: int, action: str, file: str) -> Any:
-        status, answer = await self.upstream.ask(f"/slots/{slot}?action={action}", {"filename": file})
+    async def _act(self, slot: int, action: str, body: object) -> Any:
+        status, answer = await self.upstream.ask(f"/slots/{slot}?action={action}", body)
         if status != 200 or not isinstance(answer, dict):
-            raise SlotError(dig(answer, "error", "message") or "the server did not answer")
+            raise SlotError(dig(answer, "error", "message") or "the server did not answer", status)
         return answer

@@ -1,11 +1,14 @@
 """Anthropic's Messages API."""
 
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.json_parts import opened
 
 _STOP_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 
@@ -48,6 +51,26 @@ class MessageBuilder(ReplyBuilder):
         return self.reply | {"content": [self._blocks[index] for index in sorted(self._blocks)]}
 
 
+class MessageSeam(Seam):
+    """The server numbers the blocks as it did before the seam, and closes them all at the end."""
+
+    def rewrite(self, event: Json) -> Json | None:
+        is_open = any(each.get("index") == event["index"] for each in self.opening) if "index" in event else False
+        match event:
+            case {"type": "message_start"}:
+                return None
+            case {"type": "content_block_start"} if is_open:
+                return None
+            case {"type": "content_block_stop"} | {"delta": {"type": "signature_delta"}} if is_open:
+                return event
+            case {"index": _} if self.is_at_limit:
+                return None
+            case {"type": "message_delta", "usage": usage, "delta": delta}:
+                usage["output_tokens"] += self.generated
+                delta |= {"stop_reason": "max_tokens", "stop_sequence": None} if self.is_at_limit else {}
+        return event
+
+
 class AnthropicApi(Api):
     def error_body(self, status: int, error: Json) -> Json:
         return {"type": "error", "error": error | {"type": "api_error"} if status >= 500 else error}
@@ -56,6 +79,18 @@ class AnthropicApi(Api):
 class Messages(AnthropicApi):
     builder = MessageBuilder
     limit_keys = ("max_tokens",)
+    default_limit = 4096
+    prompt_parts = ("tools", "system", "messages")
+    prompt_key = "messages"
+    seam = MessageSeam
+
+    def with_answer(self, messages: Any, answer: str, thinking: str) -> list[Any]:
+        earlier, last = messages[:-1], opened(messages[-1])
+        if last.get("role") != "assistant":
+            earlier, last = messages, {"content": ""}
+        blocks = [{"type": "thinking", "thinking": thinking}] if thinking else []
+        blocks += [{"type": "text", "text": text}] if (text := _only_text(opened(last["content"])) + answer) else []
+        return [*earlier, {"role": "assistant", "content": blocks}]
 
     def read(self, event: Json) -> Delta:
         delta = event.get("delta") or {}
@@ -76,6 +111,14 @@ class Messages(AnthropicApi):
 
     def error_event(self, body: Json) -> StreamEvent:
         return encode_event(body, "error")
+
+
+def _only_text(content: Any) -> str:
+    """Raises ValueError or KeyError for content that is not one text."""
+    if isinstance(content, str):
+        return content
+    (block,) = content
+    return str(opened(opened(block)["text"]))
 
 
 ROUTES: dict[str, Api] = {"/v1/messages": Messages(), "/v1/messages/count_tokens": AnthropicApi()}

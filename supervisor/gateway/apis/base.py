@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from supervisor.core.fallback import PromptSize
+from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.json_parts import Body, windows
 
@@ -76,10 +77,25 @@ class Api:
     """Set for an API that generates text. Only there is `"stream": true` sure to mean events and not raw audio."""
     limit_keys: tuple[str, ...] = ()
     """The fields that limit an answer's tokens, in the server's order of precedence. Every build knows the last."""
+    default_limit: int | None = None
+    """The limit that the server gives a request in this API which sets none."""
+    prompt_parts: tuple[str, ...] = ()
+    """The fields that make the prompt, in its order. By these a conversation is known."""
+    batch_keys: tuple[str, ...] = ()
+    """The fields that may list several inputs, each of which takes a slot."""
     prompt_key: str | None = None
     """The field to which a half-written answer is added, so that the server continues it."""
+    seam: type[Seam] = Seam
     stream_type = EVENT_STREAM
     keep_alive = b": waiting\n\n"
+
+    @property
+    def is_chat(self) -> bool:
+        return self.prompt_key not in (None, "prompt")
+
+    def with_answer(self, messages: Any, answer: str, thinking: str) -> list[Any]:
+        """For a chat. Raises one of ODD_SHAPE if they end in an answer of the client's that cannot be added to."""
+        raise NotImplementedError
 
     def request_for_server(self, target: str, body: Body) -> tuple[str, Body]:
         """An API that the server lacks subclasses one that it has, and translates in this and the next two methods."""
@@ -104,7 +120,7 @@ class Api:
         return None
 
     def read(self, event: Json) -> Delta:
-        """What one event adds to the answer. Only an answer that is all text can be continued after a crash."""
+        """What one event adds to the answer. Only an answer that is all text can be continued."""
         return Delta(is_other_output=True)
 
     def read_usage(self, document: Json, usage: Usage) -> None:

@@ -1,7 +1,7 @@
 """llama-server's own completion API."""
 
 from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend
-from supervisor.gateway.apis.openai import Completions
+from supervisor.gateway.apis.openai import Completions, CompletionSeam
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.json_parts import opened
 from supervisor.host.upstream import dig
@@ -31,7 +31,10 @@ class NativeBuilder(ReplyBuilder):
 class NativeCompletion(Api):
     builder = NativeBuilder
     limit_keys = ("n_predict", "max_completion_tokens", "max_tokens")
+    prompt_parts = ("input_extra", "input_prefix", "prompt", "input_suffix")
+    batch_keys = ("prompt",)
     prompt_key = "prompt"
+    seam = CompletionSeam
 
     def ask_for_stream(self, request: Json) -> Rewrite:
         """In a stream the server would apply `response_fields` to the last event only."""

@@ -1,9 +1,12 @@
 """OpenAI's chat completions and text completions."""
 
 import time
+from typing import Any
 
 from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.json_parts import opened
 
 _STOP_REASONS = {"stop": "stop", "length": "length", "tool_calls": "tool_calls"}
 
@@ -49,10 +52,44 @@ class ChatBuilder(CompletionBuilder):
         return reply
 
 
+class CompletionSeam(Seam):
+    """Also for llama-server's own API."""
+
+    def rewrite(self, event: Json) -> Json | None:
+        choice = first_choice(event)
+        delta = choice.get("delta") or {}
+        if self.is_at_limit:
+            _remove_token(event, choice, delta)
+        if delta.pop("role", None) and not any(delta.values()) and not choice.get("finish_reason"):
+            return None
+        event.update({key: self.last_output[key] for key in ("id", "created") if key in self.last_output})
+        if "tokens_predicted" in event:
+            event["tokens_predicted"] += self.generated
+            event["tokens_evaluated"] -= self.added_to_prompt
+        if usage := event.get("usage"):
+            self.correct_usage(usage, "prompt_tokens", "completion_tokens")
+        self.correct_timings(event)
+        return event
+
+
+def _remove_token(event: Json, choice: Json, delta: Json) -> None:
+    delta.clear()
+    blanks: Json = {"content": "", "text": "", "tokens": [], "logprobs": None, "completion_probabilities": []}
+    for part in (event, choice):
+        part.update({key: blank for key, blank in blanks.items() if key in part})
+    if choice.get("finish_reason"):
+        choice["finish_reason"] = "length"
+    if event.get("stop"):
+        event.update(stop_type="limit", stopping_word="")
+
+
 class Completions(Api):
     builder = CompletionBuilder
     limit_keys = ("n_predict", "max_completion_tokens", "max_tokens")
+    prompt_parts: tuple[str, ...] = ("prompt",)
+    batch_keys: tuple[str, ...] = ("prompt",)
     prompt_key = "prompt"
+    seam = CompletionSeam
 
     def ask_for_stream(self, request: Json) -> Rewrite:
         request["stream_options"] = {"include_usage": True}
@@ -69,7 +106,18 @@ class Completions(Api):
 
 class Chat(Completions):
     builder = ChatBuilder
+    prompt_parts = ("tools", "messages")
+    batch_keys = ()
     prompt_key = "messages"
+
+    def with_answer(self, messages: Any, answer: str, thinking: str) -> list[Any]:
+        earlier, last = messages[:-1], opened(messages[-1])
+        if last.get("role") != "assistant":
+            earlier, last = messages, {"role": "assistant", "content": ""}
+        last = last | {"content": opened(last["content"]) + answer}
+        if thinking:
+            last["reasoning_content"] = (opened(last.get("reasoning_content")) or "") + thinking
+        return [*earlier, last]
 
     def read(self, event: Json) -> Delta:
         choice = first_choice(event)

@@ -1,9 +1,13 @@
 """OpenAI's Responses API."""
 
 import time
+from dataclasses import dataclass
+from typing import Any
 
 from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, new_id
+from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
+from supervisor.gateway.json_parts import opened
 
 _AT_LIMIT: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 _STOP_REASONS = {"completed": "stop", "incomplete": "length"}
@@ -40,9 +44,66 @@ def _incomplete(item: Json, text: str) -> Json:
     return item | {"status": "incomplete", "content": [part | {"text": text}]}
 
 
+@dataclass
+class ResponseSeam(Seam):
+    """The server's closing events hold the whole text, also what came before the seam, but under new ids."""
+
+    _surplus: str = ""
+    """The text of the token beyond the limit."""
+
+    def __post_init__(self) -> None:
+        opened_ids = (part["id"] for each in self.opening if (part := each.get("item") or each.get("response")))
+        self._old_ids = {_kind_of(each): each for each in opened_ids}
+
+    def rewrite(self, event: Json) -> Json | None:
+        kind, about = event["type"], event.get("item_id") or event.get("item", {}).get("id")
+        is_known = about and _kind_of(about) in self._old_ids
+        if kind in ("response.created", "response.in_progress") or (kind.endswith(".added") and is_known):
+            return None
+        if self.is_at_limit and about and (kind.endswith(".delta") or not is_known):
+            self._surplus += event.get("delta", "") if is_known else ""
+            return None
+        if response := event.get("response"):
+            self.correct_usage(response["usage"], "input_tokens", "output_tokens")
+            if self.is_at_limit:
+                response["output"] = [item for item in response["output"] if _kind_of(item["id"]) in self._old_ids]
+        self.correct_timings(event)
+        self._mend(event)
+        return event
+
+    def _mend(self, part: Any) -> None:
+        for key, value in part.items() if isinstance(part, dict) else enumerate(part):
+            if isinstance(value, dict | list):
+                self._mend(value)
+            elif key in ("id", "item_id"):
+                part[key] = self._old_ids.get(_kind_of(value), value)
+            elif key == "text":
+                part[key] = value.removesuffix(self._surplus)
+
+
+def _kind_of(item_id: str) -> str:
+    """A reply has one id each that starts with resp_, rs_ and msg_."""
+    return item_id.partition("_")[0]
+
+
 class Responses(Api):
     builder = ResponseBuilder
     limit_keys = ("n_predict", "max_tokens", "max_output_tokens")
+    prompt_parts = ("tools", "instructions", "input")
+    prompt_key = "input"
+    seam = ResponseSeam
+
+    def with_answer(self, messages: Any, answer: str, thinking: str) -> list[Any]:
+        items: list[Any] = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        if (last := opened(items[-1])).get("role") == "assistant" or last.get("type") in ("reasoning", "function_call"):
+            raise ValueError("the input ends in an answer")
+        if thinking:
+            items.append(
+                {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thinking}]}
+            )
+        if answer:
+            items.append({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": answer}]})
+        return items
 
     def rewrite_at_limit(self, max_tokens: int) -> Rewrite:
         def mark_incomplete(document: Json) -> Json:

@@ -17,6 +17,8 @@ class _Inputs(msgspec.Struct):
 
 
 class Embedding(Api):
+    batch_keys = ("input", "content", "documents", "texts")
+
     def request_for_server(self, target: str, body: Body) -> tuple[str, Body]:
         fields_of(body)  # raises for short input that cannot be read, which the server would answer with a 500
         return target, body

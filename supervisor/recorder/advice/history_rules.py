@@ -71,9 +71,9 @@ def kv_cache_full(facts: Facts) -> Advice | None:
     if not (times := codes.count("kv_cache_full")):
         return None
     return Advice(
-        "Requests that run together fill the KV cache, so the server halves its batch and may fail them all.",
+        "Requests that run together fill the KV cache, so the server halves its batch and may drop them all.",
         f"times that the cache filled up: {times}",
-        "Raise -c, or run fewer at once with -np.",
+        "Raise -c, or run fewer at once with `parallel` or -np.",
     )
 
 
@@ -88,6 +88,31 @@ def prompt_cache_missed(facts: Facts) -> Advice | None:
         "Keep the start of the prompt the same (no clock in the system prompt), remove --no-cache-prompt, and try"
         " --cache-reuse 256, or --swa-full for a sliding-window model.",
     )
+
+
+def early_message_changed(facts: Facts) -> Advice | None:
+    """A client that compacts its conversation changes it once, and rightly."""
+    changes: defaultdict[tuple[str | None, str | None], list[RequestEvent]] = defaultdict(list)
+    for request in facts.all_requests:
+        if (request.reread_tokens or 0) >= PROMPT_WORTH_CACHING:
+            changes[request.client, request.changed_message].append(request)
+    repeated = {key: requests for key, requests in changes.items() if len(requests) >= A_FEW}
+    if not repeated:
+        return None
+    (client, message), requests = max(repeated.items(), key=lambda item: _seconds_rereading(item[1]))
+    tokens = sum(request.reread_tokens or 0 for request in requests)
+    return Advice(
+        f"{client or 'A client with no User-Agent'} keeps changing {message}, so all that follows it is read again.",
+        f"{len(requests)} requests read {tokens} tokens again, which took {format_duration(_seconds_rereading(requests))}",
+        "Keep a time stamp, or whatever else changes, out of that message, or move it to the last one.",
+    )
+
+
+def _seconds_rereading(requests: Iterable[RequestEvent]) -> float:
+    def share(request: RequestEvent) -> float:
+        return (request.reread_tokens or 0) / max((request.prompt_tokens or 0) - (request.cached_tokens or 0), 1)
+
+    return sum((request.prefill_seconds or 0) * share(request) for request in requests)
 
 
 def context_nearly_full(facts: Facts) -> Advice | None:

@@ -27,6 +27,7 @@ UNIT_RULES: Rules = {
     history.vram_nearly_full: "warning",
     history.kv_cache_full: "warning",
     history.prompt_cache_missed: "warning",
+    history.early_message_changed: "warning",
     history.context_nearly_full: "warning",
     history.drafts_rarely_accepted: "warning",
     history.only_thinking: "warning",
