@@ -88,8 +88,8 @@ def request_activity(request: Json) -> str:
     fraction, priority = request.get("prefill_fraction"), request.get("priority", "normal")
     facts = (
         request.get("waiting_for") and f"{'paused; ' * bool(request['pauses'])}waits for {request['waiting_for']}",
-        fraction is not None and f"has read {fraction:.0%} of its prompt",
-        priority != "normal" and f"{priority} priority",
+        "" if fraction is None else f"has read {fraction:.0%} of its prompt",
+        "" if priority == "normal" else f"{priority} priority",
     )
     return "; ".join(filter(None, facts))
 

@@ -100,10 +100,10 @@ def early_message_changed(facts: Facts) -> Advice | None:
     if not repeated:
         return None
     (client, message), requests = max(repeated.items(), key=lambda item: _seconds_rereading(item[1]))
-    tokens = sum(request.reread_tokens or 0 for request in requests)
+    tokens, seconds = sum(request.reread_tokens or 0 for request in requests), _seconds_rereading(requests)
     return Advice(
         f"{client or 'A client with no User-Agent'} keeps changing {message}, so all that follows it is read again.",
-        f"{len(requests)} requests read {tokens} tokens again, which took {format_duration(_seconds_rereading(requests))}",
+        f"{len(requests)} requests read {tokens} tokens again, which took {format_duration(seconds)}",
         "Keep a time stamp, or whatever else changes, out of that message, or move it to the last one.",
     )
 
