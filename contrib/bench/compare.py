@@ -22,6 +22,8 @@ AGENT_MESSAGES = [
     for turn in range(200)
 ]
 TOKENS = 16
+CHAT = "/v1/chat/completions"
+BLIND_TEMPLATE = "{{ messages[-1].role }}: {{ messages[-1].content[:20] }}"
 dice = random.Random(1)
 Times = defaultdict[str, list[float]]
 
@@ -86,17 +88,17 @@ def come_back(swappers: list[Front], rounds: int) -> None:
 
 
 def added_time(contenders: list[Front], requests: int) -> None:
-    """The server only parses `messages` on this route, so that its tokenizer does not drown the proxies' share."""
-    small = {"model": "a", "prompt": "word", "n_predict": 1}
+    """With `BLIND_TEMPLATE`, so that the server's tokenizer does not drown the proxies' share."""
+    small = {"model": "a", "messages": said("word"), "max_tokens": 1}
     sizes = {"a small request": small, "a 400 KB agent request": small | {"messages": AGENT_MESSAGES}}
     for (title, request), pause in product(sizes.items(), (0.005, 0)):
         body, times = json.dumps(request).encode(), defaultdict[str, list[float]](list)
         for _ in range(requests // 10):
             for front in shuffled(contenders):
-                front.post("/completion", body)
+                front.post(CHAT, body)
                 for _ in range(10):
                     time.sleep(pause)
-                    times[front.name].append(timed(front.post, "/completion", body))
+                    times[front.name].append(timed(front.post, CHAT, body))
         medians = {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}
         print(f"\nTime for {title}, {'5 ms apart' if pause else 'back to back'}, and over the minimal relay")
         for front in contenders:
@@ -125,12 +127,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="bench") as temporary:
         for part in args.only:
             folder, model = Path(temporary, part), tools.fast_model() if part == "added" else tools.smol_model()
+            (template := Path(temporary, "blind.jinja")).write_text(BLIND_TEMPLATE)
+            options = fronts.OPTIONS | ({"chat-template-file": template} if part == "added" else {})
             with ExitStack() as stack:
-                swappers = fronts.swappers(stack, model, folder, args.llama_swap)
+                swappers = fronts.swappers(stack, model, folder, args.llama_swap, options)
                 if part in ("swap", "return"):
                     swap(swappers, 40) if part == "swap" else come_back(swappers, 7)
                     continue
-                floors = [stack.enter_context(each) for each in (fronts.bare(model), fronts.relay(model, folder))]
+                plain = (fronts.bare(model, options), fronts.relay(model, folder, options))
+                floors = [stack.enter_context(each) for each in plain]
                 added_time(floors + swappers, 500) if part == "added" else throughput(floors + swappers, 60)
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from supervisor.core import commands, facts
 from supervisor.core import decisions as do
-from supervisor.core.claim import Claim, Refusal
+from supervisor.core.claim import Claim, Priority, Refusal
 from supervisor.core.crash import Cause
 from supervisor.core.events import LeaseEvent, WarningEvent
 from supervisor.core.lifecycle import RUNNING, State
@@ -32,7 +32,9 @@ ELASTIC = "elastic"
 SELF_FITTING = "fitting"
 AFTER_FREE = 50
 PAGE_LOAD_TIME = 0.3
-MOST_EVENTS = 1500
+MOST_EVENTS = 3000
+QUEUE_TIMEOUT = 3000
+"""Longer than all the requests of one run can take, one after another."""
 HEADROOM = 10
 YIELD_TO = ("*.exe", "gamescope")
 PROGRAMS = {("Game.EXE", "steam"): "Game.EXE", ("quake", "gamescope"): "gamescope", ("browser", "init"): None}
@@ -54,6 +56,10 @@ class Machine(Rig):
         self.programs = {}
         """The GPU of each outside program that is on one."""
         self.warned = set()
+        self.in_tool_call = set()
+        """The claims that cannot be paused."""
+        self.attempts, self.work_left = {}, {}
+        """By claim: a mark of its latest attempt, and the seconds of work that a pause has left it with."""
         self.crashes_server = {}
         """By claim: the cause of the crash that ends each attempt at it."""
 
@@ -83,6 +89,7 @@ class Machine(Rig):
                     self.measure()
             self.step()
             self.check_yielding()
+            self.check_turns()
         raise AssertionError(f"it never comes to rest; the last starts were {self.launches[-6:]}")
 
     def perform(self, effect):
@@ -107,6 +114,9 @@ class Machine(Rig):
             case do.Grant(unit, claims):
                 for claim in claims:
                     self.take_up(unit, claim)
+            case do.Pause(unit, claims):
+                for claim in claims:
+                    self.pause(unit, claim)
             case WarningEvent(code="gpu_not_yielded"):
                 self.warned.add(effect.unit)
             case LeaseEvent(change="granted", note=""):
@@ -235,9 +245,38 @@ class Machine(Rig):
             self.holdings[lease] = {lease.gpu: min(250, GPU - self.used(lease.gpu))}
 
     def take_up(self, unit, claim):
+        assert claim not in self.work, "a request runs twice at once"
+        assert claim not in self.served, "a request is answered twice"
+        taken = sum(other.slots for other, worker in self.work.items() if worker is unit)
+        assert not (claim.slots and taken) or taken + claim.slots <= (unit.spec.parallel or math.inf), "too few slots"
         self.work[claim] = unit
         duration = PAGE_LOAD_TIME if claim.page_load else 0.01 if unit.traits.elastic else self.work_time
-        self.later(duration, lambda: self.finish(unit, claim), unit)
+        duration = self.work_left.get(claim, duration)
+        self.attempts[claim] = attempt = {"ends_at": self.now + duration}
+        self.later(duration, lambda: self.attempts[claim] is attempt and self.finish(unit, claim), unit)
+
+    def new_claim(self, unit, priority=Priority.NORMAL, slots=1, page_load=False):
+        claim = Claim(unit.name, self.now, page_load=page_load, priority=priority, slots=0 if page_load else slots)
+        claim.can_pause = lambda: not (unit.traits.elastic or claim in self.in_tool_call)
+        return claim
+
+    def pause(self, unit, claim):
+        assert self.work.pop(claim) is unit
+        assert claim.priority < Priority.HIGH
+        assert claim.can_pause()
+        assert any(other.priority is Priority.HIGH for other in self.claims if other not in self.served)
+        self.work_left[claim] = self.attempts[claim]["ends_at"] - self.now
+
+    def check_turns(self):
+        """No request is lost, no slot is idle while one waits, and no high one waits for work that could be paused."""
+        claims = {claim for unit in self.world.units.values() for claim in unit.requests.claims}
+        assert claims.issuperset(self.unanswered)
+        for unit in self.processes:
+            at_work = [claim for claim, worker in self.work.items() if worker is unit]
+            if unit.state is State.READY and unit.requests.waiting and not unit.traits.elastic:
+                assert at_work, f"{unit.name} is idle while requests wait for it"
+                if unit.requests.first.priority is Priority.HIGH:
+                    assert any(claim.priority is Priority.HIGH or not claim.can_pause() for claim in at_work)
 
     def finish(self, unit, claim):
         if not self.work.pop(claim, None):
@@ -290,6 +329,7 @@ definitions = st.fixed_dictionaries(
         "preload": rarely,
         "pinned": rarely,
         "priority": st.integers(0, 1),
+        "parallel": st.sampled_from([None, 1, 2]),
         "group": st.sampled_from([None, None, "g"]),
         "idle": st.sampled_from([math.inf, 20]),
     }
@@ -308,7 +348,7 @@ class Simulation(RuleBasedStateMachine):
         units=st.tuples(*[definitions] * len(NAMES)),
     )
     def boot(self, gpus, sight, pace, max_wait, units):
-        self.machine = Machine(gpus, sight, pace, max_wait=max_wait)
+        self.machine = Machine(gpus, sight, pace, max_wait=max_wait, queue_timeout=QUEUE_TIMEOUT)
         for name, definition in zip(NAMES, units, strict=True):
             self.machine.define(name, **definition)
         self.machine.step()
@@ -317,8 +357,35 @@ class Simulation(RuleBasedStateMachine):
     def request(self, asked, page_load, then):
         machine = self.machine
         for unit in filter(None, map(machine.world.units.get, asked)):
-            machine.claims.append(machine.ask(unit, page_load=page_load and unit.traits.elastic))
+            machine.claims.append(machine.send(machine.new_claim(unit, page_load=page_load and unit.traits.elastic)))
         self.wait(then)
+
+    @rule(
+        name=names,
+        priority=st.sampled_from([Priority.HIGH, Priority.HIGH, Priority.LOW]),
+        slots=st.sampled_from([1, 1, 0, 3]),
+        then=st.sampled_from([0, 0.5, 6]),
+    )
+    def request_with_a_priority(self, name, priority, slots, then):
+        machine = self.machine
+        if unit := machine.world.units.get(name):
+            machine.claims.append(claim := machine.new_claim(unit, priority, slots))
+            machine.send(claim)
+        self.wait(then)
+
+    @rule(pick=picks)
+    def tool_call_begins(self, pick):
+        if claims := list(self.machine.work):
+            self.machine.in_tool_call.add(claims[pick % len(claims)])
+
+    @rule(pick=picks)
+    def shared_cache_overflows(self, pick):
+        machine = self.machine
+        units = [unit for unit in machine.processes if unit.spec.parallel == 2 and not unit.traits.elastic]
+        for claim, unit in list(machine.work.items()) if units else ():
+            if unit is units[pick % len(units)] and claim.slots == 1 and machine.work.pop(claim, None):
+                machine.tell(facts.request_overflowed, unit, claim)
+        machine.step()
 
     @rule(seconds=st.sampled_from([0.2, 1, 5, 30]))
     def wait(self, seconds):
@@ -343,7 +410,7 @@ class Simulation(RuleBasedStateMachine):
     def request_that_crashes_its_server(self, name, page_load, cause):
         machine = self.machine
         if unit := machine.world.units.get(name):
-            claim = Claim(name, machine.now, page_load=page_load and unit.traits.elastic)
+            claim = machine.new_claim(unit, page_load=page_load and unit.traits.elastic)
             machine.crashes_server[claim] = cause
             machine.claims.append(machine.send(claim))
         self.wait(1)
@@ -410,8 +477,12 @@ class Simulation(RuleBasedStateMachine):
     def named_programs_have_their_gpus(self):
         self.machine.check_yielding()
 
+    @invariant()
+    def requests_take_their_turns(self):
+        self.machine.check_turns()
+
     def teardown(self):
-        """The faults stop. Everything comes to rest, with every request answered and no wait timed out."""
+        """The faults and the urgent requests stop. Everything comes to rest, with every request answered and no wait timed out."""
         if not (machine := self.machine) or sys.exception():  # a second failure would hide the first
             return
         machine.run(math.inf)

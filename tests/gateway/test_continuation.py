@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -22,8 +23,12 @@ THINKING_TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    units = {"m": {"command": llama("-np 1 -c 512", tools.smol_model()), "stall": "2s"}}
-    daemon = Daemon(tmp_path_factory.mktemp("real")).configure(units)
+    """One of its units thinks without end, and one for four tokens."""
+    (template := (folder := tmp_path_factory.mktemp("real")) / "thinking.jinja").write_text(THINKING_TEMPLATE)
+    plain = llama("-np 1 -c 512", tools.smol_model())
+    thinker = f"{plain} --chat-template-file {template}"
+    units = {"m": {"command": plain, "stall": "2s"}, "thinker": thinker, "brief": f"{thinker} --reasoning-budget 4"}
+    daemon = Daemon(folder).configure(units)
     yield daemon.start()
     daemon.close()
     assert "Traceback" not in daemon.log.read_text()
@@ -32,14 +37,14 @@ def real(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cut(real, tmp_path_factory):
     """Gets an answer of the real server that is cut after so many pieces of text."""
-    units = {"m": standin("llama", "--front", f"{real.url}/upstream/m")}
+    units = {name: standin("llama", "--front", f"{real.url}/upstream/{name}") for name in ("m", "thinker", "brief")}
     daemon = Daemon(tmp_path_factory.mktemp("front")).configure(units).start()
 
     def answer(route, body, seam):
         (daemon.folder / "cut").write_text(str(seam))
-        daemon.act("m", "reset")
+        daemon.act(body["model"], "reset")
         reply = daemon.post(route, body)
-        daemon.until("m", in_flight=0)
+        daemon.until(body["model"], in_flight=0)
         assert daemon.events("request")[-1]["replays"] == 1, reply.body
         return reply
 
@@ -119,20 +124,34 @@ def test_a_stop_string_across_the_seam(real, cut, route):
     assert summary(cut(route, body, len(pieces(whole)))) == summary(whole)
 
 
-def test_a_seam_after_the_reasoning_has_ended(serve, tmp_path):
-    (template := tmp_path / "thinking.jinja").write_text(THINKING_TEMPLATE)
-    flags = f"-np 1 -c 512 --chat-template-file {template} --reasoning-budget 4"
-    daemon, body = serve({"m": llama(flags, tools.smol_model())}), ask(CHAT, max_tokens=60, ignore_eos=True)
-    whole, pid = daemon.post(CHAT, body), daemon.unit("m")["pid"]
-    with daemon.open("POST", CHAT, body) as reply:
-        beginning = b""
-        while b'"content":"' not in beginning:
-            beginning += reply.readline()
-        os.kill(pid, signal.SIGKILL)
-        mended = Reply(reply.status, reply.headers, beginning + reply.read())
-    assert wait_for(lambda: daemon.events("request")[1:])[0]["replays"] == 1
-    assert mended.body.count(b"reasoning_content") == whole.body.count(b"reasoning_content") > 0
-    assert summary(mended) == summary(whole)
+def comparable(reply):
+    """Its events, with each id as its number of appearance, and without the times and the cache's figures."""
+    ids, varying = {}, ("timings", "created", "created_at", "prompt_tokens_details", "input_tokens_details")
+
+    def cleaned(part):
+        if "cache_read_input_tokens" in part:
+            part["input_tokens"] += part.pop("cache_read_input_tokens")
+        return {key: value for key, value in part.items() if key not in varying}
+
+    text = re.sub(
+        r'"(chatcmpl-|resp_|rs_|msg_)\w+"', lambda found: str(ids.setdefault(found[0], len(ids))), reply.body.decode()
+    )
+    lines = text.splitlines()
+    return [json.loads(line[6:], object_hook=cleaned) if line.startswith("data: {") else line for line in lines]
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize(
+    ("model", "seam"),
+    [("m", 4), ("m", 12), ("thinker", 4), ("thinker", 12), ("brief", 7)],
+    ids=["text", "last token", "reasoning", "last token of reasoning", "after reasoning"],
+)
+def test_every_event_of_a_chat_is_as_without_the_seam(real, cut, route, model, seam):
+    body = ask(CHAT, model=model, max_tokens=20 if model == "brief" else 12)
+    body["input"] = body["messages"]
+    whole = real.post(route, body)
+    assert len(pieces(whole)) >= seam
+    assert comparable(cut(route, body, seam)) == comparable(whole)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Front:
     port: int
     pid: int = 0
     daemon: Daemon | None = None
+    headers: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.connection = http.client.HTTPConnection("127.0.0.1", self.port)
@@ -36,7 +37,7 @@ class Front:
     def post(self, path: str, body: bytes) -> bytes:
         for is_last_try in (False, True):
             try:
-                self.connection.request("POST", path, body, {"Content-Type": "application/json"})
+                self.connection.request("POST", path, body, {"Content-Type": "application/json"} | self.headers)
                 reply = self.connection.getresponse()
                 break
             except ConnectionError:  # llama-server drops an idle connection
@@ -89,9 +90,9 @@ def bare(model: Path, options: Options = OPTIONS) -> Iterator[Front]:
 
 
 @contextmanager
-def relay(model: Path, folder: Path) -> Iterator[Front]:
+def relay(model: Path, folder: Path, options: Options = OPTIONS) -> Iterator[Front]:
     with (
-        running(*server_command(model), "--host", socket := folder / "relayed.sock"),
+        running(*server_command(model, options), "--host", socket := folder / "relayed.sock"),
         running(sys.executable, "-m", "contrib.bench.parts.relay", port := free_port(), socket) as pid,
     ):
         yield Front("minimal relay", port, pid).wait_until_healthy()
@@ -107,8 +108,8 @@ def router(model: Path, folder: Path, options: Options = OPTIONS) -> Iterator[Fr
 
 
 @contextmanager
-def llama_swap(binary: Path, model: Path, folder: Path) -> Iterator[Front]:
-    unit = {"cmd": f"{shlex.join(server_command(model))} --port ${{PORT}}"}
+def llama_swap(binary: Path, model: Path, folder: Path, options: Options = OPTIONS) -> Iterator[Front]:
+    unit = {"cmd": f"{shlex.join(server_command(model, options))} --port ${{PORT}}"}
     (config := folder / "llama-swap.yaml").write_text(json.dumps({"models": {"a": unit, "b": unit}}))
     with running(binary, "-config", config, "-listen", f"127.0.0.1:{(port := free_port())}") as pid:
         yield Front("llama-swap", port, pid).wait_until_healthy()
@@ -125,7 +126,10 @@ def supervisor(model: Path, folder: Path, options: Options = OPTIONS, **tables: 
             daemon.act("all", "stop", force=True)  # returns once the memory is free for the next contender
 
 
-def swappers(stack: ExitStack, model: Path, folder: Path, llama_swap_binary: Path | None) -> list[Front]:
+def swappers(
+    stack: ExitStack, model: Path, folder: Path, llama_swap_binary: Path | None, options: Options = OPTIONS
+) -> list[Front]:
     folder.mkdir()
-    rivals = [llama_swap(llama_swap_binary, model, folder)] if llama_swap_binary else []
-    return [stack.enter_context(front) for front in (router(model, folder), *rivals, supervisor(model, folder))]
+    rivals = [llama_swap(llama_swap_binary, model, folder, options)] if llama_swap_binary else []
+    all_of_them = (router(model, folder, options), *rivals, supervisor(model, folder, options))
+    return [stack.enter_context(front) for front in all_of_them]

@@ -17,7 +17,6 @@ from aiohttp import ClientSession, web
 
 UNFINISHED = {
     "die in tool call": [{"content": "Well"}, {"tool_calls": [{"index": 0, "function": {"arguments": '{"a'}}]}],
-    "die in reasoning": [{"reasoning_content": "Well"}],
 }
 DEVICE_LOST = "ggml_vulkan: device lost on Vulkan0"
 ERRORS = {
@@ -117,7 +116,7 @@ async def front(request):
         response = await open_stream(request)
         while event := await reply.content.readuntil(b"\n\n"):
             await response.write(event)
-            left -= event.startswith(b"data: {") and bool(text_of(json.loads(event[6:])))
+            left -= b"data: {" in event and bool(text_of(json.loads(event.partition(b"data: ")[2])))
             if left == 0:
                 die()
         return response
@@ -125,7 +124,9 @@ async def front(request):
 
 def text_of(event):
     choice = (event.get("choices") or [{}])[0]
-    return event.get("content") or choice.get("text") or choice.get("delta", {}).get("content") or ""
+    delta = choice.get("delta") or event.get("delta") or {}
+    texts = [delta] if isinstance(delta, str) else map(delta.get, ("content", "reasoning_content", "text", "thinking"))
+    return next(filter(None, (event.get("content"), choice.get("text"), *texts)), "")
 
 
 def download(seconds):
