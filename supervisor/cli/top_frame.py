@@ -68,11 +68,11 @@ def _units(units: list[Json]) -> list[Line]:
 def _requests(requests: list[Json]) -> list[Line]:
     shown = (each | {"unit": _elide_middle(each["unit"]), "for": format_duration(each["seconds"])} for each in requests)
     keys, header = (
-        ("id", "unit", "state", "for", "tokens", "route"),
-        ("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "ROUTE"),
+        ("id", "unit", "state", "for", "tokens"),
+        ("REQUEST", "UNIT", "STATE", "FOR", "TOKENS", "DOING", "ROUTE"),
     )
-    rows = [[*(each[key] for key in keys), request_activity(each)] for each in shown]
-    return _table((*header, "DOING"), rows, [""] * len(rows)) if rows else []
+    rows = [[*(each[key] for key in keys), request_activity(each) or None, each["route"]] for each in shown]
+    return _table(header, rows, [""] * len(rows)) if rows else []
 
 
 def _gpu(gpu: Json, width: int) -> list[Line]:

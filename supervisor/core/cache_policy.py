@@ -11,7 +11,7 @@ from supervisor.core.conversations import Chain, Conversation
 from supervisor.core.quantities import GIB
 
 FEWEST_TOKENS = 64
-"""Fewer are not worth a file, or a slot of their own."""
+"""Fewer are not worth a slot of their own, and are saved only when their process ends."""
 UNSAVED_SHARE = 1 / 5
 """An idle conversation is saved again once this much of it is new. All its copies then add up to 5 times the last."""
 ASSUMED_PREFILL_SPEED = 50.0
@@ -80,17 +80,17 @@ S = TypeVar("S", bound=Slot)
 
 
 def is_due_for_idle_save(tokens: int, unsaved: int, costs: Costs) -> bool:
-    return unsaved >= UNSAVED_SHARE * tokens and is_worth_saving(tokens, tokens, costs)
+    return tokens >= FEWEST_TOKENS and unsaved >= UNSAVED_SHARE * tokens and is_worth_saving(tokens, tokens, costs)
 
 
 def is_worth_saving(tokens: int, about_to_be_lost: int, costs: Costs) -> bool:
     """A save writes all of a conversation, however little of it is new."""
-    return tokens >= FEWEST_TOKENS and costs.prefill(about_to_be_lost) > costs.save(tokens)
+    return costs.prefill(about_to_be_lost) > costs.save(tokens)
 
 
 def seconds_gained_by_restore(more_tokens: int, size: int, costs: Costs) -> float:
     """`more_tokens` is what the file spares the request, beyond what its slot would."""
-    return costs.prefill(more_tokens) - costs.restore(size) if more_tokens >= FEWEST_TOKENS else 0.0
+    return costs.prefill(more_tokens) - costs.restore(size)
 
 
 def slot_for(chain: Chain, idle: Sequence[S], costs: Costs) -> S:

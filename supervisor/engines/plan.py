@@ -74,7 +74,9 @@ class CacheKeeper:
     async def attend(self, save_after: Callable[[], float]) -> None:
         """Does what can be done beside the requests, for as long as the process lives."""
 
-    async def open(self, upstream: Upstream, publish: Callable[[Event], None]) -> None:
+    async def open(
+        self, upstream: Upstream, publish: Callable[[Event], None], read_log_now: Callable[[], None]
+    ) -> None:
         """Called before the server counts as ready."""
 
     async def begin(self, visit: Visit) -> None:

@@ -161,7 +161,7 @@ class ProcessRun(Run):
             await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
         child.read_output_now()
         self._report(plan.log, await self.engine.inspect(self.upstream, self._profile, plan.log.observed))
-        await self.cache_keeper.open(self.upstream, lambda event: self._publish([event]))
+        await self.cache_keeper.open(self.upstream, lambda event: self._publish([event]), child.read_output_now)
         self._kill_if_its_log_says_so(plan.log)  # a quick load ends before its log has settled
         if self.kill_reason:
             return

@@ -74,7 +74,7 @@ def test_every_control_operation_answers_as_documented(serve, simgpu):
     wait_for(lambda: call("get_report", since="1h", by="profile")["groups"])
     assert call("get_timeline", since="10m")["requests"]
     assert call("get_logs", name="a", lines=5)["lines"]
-    for name in ("get_plan", "get_advice", "reload_config", "sleep_all", "stop_all"):
+    for name in ("get_plan", "get_advice", "reload_config", "sleep_all", "get_cache", "clear_cache", "stop_all"):
         call(name)
     events = call("list_events")
     assert {"state", "request", "lease", "perf"} <= {event["type"] for event in events["events"]}

@@ -111,12 +111,9 @@ class Machine(Rig):
                 self.later(self.stop_time, lambda: self.die(unit, Cause.KILLED), unit)
             case do.ReleaseMemory(unit):
                 self.later(0.5, lambda: self.free(unit), unit)
-            case do.Grant(unit, claims):
+            case do.Grant(unit, claims) | do.Pause(unit, claims):
                 for claim in claims:
-                    self.take_up(unit, claim)
-            case do.Pause(unit, claims):
-                for claim in claims:
-                    self.pause(unit, claim)
+                    (self.take_up if isinstance(effect, do.Grant) else self.pause)(unit, claim)
             case WarningEvent(code="gpu_not_yielded"):
                 self.warned.add(effect.unit)
             case LeaseEvent(change="granted", note=""):
@@ -482,7 +479,7 @@ class Simulation(RuleBasedStateMachine):
         self.machine.check_turns()
 
     def teardown(self):
-        """The faults and the urgent requests stop. Everything comes to rest, with every request answered and no wait timed out."""
+        """Faults and urgent work stop. Everything comes to rest, with every request answered and no wait timed out."""
         if not (machine := self.machine) or sys.exception():  # a second failure would hide the first
             return
         machine.run(math.inf)

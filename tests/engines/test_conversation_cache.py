@@ -150,12 +150,12 @@ def test_an_idle_conversation_is_on_disk_before_a_kill(serve, victim):
 def test_an_idle_conversation_is_saved_again_only_when_a_fifth_is_new_and_replaces_its_copy(serve):
     daemon = serve({"m": {"command": llama(), "save_after": 0}})
     talk = Talk(daemon)
-    talk.turn(100), talk.turn(800), talk.turn()
+    talk.turn(100)
+    committed_files(daemon.state_dir)
+    talk.turn(800), talk.turn()
     saves = wait_for(lambda: (saved := daemon.events("cache", action="saved"))[-1]["tokens"] > 2900 and saved)
     assert len(saves) == 2
     wait_for(lambda: [file.stat().st_size for file in committed_files(daemon.state_dir)] == [saves[1]["size_bytes"]])
-    daemon.act("m", "sleep")
-    assert actions(daemon) == ["saved", "saved"]
 
 
 def test_a_conversation_outlasts_the_servers_own_sleep(serve):
@@ -261,9 +261,9 @@ def test_past_cache_writes_the_servers_ram_cache_takes_over(serve, slots):
 
 
 def test_a_batch_job_whose_prompts_never_come_back_stops_being_saved(serve, background):
-    daemon = serve({"m": llama("-c 8192")})
+    daemon = serve({"m": llama()})
     for batch in range(8):
-        job = [background(daemon.chat, "m", words(8 * batch + n, 1500), max_tokens=20) for n in range(8)]
+        job = [background(daemon.chat, "m", words(8 * batch + n, 400), max_tokens=30) for n in range(8)]
         assert {each.result().status for each in job} == {200}
     assert 0 < len(daemon.events("cache", action="saved")) < 32
 

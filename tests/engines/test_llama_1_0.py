@@ -146,7 +146,8 @@ def test_a_full_kv_cache_is_no_reason_to_kill_and_a_caught_exception_is_for_good
 )
 def test_which_errors_are_the_servers_own_fault(status, message, cause, is_fatal):
     found = fault_in(status, json.dumps({"error": {"code": status, "message": message}}).encode())
-    assert ((found.fault.cause, found.is_fatal) if found else (None, None)) == (cause, is_fatal)
+    assert ((found.fault.cause, found.is_fatal) if found and found.fault else (None, None)) == (cause, is_fatal)
+    assert bool(found and found.is_overflow) == message.endswith("Context size has been exceeded.")
 
 
 def test_draft_counts_reach_the_perf_event():

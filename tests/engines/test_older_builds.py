@@ -11,9 +11,9 @@ from supervisor.engines.plan import Capabilities
 from supervisor.gateway.apis.openai import Completions
 from supervisor.gateway.continuation import Continuation
 from supervisor.gateway.transcript import Transcript
-from tests.engines.test_warm_swap import Conversation
 from tests.support import tools
 from tests.support.daemon import llama
+from tests.support.talk import Talk
 
 OLD_HELP = """\
 --host HOST           ip address to listen, or a UNIX socket if it ends with .sock
@@ -39,7 +39,7 @@ def hidden_by_a_variable(_):
 @pytest.mark.parametrize("unit", [hidden_by_the_build, hidden_by_a_variable])
 def test_hidden_slots_are_saved_and_stay_hidden_from_clients(serve, tmp_path, unit):
     daemon = serve({"m": unit(tmp_path)})
-    talk = Conversation(daemon, length=600)
+    talk = Talk(daemon, length=600)
     talk.turn()
     daemon.act("m", "sleep")
     assert talk.turn() > 0.95

@@ -102,9 +102,9 @@ def test_long_values_are_passed_on_as_views():
 
 def test_the_encoding_is_checked_across_windows():
     body = b'{"model": "m", "other": "%s"}' % ("😀".encode() * WINDOW)
-    assert read_head(body).model == "m"
+    assert read_head(body, ROUTES["/completion"]).model == "m"
     with pytest.raises(UnicodeDecodeError):
-        read_head(body[:-3] + b'"}')
+        read_head(body[:-3] + b'"}', ROUTES["/completion"])
 
 
 @pytest.mark.parametrize("count", [3, 100_000])
@@ -112,5 +112,5 @@ def test_token_ids_are_counted_without_being_built(count):
     ids = [1234] * count
     for prompt, prompts in ((ids, 1), ([ids, [1]], 2)):
         body = json.dumps({"prompt": prompt, "input": prompt}).encode()
-        assert read_head(body).prompts == prompts
+        assert read_head(body, ROUTES["/completion"]).prompts == prompts
         assert ROUTES["/v1/embeddings"].prompt_size(body).most_tokens == count

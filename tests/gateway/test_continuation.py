@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from tests.support import tools
-from tests.support.daemon import ENDLESS, Daemon, Reply, llama, standin, wait_for
+from tests.support.daemon import ENDLESS, Daemon, Reply, llama, standin
 from tests.support.standins.llama import text_of
 
 CHAT = "/v1/chat/completions"
@@ -143,14 +143,14 @@ def comparable(reply):
 @pytest.mark.parametrize("route", [CHAT, "/v1/messages", "/v1/responses"])
 @pytest.mark.parametrize(
     ("model", "seam"),
-    [("m", 4), ("m", 12), ("thinker", 4), ("thinker", 12), ("brief", 7)],
+    [("m", 4), ("m", -1), ("thinker", 4), ("thinker", -1), ("brief", 7)],
     ids=["text", "last token", "reasoning", "last token of reasoning", "after reasoning"],
 )
 def test_every_event_of_a_chat_is_as_without_the_seam(real, cut, route, model, seam):
     body = ask(CHAT, model=model, max_tokens=20 if model == "brief" else 12)
     body["input"] = body["messages"]
     whole = real.post(route, body)
-    assert len(pieces(whole)) >= seam
+    seam = len(pieces(whole)) if seam == -1 else seam
     assert comparable(cut(route, body, seam)) == comparable(whole)
 
 

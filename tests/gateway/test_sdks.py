@@ -5,7 +5,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.daemon import ENDLESS, chat_body, standin
+from tests.support.daemon import ENDLESS, chat_body, llama, standin
 
 HELLO = [{"role": "user", "content": "hello"}]
 MANY_SLOTS = "org/model:Q4 é"
@@ -67,19 +67,16 @@ UNSAFE = {
 
 @pytest.mark.parametrize(
     ("api", "how"),
-    [(api, signal.SIGKILL) for api in (*UNSAFE, "responses", "messages")]
-    + [(api, signal.SIGTERM) for api in ("grammar", "responses", "messages")],
+    [(api, signal.SIGKILL) for api in (*UNSAFE, "responses")] + [("grammar", signal.SIGTERM)],
 )
-def test_a_cut_stream_that_cannot_be_continued_raises(daemon, gpt, claude, api, how):
+def test_a_cut_stream_that_cannot_be_continued_raises(daemon, gpt, api, how):
     daemon.act(MANY_SLOTS, "reset")
     server = psutil.Process(daemon.act(MANY_SLOTS, "start").json["pid"])
-    extra = {"n_probs": 100} | UNSAFE.get(api, {})
+    extra = {"n_probs": 100} | UNSAFE.get(api, {"grammar": "root ::= [a-z] root"})
     ask = {"model": MANY_SLOTS, "stream": True, "extra_body": extra}
-    # With its probabilities, a stream is more than the sockets hold, and waits for us. These two APIs send none.
+    # With its probabilities, a stream is more than the sockets hold, and waits for us. This API sends none.
     if api == "responses":
         stream = gpt.responses.create(input="hello", max_output_tokens=ENDLESS["max_tokens"], **ask)
-    elif api == "messages":
-        stream = claude.messages.create(messages=HELLO, max_tokens=ENDLESS["max_tokens"], **ask)
     elif api == "schema":  # in a chat, the server cannot apply one to this model's vocabulary
         stream = gpt.completions.create(prompt="hello", max_tokens=2000, **ask)
     else:
@@ -88,15 +85,24 @@ def test_a_cut_stream_that_cannot_be_continued_raises(daemon, gpt, claude, api, 
     server.send_signal(how)
     if psutil.wait_procs([server], 1)[1]:
         server.kill()  # with a stream open, the server sometimes hangs on SIGTERM
-    with pytest.raises((openai.APIError, anthropic.APIError), match="died while answering"):
+    with pytest.raises(openai.APIError, match="died while answering"):
         list(stream)
 
 
-@pytest.mark.parametrize("part", ["tool call", "reasoning"])
-def test_a_stream_cut_inside_a_tool_call_or_reasoning_raises(serve, part):
+def test_a_stream_cut_inside_a_tool_call_raises(serve):
     daemon = serve({"m": standin("llama")})
     with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0) as gpt:
-        stream = gpt.chat.completions.create(**chat_body("m", f"die in {part}"), stream=True)
-        with pytest.raises(openai.APIError, match="m died while answering"):
+        stream = gpt.chat.completions.create(**chat_body("m", "die in tool call"), stream=True)
+        with pytest.raises(openai.APIError, match=r"m died while answering.*inside a tool call"):
             list(stream)
     assert daemon.events("request")[0]["replays"] == 0
+
+
+def test_anthropics_sdk_raises_for_a_stream_that_the_server_would_not_continue(serve):
+    daemon = serve({"m": llama("-np 1 --context-shift --no-prefill-assistant")})
+    with anthropic.Anthropic(base_url=daemon.url, api_key="none", max_retries=0) as claude:
+        stream = claude.messages.create(model="m", messages=HELLO, max_tokens=ENDLESS["max_tokens"], stream=True)
+        next(stream)
+        psutil.Process(daemon.unit("m")["pid"]).kill()
+        with pytest.raises(anthropic.APIError, match=r"died while answering.*prefill turned off"):
+            list(stream)

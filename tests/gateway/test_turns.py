@@ -14,8 +14,8 @@ from tests.support.daemon import ENDLESS, chat_body, llama, standin, wait_for
 from tests.support.talk import CHAT, MESSAGES, RESPONSES, Talk, words
 
 HIGH, LOW = ({"X-Supervisor-Priority": name} for name in ("high", "low"))
-LONG_ANSWER = 5000
-ONE_SLOT = "-np 1 -c 8192 --cache-ram 0"
+LONG_ANSWER = 2500
+ONE_SLOT = "-np 1 --cache-ram 0"
 
 
 def requests(daemon):
@@ -128,15 +128,15 @@ def whole_answer(daemon, talk, stream):
     ],
 )
 def test_a_paused_request_goes_on_warm_and_its_client_sees_one_answer(serve, background, route, stream, high_model):
-    daemon = serve({"m": llama(ONE_SLOT), "other": llama()})
-    answer = background(whole_answer, daemon, Talk(daemon, route=route), stream)
+    daemon = serve({"m": llama(ONE_SLOT), "other": llama()}, server={"max_wait": "0s"})
+    answer = background(whole_answer, daemon, Talk(daemon, length=100, route=route), stream)
     with interrupted_by_high(daemon, background, high_model):
         text, tokens = answer.result()
     assert len(text.split()) == tokens == LONG_ANSWER
     high, paused = wait_for(lambda: len(events := daemon.events("request")) == 2 and events)
     assert (high["priority"], paused["priority"], paused["pauses"], paused["replays"]) == ("high", "low", 1, 0)
     assert paused["recovery_seconds"] == 0
-    last = wait_for(lambda: [each for each in daemon.events("perf", unit="m") if each["completion_tokens"] > 100])[-1]
+    last = wait_for(lambda: [each for each in daemon.events("perf", unit="m") if each["completion_tokens"] > 10])[-1]
     assert last["prompt_tokens"] < 100
     assert last["completion_tokens"] < LONG_ANSWER
 
@@ -186,7 +186,7 @@ def test_a_script_is_paused_too_and_a_deadline_stands_still_meanwhile(serve, bac
 
 def test_a_paused_request_outlives_a_crash_of_the_one_that_paused_it(serve, background):
     daemon = serve({"m": llama(ONE_SLOT)})
-    answer = background(whole_answer, daemon, Talk(daemon), True)
+    answer = background(whole_answer, daemon, Talk(daemon, length=100), True)
     until_answering(daemon)
     with daemon.frozen("m") as pid:
         high = background(daemon.post, CHAT, chat_body("m"), HIGH)

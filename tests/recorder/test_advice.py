@@ -67,7 +67,7 @@ def test_it_sees_a_missed_cache_wasted_drafts_and_thrash(serve):
         letters = daemon.chat("draft", grammar="root ::= [a-f]{999}", max_tokens=60, temperature=1, seed=seed)
         assert letters.status == daemon.chat("chat").status == 200
     wait_for(lambda: findings(daemon, "?unit=draft").keys() == {"drafts_rarely_accepted", "swap_thrash"})
-    assert findings(daemon, "?unit=chat").keys() == {"prompt_cache_missed", "swap_thrash"}
+    assert findings(daemon, "?unit=chat").keys() == {"prompt_cache_missed", "early_message_changed", "swap_thrash"}
 
 
 def test_it_sees_a_full_cache_and_then_that_the_new_command_is_slower(serve):

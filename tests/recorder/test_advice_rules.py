@@ -119,6 +119,13 @@ CASES = {
         [facts(events=warned("kv_cache_full"), all_requests=requests(status=500))],
         [facts(events=warned("kv_cache_full"), all_requests=requests(flags="old"))],
     ),
+    "early_message_changed": (
+        [served(3, changed_message="the tools", reread_tokens=400)],
+        [
+            served(2, changed_message="the tools", reread_tokens=400),
+            served(9, changed_message="the tools", reread_tokens=20),
+        ],
+    ),
     "prompt_cache_missed": (
         [conversation(6, reused=0), conversation(6, reused=0, titles=3)],
         [

@@ -56,7 +56,8 @@ def test_the_figures(daemon):
     assert (fast["draft_acceptance"], fast["stop_reasons"]) == (0.75, {"stop": 1, "length": 1})
     slowest = answer["slowest"][0]
     assert (slowest["model"], slowest["total_seconds"], slowest["mostly"]) == ("coder:fast", 92, "loading")
-    assert slowest["seconds"] == {"queued": 0, "loading": 80, "recovery": 4, "prefill": 0, "generation": 2, "other": 6}
+    spent = {"loading": 80, "recovery": 4, "generation": 2, "other": 6}
+    assert slowest["seconds"] == dict.fromkeys(("queued", "cache", "prefill"), 0) | spent
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_the_table_says_why_it_was_slow(daemon):
     lines = daemon.ctl("report", "--by", "profile").stdout.splitlines()
     assert max(map(len, lines)) <= 120
     slowest = lines[lines.index("The slowest requests") + 2]
-    assert " ".join(slowest.split()[2:]) == "coder:fast 92 s - 80 s 4 s - 2 s 200 50 100 load"
+    assert " ".join(slowest.split()[2:]) == "coder:fast 92 s - 80 s 4 s - - 2 s 200 50 100 load"
 
 
 def test_csv_keeps_a_formula_as_text(daemon):

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import pytest
 
 from tests.engines.test_comfyui import outcome, submit
-from tests.engines.test_warm_swap import Conversation
 from tests.runtime.test_sharing import MIB, SMALL, loaded, starts, use
 from tests.support.daemon import BIN, ROOT, standin, wait_for
+from tests.support.talk import Talk
 
 GPU = {"headroom": "32MiB", "yield_to": ["*.exe", "a-launcher-with-a-long-name"]}
 HOLD = ("-m", "tests.support.simgpu", "hold")
@@ -42,7 +42,7 @@ def test_a_game_gets_the_card_and_the_conversation_goes_on_after_it(serve, simgp
     card = simgpu(280)
     daemon = serve({"m": SMALL, "always": {"command": SMALL, "preload": True}}, card, env, gpu=GPU)
     daemon.until("always", state="ready")
-    talk = Conversation(daemon)
+    talk = Talk(daemon)
     talk.turn()
     daemon.until("always", state="ready")
     with game(card):
@@ -83,7 +83,7 @@ def test_a_load_that_a_game_breaks_off_keeps_its_saved_cache(serve, simgpu, back
     gated.chmod(0o755)
     gate.touch()
     daemon = serve({"m": f"{gated} {flags}"}, card, gpu=GPU)
-    talk = Conversation(daemon)
+    talk = Talk(daemon)
     talk.turn()
     daemon.act("m", "sleep")
     gate.unlink()
@@ -144,7 +144,7 @@ def test_an_ancestor_names_outside_programs_but_neither_units_nor_leased_jobs(ne
 def test_with_no_setting_an_idle_unit_gives_the_headroom_back_and_returns_with_its_cache(serve, simgpu):
     card = simgpu(280)
     daemon = serve({"m": {"command": SMALL, "preload": True}}, card)
-    talk = Conversation(daemon)
+    talk = Talk(daemon)
     talk.turn()
     with card.hold(card.free_mib() - 60):
         assert loaded(daemon) == {"m"}

@@ -22,7 +22,7 @@ def fault_in(status: int, body: bytes) -> UpstreamError | None:
         return None
     if message.startswith("Compute error."):
         return UpstreamError(500, message, Crash(Cause.CRASH_OTHER, evidence=("it keeps answering: Compute error.",)))
-    if message.startswith("Context size has been exceeded."):
+    if message.removeprefix("decode() failed: ").startswith("Context size has been exceeded."):
         return UpstreamError(500, message, is_overflow=True)
     if crash := _as_logged(message):
         return UpstreamError(500, message, crash, is_fatal=True)

@@ -51,9 +51,6 @@ class SlotFiles:
         shared = (saved.conversation.tokens_shared_with(conversation.chain) for saved in self.cache.manifest.saved)
         return min(max(shared, default=0), conversation.tokens)
 
-    def has_earlier_turn_of(self, chain: Chain) -> bool:
-        return any(saved.conversation.is_continued_by(chain) for saved in self.cache.manifest.saved)
-
     async def save(self, slot: KeptSlot) -> bool:
         """False if it could not be saved."""
         if not (held := slot.held) or current_time() < self._saves_resume_at or self._is_over_a_limit(held.tokens):

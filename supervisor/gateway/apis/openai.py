@@ -58,9 +58,11 @@ class CompletionSeam(Seam):
     def rewrite(self, event: Json) -> Json | None:
         choice = first_choice(event)
         delta = choice.get("delta") or {}
+        had_something = bool(delta)
         if self.is_at_limit:
             _remove_token(event, choice, delta)
-        if delta.pop("role", None) and not any(delta.values()) and not choice.get("finish_reason"):
+        delta.pop("role", None)
+        if had_something and not any(delta.values()) and not choice.get("finish_reason"):
             return None
         event.update({key: self.last_output[key] for key in ("id", "created") if key in self.last_output})
         if "tokens_predicted" in event:
