@@ -5,7 +5,7 @@ import pytest
 from supervisor.config.reader import load_config
 from supervisor.config.tables import keys_of
 from supervisor.core.lifecycle import MOVES, RUNNING
-from supervisor.core.spec import GpuSpec, NotifySpec, ServerSpec, UnitSpec
+from supervisor.core.spec import GpuSpec, NotifySpec, PoolSpec, ServerSpec, UnitSpec
 from tests.support.daemon import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +25,7 @@ def test_every_example_loads_beside_another_unit(block, tmp_path, monkeypatch):
     assert len(load_config(tmp_path).units) == 1 + len(set(re.findall(r'\[units\.("[^"]+"|[\w-]+)', block)))
 
 
-@pytest.mark.parametrize("spec", [ServerSpec, GpuSpec, NotifySpec, UnitSpec])
+@pytest.mark.parametrize("spec", [ServerSpec, GpuSpec, NotifySpec, PoolSpec, UnitSpec])
 def test_every_key_has_a_row(spec):
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert keys_of(spec).keys() - rows == set()

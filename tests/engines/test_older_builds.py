@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from supervisor.engines.plan import Capabilities
+from supervisor.gateway.abilities import Abilities
 from supervisor.gateway.apis.openai import Completions
 from supervisor.gateway.continuation import Continuation
 from supervisor.gateway.transcript import Transcript
@@ -46,17 +47,14 @@ def test_hidden_slots_are_saved_and_stay_hidden_from_clients(serve, tmp_path, un
     assert daemon.get("/upstream/m/slots").status == 403
 
 
-@pytest.mark.parametrize(
-    ("refusal", "prompt"), [(None, "one two"), ("continue_final_message is set", ["one", *b" two"])]
-)
-def test_an_older_build_is_given_the_answer_so_far_as_text(refusal, prompt):
+@pytest.mark.parametrize(("is_recent", "prompt"), [(False, "one two"), (True, ["one", *b" two"])])
+def test_an_older_build_is_given_the_answer_so_far_as_text(is_recent, prompt):
     async def ask(path, body):
         if path == "/tokenize":
             return 200, {"tokens": list(b"one two" if isinstance(body["content"], list) else body["content"].encode())}
-        if path == "/detokenize":
-            return 200, {"content": bytes(body["tokens"]).decode()}
-        return (400, {"error": refusal}) if refusal and path == "/apply-template" else (200, {"prompt": ""})
+        return 200, {"content": bytes(body["tokens"]).decode()}
 
     run = SimpleNamespace(upstream=SimpleNamespace(ask=ask), capabilities=Capabilities())
-    continuation = Continuation(Completions(), {"prompt": "one"}, Transcript(answer=bytearray(b" two")), run)
-    assert json.loads(anyio.run(continuation.request_for_the_rest))["prompt"] == prompt
+    sent, abilities = Transcript(answer=bytearray(b" two")), Abilities(knows_continue_final_message=is_recent)
+    pieces, _ = anyio.run(Continuation(Completions(), {"prompt": "one"}, sent, run, abilities).request_for_the_rest)
+    assert json.loads(b"".join(pieces))["prompt"] == prompt
