@@ -49,7 +49,7 @@ def _summary(unit: Json) -> str:
     gain = (
         f"{_counted(unit['restores'], 'restore')} {'saved' if seconds >= 0 else 'cost'} {format_duration(abs(seconds))}"
     )
-    off = "; saving is off, as the server did not reuse them" if unit["saving_is_off"] else ""
+    off = "; saving is off, as the server cannot save or reuse them" if unit["saving_is_off"] else ""
     return f"{unit['unit'] or 'a removed unit'}: {kept}; {gain}{off}"
 
 

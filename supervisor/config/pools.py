@@ -28,7 +28,8 @@ def build_pool(name: str, table: object, units: Mapping[str, UnitSpec], place: s
         reject_unknown(members, owners, "unit")
         for member in members:
             _check_that_it_answers(owners[member])
-    fields["units"] = tuple(dict.fromkeys(owners[member].name for member in members))
+        if len({owners[member].name for member in members}) < len(members):
+            raise ValueError("it names a unit twice")
     return PoolSpec(name, **fields)
 
 

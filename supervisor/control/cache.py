@@ -5,7 +5,6 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from supervisor.control.endpoint import endpoint, unit_named
-from supervisor.engines.llama.slot_files import is_futile
 from supervisor.gateway.errors import ApiError
 from supervisor.host.cache_store import UnitCache
 from supervisor.runtime.supervisor import Supervisor
@@ -28,7 +27,7 @@ class CacheOfUnit(Struct):
     """`seconds_saved` is the prefill that its restores have spared, less the time that they took.
 
     `unit` is null for one that has left the config before its name was recorded. `saving_is_off` means that the
-    server did not reuse what was restored.
+    server cannot save, or did not reuse what was restored.
     """
 
     unit: str | None
@@ -102,7 +101,7 @@ def _describe(cache: UnitCache) -> CacheOfUnit:
         size_bytes=sum(saved.size for saved in latest_first),
         restores=manifest.restores,
         seconds_saved=round(manifest.seconds_saved, 3),
-        saving_is_off=is_futile(manifest),
+        saving_is_off=manifest.is_saving_off,
         conversations=[SavedConversation(each.tokens, each.size, each.client, each.used_at) for each in latest_first],
     )
 

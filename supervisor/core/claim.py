@@ -1,7 +1,7 @@
 """A request as the scheduler sees it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -55,6 +55,10 @@ class Place(NamedTuple):
     rank: int
     since: float
 
+    @classmethod
+    def of(cls, priority: Priority, since: float) -> "Place":
+        return cls(-priority, since)
+
     @property
     def priority(self) -> Priority:
         return Priority(-self.rank)
@@ -82,9 +86,9 @@ class Claim:
     """The one that its client asks for."""
     known_tokens: int = 0
     """The least that its prompt has, going by the conversation's earlier turn."""
-    can_pause: Callable[[], bool] = bool
+    can_pause: Callable[[], bool] = lambda: False
     """Whether it could be stopped now, and go on later with its client none the wiser."""
-    alternatives: tuple[str, ...] = ()
+    alternatives: Callable[[], Sequence[str]] = lambda: ()
     """The other units of its pool that it may still go to."""
 
     waiting_since: float = 0.0
@@ -97,7 +101,7 @@ class Claim:
 
     @property
     def place(self) -> Place:
-        return Place(-self.priority, self.since)
+        return Place.of(self.priority, self.since)
 
     @property
     def is_suspect(self) -> bool:

@@ -24,7 +24,7 @@ class Grant(Decision):
         step.remove_claims(self.unit, self.claims)
         self.unit.requests = replace(self.unit.requests, running=self.unit.requests.running.union(self.claims))
         for claim in self.claims:
-            claim.is_paused, claim.alternatives = False, ()
+            claim.is_paused = False
         step.effects.append(self)
 
 

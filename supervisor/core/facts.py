@@ -53,7 +53,7 @@ def request_ended(step: Step, claim: Claim, *, failed: bool = False) -> None:
     if not (unit := step.world.units.get(claim.unit)):
         return
     if claim in unit.requests.running and not claim.page_load:
-        unit.requests = replace(unit.requests, last_used=step.now)
+        unit.requests = replace(unit.requests, last_used=step.now, last_priority=claim.priority)
         if unit.traits.elastic:
             step.update_process(unit, jobs=JobState.HAS_JOBS)  # until its queue is seen to be empty
         if unit.traits.keeps_failed_options and failed:
@@ -69,6 +69,11 @@ def request_overflowed(step: Step, unit: Unit, claim: Claim) -> None:
     claim.slots = ALL_SLOTS
     if claim in unit.requests.running:
         step.enqueue(unit, (claim,))
+
+
+def client_stalled(step: Step, claim: Claim) -> None:
+    """Its client has stopped reading. The server writes on into its own buffer, and frees the slot unseen."""
+    claim.slots, claim.named_slot = 0, None
 
 
 def jobs_counted(step: Step, unit: Unit, count: int) -> None:

@@ -83,6 +83,8 @@ def making_room_for(name: str) -> Why:
     return Why(Reason.EVICTED, f"making room for {name}")
 
 
+SHORT_BACKOFF = 2.0
+"""A unit that will retry within so many seconds keeps its turn on the GPU, and its place in a pool."""
 HEALTHY_AFTER = 60.0
 """Seconds of serving after which a crash no longer counts as one in a row. A clean stop ends the row too."""
 CRASHES_OF_A_LOOP, SPAN_OF_A_LOOP = 3, 2 * 3600.0

@@ -20,7 +20,10 @@ def gaps_after_arrival(world: World, unit: Unit, now: float) -> tuple[float, ...
     requests = unit.requests
     if requests.claims or requests.last_asked == -math.inf:
         return requests.gaps
-    others = (other.requests for other in world.units.values() if other is not unit and unit.state not in SERVING)
+    took_over = (
+        other for other in world.units.values() if other.process and other.process.launched_at >= requests.last_used
+    )
+    others = (other.requests for other in took_over if other is not unit and unit.state not in SERVING)
     # A client that turns from one model to the other does not come back sooner for our waiting.
     was_elsewhere = any(other.last_asked > requests.last_used and not other.claims for other in others)
     return (*requests.gaps, math.inf if was_elsewhere else now - requests.last_used)[-GAPS_KEPT:]
@@ -32,6 +35,8 @@ def lingers_until(world: World, unit: Unit, asker: Unit) -> float:
         return -math.inf
     if asker.requests.first.priority is Priority.LOW:
         return unit.requests.last_used + world.server.max_wait
+    if asker.requests.first.priority > unit.requests.last_priority:
+        return -math.inf
     gaps, round_trip = unit.requests.gaps, _load_seconds(unit) + _load_seconds(asker)
     short = [gap for gap in gaps if gap < round_trip]
     if not short or 2 * len(short) < len(gaps):

@@ -5,13 +5,12 @@ from enum import IntEnum, auto
 
 from supervisor.core import room, yielding
 from supervisor.core.fallback import PromptSize
-from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.lifecycle import DOWN, SERVING, SHORT_BACKOFF, State
 from supervisor.core.unit import Unit
 from supervisor.core.world import World
 
 FAILED_IS_SKIPPED_FOR = 300.0
 """Seconds. Only a request tries a failed unit again, and a pool may be all that sends it any."""
-LONG_BACKOFF = 2.0
 HELD_OFF = "held_off"
 """The code of the refusal by which a waiting request is sent back to its pool. No client sees it."""
 
@@ -31,7 +30,7 @@ def outlook(world: World, unit: Unit, now: float) -> Outlook:
         return Outlook.BROKEN
     if unit.state is State.READY and not unit.has_released_memory:
         return Outlook.CAN_SERVE
-    is_backing_off = unit.state is State.BACKOFF and unit.crashes.retry_at > now + LONG_BACKOFF
+    is_backing_off = unit.state in DOWN and now < unit.crashes.retry_at - SHORT_BACKOFF
     is_leaving_for_a_program = unit.state is State.DRAINING and yielding.leases_against(world, unit)
     is_kept_out = (
         unit.state is not State.STARTING and room.plan_eviction(world, room.unit_demand(world, unit), now).obstacle

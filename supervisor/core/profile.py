@@ -62,6 +62,8 @@ class Traits(Struct, frozen=True):
     ubatch: int | None = None
     image_tokens: int = 0
     """The micro-batch that one image needs; 0 if the command can have no projector."""
+    shifts_context: bool = False
+    """It drops old tokens when its context is full, and writes on."""
     fit_target: int | None = None
     """What the server leaves free on a GPU, if it places the model or chooses the context itself."""
     fits_layers: bool = False

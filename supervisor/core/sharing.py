@@ -8,7 +8,17 @@ from supervisor.core import decisions as do
 from supervisor.core import pools, room, yielding
 from supervisor.core.claim import SHUTTING_DOWN, Place, Priority, Refusal
 from supervisor.core.footprints import gpus_of
-from supervisor.core.lifecycle import DOWN, RESTARTING, RUNNING, SERVING, Reason, State, Why, making_room_for
+from supervisor.core.lifecycle import (
+    DOWN,
+    RESTARTING,
+    RUNNING,
+    SERVING,
+    SHORT_BACKOFF,
+    Reason,
+    State,
+    Why,
+    making_room_for,
+)
 from supervisor.core.lingering import lingers_until
 from supervisor.core.loads import give_up_if_overdue, unwanted_at
 from supervisor.core.quantities import format_duration, format_size
@@ -20,8 +30,6 @@ from supervisor.core.world import Holder, Lease, World
 RESULTS_GRACE = 3.0
 """Seconds that an elastic unit outlives its last job, because its results are gone with the process."""
 REGROW_AFTER_IDLE = 2.0
-SHORT_BACKOFF = 2.0
-"""A unit that will retry within so many seconds keeps its turn on the GPU."""
 
 
 def sharing_deadlines(world: World, unit: Unit) -> Iterator[float]:
@@ -96,6 +104,8 @@ class GpuSharing:
         if isinstance(asker, Unit) and asker.state in DOWN and self.now < asker.crashes.retry_at:
             if self.now >= asker.crashes.retry_at - SHORT_BACKOFF:
                 self._reserve(room.unit_demand(self.world, asker, without_jobs=_only_page_loads(asker)), asker.name)
+            elif decision := self._send_elsewhere(asker, "its next try"):
+                return decision
             return _explain_wait(asker, f"its next try after {asker.crashes.last_error}")
         if self.world.reading_began <= _place(asker).since:
             return do.ReadGpus()  # a caller who frees memory and then asks must find it free
@@ -122,7 +132,7 @@ class GpuSharing:
     def _send_elsewhere(self, unit: Unit, obstacle: str) -> Decision | None:
         """Sends requests back to their pool, if another of its units can serve them now."""
         movable = (
-            each for each in unit.requests.waiting if pools.any_can_serve(self.world, each.alternatives, self.now)
+            each for each in unit.requests.waiting if pools.any_can_serve(self.world, each.alternatives(), self.now)
         )
         claims = tuple(movable)
         return Refuse(unit, claims, Refusal(pools.HELD_OFF, f"{unit.name} waits for {obstacle}")) if claims else None
@@ -264,11 +274,11 @@ def _first(decisions: Iterable[Decision | None]) -> Decision | None:
 
 
 def _place(asker: Holder) -> Place:
-    return Place(Priority.NORMAL, asker.since) if isinstance(asker, Lease) else asker.requests.first.place
+    return Place.of(Priority.NORMAL, asker.since) if isinstance(asker, Lease) else asker.requests.first.place
 
 
 def _end_of_max_wait(world: World, unit: Unit) -> float:
-    return max(unit.requests.first.since, unit.requests.served_until) + world.server.max_wait
+    return max(unit.requests.first.since, unit.requests.gpu_wait_began) + world.server.max_wait
 
 
 def _gives_up_its_load_for(unit: Unit, rival: Place | None) -> bool:

@@ -128,6 +128,7 @@ class UnitSpec(Struct, frozen=True):
 class PoolSpec(Struct, frozen=True):
     name: str
     units: tuple[Text, ...] = ()
+    """Each a unit's name, or one of its aliases, whose `alias_params` then apply."""
     prefer: Literal["first", "loaded"] = "first"
     priority: Literal["low", "normal", "high"] = "normal"
 

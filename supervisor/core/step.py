@@ -52,15 +52,15 @@ class Step:
         if state is not previous:
             unit.status = Status(state, self.now, why)
             self.effects.append(StateEvent(state, previous, why.text, why.reason, unit=unit.name))
-        if previous is State.READY and move in (Move.DRAIN, Move.TERMINATE):
-            unit.requests = replace(unit.requests, served_until=self.now)
+        if previous is State.READY and move is Move.TERMINATE:
+            unit.requests = replace(unit.requests, gpu_wait_began=self.now)
         if previous is State.READY or move is Move.LAUNCH:
             self.explain_wait(unit, "")
 
     def drain(self, unit: Unit, why: Why, rival: Place | None = None) -> None:
         if unit.state is not State.DRAINING:
             self.move(unit, Move.DRAIN, why)
-        unit.requests = replace(unit.requests, rival=rival)
+        unit.requests = replace(unit.requests, rival=rival, gpu_wait_began=self.now)
 
     def enqueue(self, unit: Unit, claims: Iterable[Claim]) -> None:
         """Gives new requests their places, or running ones their places back."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from supervisor.core import decisions as do
-from supervisor.core.claim import Claim, Priority
+from supervisor.core.claim import Claim, Place, Priority
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.step import Decision
 from supervisor.core.unit import Unit
@@ -20,8 +20,8 @@ def slots_of(unit: Unit) -> float:
 def next_turn(unit: Unit) -> Decision | None:
     if unit.state not in SERVING:
         return None
-    running, rival = unit.requests.running, unit.requests.rival
-    if unit.state is State.DRAINING and rival and rival.priority is Priority.HIGH and (paused := _pausable(running)):
+    running, rival = unit.requests.running, _rival(unit)
+    if rival and rival.priority is Priority.HIGH and (paused := _pausable(running)):
         return do.Pause(unit, tuple(paused))
     admitted, blocked = _admit(unit)
     if admitted:
@@ -39,19 +39,29 @@ def times_out_at(unit: Unit, claim: Claim, queue_timeout: float) -> float:
     """Only a wait for the GPU has a limit. Inside the server, a wait for a slot had none either."""
     if claim.is_paused or (_may_run(unit, claim) and not unit.traits.keeps_failed_options):
         return math.inf
-    return max(claim.waiting_since, unit.requests.served_until) + queue_timeout
+    return max(claim.waiting_since, unit.requests.gpu_wait_began) + queue_timeout
+
+
+def _rival(unit: Unit) -> Place | None:
+    """None for a unit that is stopped or replaced: what it has taken on cannot wait for its return."""
+    return unit.requests.rival if unit.state is State.DRAINING and not unit.target.is_final else None
 
 
 def _may_run(unit: Unit, claim: Claim) -> bool:
-    """Whether it waits only for other requests. A draining unit still serves those that were before its rival."""
+    """Whether it waits only for other requests."""
     if unit.state not in SERVING or unit.has_released_memory:
         return False
-    if unit.state is State.READY:
-        return True
-    rival = unit.requests.rival
-    if _runs_alone(unit, claim) or (rival and not claim.place < rival):
-        return False
-    return claim.since < unit.status.since or bool(rival and claim.priority > rival.priority and not unit.target.state)
+    return unit.state is State.READY or (not _runs_alone(unit, claim) and _is_served_in_a_drain(unit, claim))
+
+
+def _is_served_in_a_drain(unit: Unit, claim: Claim) -> bool:
+    came_before_the_drain = claim.since < unit.status.since
+    if not ((rival := _rival(unit)) and unit.process):
+        return came_before_the_drain
+    if claim.priority != rival.priority:
+        return claim.priority > rival.priority and (came_before_the_drain or not unit.target.state)
+    # All that waited for the load are served, or two long queues would swap for every request.
+    return came_before_the_drain and claim.since < max(rival.since, unit.process.ready_at)
 
 
 def _admit(unit: Unit) -> tuple[tuple[Claim, ...], Claim | None]:

@@ -10,7 +10,7 @@ from enum import Enum, IntEnum, auto
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from supervisor.core.claim import Claim, Place
+from supervisor.core.claim import Claim, Place, Priority
 from supervisor.core.crash import Crash
 from supervisor.core.lifecycle import SERVING, Reason, State, Why
 from supervisor.core.profile import FULL, Observed, Profile, Traits
@@ -113,6 +113,11 @@ class Target(Struct, frozen=True):
     swapped_in: bool = False
     """An operator gave it its GPUs, so preloaded units stay away while it runs."""
 
+    @property
+    def is_final(self) -> bool:
+        """Whether no process like this one will follow, to go on with a request that was paused."""
+        return self.state is TargetState.STOPPED or self.removed or self.blueprint is not None
+
     def without_hold(self) -> "Target":
         return replace(self, held_until=-math.inf, swapped_in=False)
 
@@ -168,10 +173,12 @@ class Requests(Struct, frozen=True):
     """When `waiting_for` last changed."""
     last_asked: float = -math.inf
     last_used: float = 0.0
+    last_priority: Priority = Priority.NORMAL
+    """That of the request which ended last."""
     gaps: tuple[float, ...] = ()
     """Seconds from the end of all its work to the next request, for the last few times."""
-    served_until: float = -math.inf
-    """When it last began to leave. Those who had waited for a slot until then wait for the GPU from then."""
+    gpu_wait_began: float = -math.inf
+    """When those that had waited for a slot last came to wait for the GPU instead, as the unit began to leave."""
     rival: Place | None = None
     """While it drains: the place of the request or the lease that it makes room for, if it does."""
 

@@ -26,6 +26,7 @@ class Visit:
     named_slot: int | None = None
     sets_adapters: bool = False
     client: str | None = None
+    is_stream: bool = False
     slot: int | None = None
     """Set by the keeper if the server is to be told which to use."""
     is_sent: bool = False
@@ -34,7 +35,7 @@ class Visit:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Aftermath:
     """What a visit left in its slot. A figure that the server has not given is None."""
 
     prompt_tokens: int | None = None
@@ -82,7 +83,7 @@ class CacheKeeper:
     async def begin(self, visit: Visit) -> None:
         """Called before each request is sent."""
 
-    def end(self, visit: Visit, outcome: Outcome) -> None:
+    def end(self, visit: Visit, aftermath: Aftermath) -> None:
         """Called when that request has left the server, or will not be sent after all."""
 
     async def save_before_stop(self) -> None:

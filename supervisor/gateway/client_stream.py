@@ -1,5 +1,6 @@
 """The client's end of a streamed reply: the connection, and the two ways in which events go to it."""
 
+import asyncio
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ CLIENT_LEFT = 499
 CHECKS_PER_SILENCE = 3
 SENT_AT_ONCE = 32 << 10
 """Up to here a write never waits for the client."""
+STALLED_AFTER = 5.0
 
 
 class ClientLeftError(Exception):
@@ -36,6 +38,8 @@ class ClientStream:
         """Set once the status and headers have gone out, after which they cannot change."""
         self.is_raw = False
         """The server's bytes are being copied unread, so nothing of ours may be put among them."""
+        self.on_stall: Callable[[], None] = lambda: None
+        """Called when the client has not taken a write for `STALLED_AFTER` seconds."""
         self._writes = 0
 
     @property
@@ -67,14 +71,21 @@ class ClientStream:
         transport = self._request.transport
         try:
             if transport and transport.get_write_buffer_size() + len(data) > SENT_AT_ONCE:
-                with anyio.fail_after(self._write_timeout):
-                    await self.response.write(data)
+                await self._write_slowly(self.response, data)
             else:
                 await self.response.write(data)
         except OSError as error:
             if transport:
                 transport.abort()
             self._lose_client(error)
+
+    async def _write_slowly(self, response: web.StreamResponse, data: bytes) -> None:
+        alarm = asyncio.get_running_loop().call_later(STALLED_AFTER, self.on_stall)
+        try:
+            with anyio.fail_after(self._write_timeout):
+                await response.write(data)
+        finally:
+            alarm.cancel()
 
     def _lose_client(self, error: OSError) -> None:
         if not (self.resume_buffer and self.resume_buffer.is_resumable):

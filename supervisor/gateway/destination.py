@@ -1,6 +1,6 @@
 """Where a request may go: to one unit, or to the units of a pool, one after another until one answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anyio import current_time
 
@@ -20,6 +20,8 @@ class Destination:
     units: list[Unit]
     """Those that have not failed this request."""
     pool: PoolSpec | None = None
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """By unit: the name or alias under which the pool or `default_model` has it."""
 
     def choose(self, world: World, prompt: PromptSize) -> Unit:
         """Raises RefusedError if a reload has removed them all."""

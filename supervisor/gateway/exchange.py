@@ -1,5 +1,6 @@
 """Answers one request: claims a unit, and tries again after a crash or a pause, or on the next unit of its pool."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -72,6 +73,7 @@ class Exchange:
             ResumeBuffer() if may_resume and request.http.headers.get(headers.CONVERSATION_ID) else None
         )
         self._client = ClientStream(request.http, supervisor.config.server.queue_timeout, self.resume_buffer)
+        self._client.on_stall = lambda: supervisor.tell(facts.client_stalled, self._claim)
         self._record = RequestRecord(request, destination.pool)
         self._cancel_or_deadline = anyio.CancelScope()
         self._turn_to(unit)
@@ -81,13 +83,11 @@ class Exchange:
         return self._relay.unit
 
     def _turn_to(self, unit: Unit) -> None:
-        request, head, engine = self._request, self._request.head, self._supervisor.engines[unit.name]
-        expects_high = self._supervisor.world.expects_high_priority
-        may_be_paused = request.priority is Priority.LOW or (request.priority is Priority.NORMAL and expects_high)
-        request = shaped(request, unit.spec, engine, may_be_paused=may_be_paused)
+        request, head, engine = self._shaped_for(unit), self._request.head, self._supervisor.engines[unit.name]
         self._record.turn_to(unit, request)
         relay = self._relay = Relay(unit, engine, request, self._client, self._record, self._goes_elsewhere)
         earlier = head.prompt and self._recent_turns[unit.name].before(head.prompt)
+        others = [other.name for other in self._destination.units if other is not unit]
         self._claim = Claim(
             unit.name,
             self._since,
@@ -97,8 +97,14 @@ class Exchange:
             named_slot=request.head.named_slot,
             known_tokens=earlier.prompt_tokens if earlier else 0,
             can_pause=relay.can_pause,
-            alternatives=tuple(other.name for other in self._destination.units if other is not unit),
+            alternatives=lambda: () if relay.client_has_output else others,
         )
+
+    def _shaped_for(self, unit: Unit) -> ClientRequest:
+        request = dataclasses.replace(self._request, stand_in=self._destination.stand_ins.get(unit.name))
+        expects_high = self._supervisor.world.expects_high_priority
+        may_be_paused = request.priority is Priority.LOW or (request.priority is Priority.NORMAL and expects_high)
+        return shaped(request, unit.spec, self._supervisor.engines[unit.name], may_be_paused=may_be_paused)
 
     def _goes_elsewhere(self, error: ApiError) -> bool:
         return not self._relay.client_has_output and bool(self._destination.left_after(self.unit, error))
@@ -181,6 +187,8 @@ class Exchange:
             except PausedError:
                 time_left, scope.deadline = scope.deadline - anyio.current_time(), math.inf
                 self._record.pause(relay.transcript)
+                if not relay.request.is_sent_as_stream and self.unit.name in self._supervisor.engines:
+                    relay.request = self._shaped_for(self.unit)  # so that the next pause loses nothing
                 continue
             except source.OverflowedError as overflow:
                 if claim.slots == ALL_SLOTS or relay.why_not_again():

@@ -140,7 +140,9 @@ class RequestRecord:
         """By the server's own clock where the reply has it, and otherwise by ours."""
         event = self.event
         event.prefill_seconds, event.generation_seconds = self.usage.prefill_seconds, self.usage.generation_seconds
-        if first_output and self._attempted_at:
+        if self._waiting_since is not None and event.pauses:  # it ended while it was paused
+            event.first_token_time, event.generation_seconds = first_output, self._generation_before_pauses
+        elif first_output and self._attempted_at:
             event.first_token_time = first_output
             if event.generation_seconds is None:
                 event.prefill_seconds = max(first_output - self._attempted_at, 0)

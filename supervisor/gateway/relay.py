@@ -11,7 +11,7 @@ from supervisor.core.loops import LoopWatch
 from supervisor.core.spec import ServerSpec
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine
-from supervisor.engines.plan import Outcome, Visit
+from supervisor.engines.plan import Aftermath, Visit
 from supervisor.gateway import headers, source
 from supervisor.gateway.abilities import Abilities, abilities_of
 from supervisor.gateway.apis.base import EVENT_STREAM, Api, Rewrite, StreamEvent
@@ -28,6 +28,7 @@ from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run
 
 LARGEST_WHOLE_REPLY = 16 << 20
+CONTEXT_NEARLY_FULL = 0.9
 
 
 class PausedError(Exception):
@@ -73,11 +74,17 @@ class Relay:
         transcript = self.transcript
         if not (self._engine.stops_on_hang_up and self.request.api) or self._has_whole_reply or self._client.is_raw:
             return False
-        return not (transcript.is_ending or (transcript.deltas and self._obstacle()))
+        return not (transcript.is_ending or (transcript.deltas and (self._obstacle() or self._may_outgrow_context)))
+
+    @property
+    def _may_outgrow_context(self) -> bool:
+        """With --context-shift an answer can, and the server would then refuse it as a prompt."""
+        tokens = self.request.rough_size.most_tokens + self.transcript.deltas
+        return self.unit.traits.shifts_context and tokens >= CONTEXT_NEARLY_FULL * (self.unit.context or math.inf)
 
     def pause(self) -> None:
         self._is_paused = True
-        self._leave_server(self._outcome())
+        self._leave_server(self._aftermath())
         self._until_reply.cancel()
         if self._reply:
             self._reply.close()
@@ -108,7 +115,7 @@ class Relay:
         outgoing = headers.for_server(self.request, server, run)
         if self.request.is_websocket:
             return await relay_websocket(self.request, run.upstream, outgoing)
-        self._is_paused, self._has_whole_reply, self._reply, outcome = False, False, None, None
+        self._is_paused, self._has_whole_reply, self._reply, aftermath = False, False, None, None
         try:
             with anyio.CancelScope() as self._until_reply:
                 body, rewrite = await self._body_for(run)
@@ -116,18 +123,18 @@ class Relay:
             if self._is_paused or not self._reply:
                 raise PausedError
             response = await self._relay(run, self._reply, rewrite)
-            outcome = self._outcome(is_counted=True)
+            aftermath = self._aftermath(is_counted=True)
             return response
         except source.OverflowedError:
-            outcome = Outcome(has_failed=True)
+            aftermath = Aftermath(has_failed=True)
             raise
         except (source.BrokenReplyError, *Unreachable):
             if self._is_paused:
                 raise PausedError from None
-            outcome = Outcome(has_failed=True)
+            aftermath = Aftermath(has_failed=True)
             raise
         finally:
-            self._leave_server(outcome or self._outcome())
+            self._leave_server(aftermath or self._aftermath())
             if self._reply:
                 self._reply.release()
 
@@ -160,7 +167,9 @@ class Relay:
         request, head, path = self.request, self.request.head, normal_path(self.request.path)
         chain = head.prompt.chain if head.prompt and head.slots == 1 and head.reuses_cache else None
         sets_adapters = head.sets_adapters or path == "/lora-adapters"
-        visit = Visit(path, self.takes_slots, chain, head.named_slot, sets_adapters, request.client)
+        visit = Visit(
+            path, self.takes_slots, chain, head.named_slot, sets_adapters, request.client, request.is_sent_as_stream
+        )
         with self._record.moving_caches():
             await run.cache_keeper.begin(visit)
         self._at_server = run, visit
@@ -171,19 +180,19 @@ class Relay:
         visit.is_sent, visit.after_task = True, run.log.tasks_begun if run.log else 0
         return await run.upstream.send(request.http.method, request.target, outgoing, sendable(body))
 
-    def _outcome(self, *, is_counted: bool = False) -> Outcome:
+    def _aftermath(self, *, is_counted: bool = False) -> Aftermath:
         usage, status = self._record.usage, self._reply.status if self._reply else 200
         if status >= 400 or self.transcript.has_error:
-            return Outcome(was_refused=400 <= status < 500, has_failed=True)
+            return Aftermath(was_refused=400 <= status < 500, has_failed=True)
         is_counted = is_counted and bool(usage.prompt_tokens) and self._record.event.stop_reason is None
         answer_tokens = max(usage.completion_tokens or 0, self.transcript.deltas)
         cached_tokens = None if self._is_continued or not self._reply else usage.cached_tokens
-        return Outcome(usage.prompt_tokens, cached_tokens, answer_tokens, is_counted)
+        return Aftermath(usage.prompt_tokens, cached_tokens, answer_tokens, is_counted)
 
-    def _leave_server(self, outcome: Outcome) -> None:
+    def _leave_server(self, aftermath: Aftermath) -> None:
         if self._at_server:
             run, visit = self._at_server
-            run.cache_keeper.end(visit, outcome)
+            run.cache_keeper.end(visit, aftermath)
             self._at_server = None
 
     async def _relay(self, run: Run, reply: ClientResponse, rewrite: Rewrite | None) -> web.StreamResponse:

@@ -39,8 +39,8 @@ class ClientRequest:
     client_path: str | None = None
     """The path before `api` translated it for the server."""
     priority: Priority = Priority.NORMAL
-    is_redirected: bool = False
-    """Its `model` is a pool, or is unknown and stands for `default_model`."""
+    stand_in: str | None = None
+    """The name or alias that takes the place of its `model`: that of a pool's member, or `default_model`."""
     uses_tools: bool = False
     """It goes to a route by which the server runs commands or reaches other hosts."""
     is_capped: bool = False

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from urllib.parse import unquote
 
@@ -84,20 +83,20 @@ class Gateway:
         raise ApiError(404, "model_not_found", f"there is no model {model[:200]!r}; the valid names are: {names}")
 
     def _pool_destination(self, pool: PoolSpec) -> Destination:
-        return Destination([self._supervisor.world.units[name] for name in pool.units], pool)
+        members = {name: self.find_unit(name) for name in pool.units}
+        return Destination(list(members.values()), pool, {unit.name: name for name, unit in members.items()})
 
     @requires(Level.INFERENCE)
     async def infer(self, http: web.Request) -> web.StreamResponse:
         request = (await self._read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
         config, model = self._supervisor.config, request.head.model or http.query.get("model") or ""
-        if config.server.default_model and not (model in config.pools or self._supervisor.find(model)):
-            request, model = replace(request, is_redirected=True), config.server.default_model
-        if pool := config.pools.get(model):
-            return await self._answer(self._pool_destination(pool), replace(request, is_redirected=True))
-        unit = self.find_unit(model)
+        default = None if model in config.pools or self._supervisor.find(model) else config.server.default_model
+        if pool := config.pools.get(default or model):
+            return await self._answer(self._pool_destination(pool), request)
+        unit = self.find_unit(default or model)
         if reason := self._supervisor.engines[unit.name].no_inference:
             raise ApiError(400, "wrong_kind", reason.format(unit.name))
-        return await self._answer(Destination([unit]), request)
+        return await self._answer(Destination([unit], stand_ins={unit.name: default} if default else {}), request)
 
     @requires(Level.INFERENCE)
     async def by_model(self, http: web.Request) -> web.StreamResponse:

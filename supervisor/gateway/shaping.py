@@ -15,7 +15,7 @@ from supervisor.gateway.request import ClientRequest, as_bad_json, form_field
 
 def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_paused: bool) -> ClientRequest:
     api, body = request.api, request.body
-    may_refuse_the_name = request.is_redirected and engine.serves_any_api
+    may_refuse_the_name = request.stand_in and engine.serves_any_api
     model = spec.model or (spec.name if engine.is_remote or may_refuse_the_name else None)
     if model and "model" in request.http.query:
         request = replace(request, target=URL(request.target, encoded=True).update_query(model=model).raw_path_qs)
@@ -26,7 +26,11 @@ def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_pau
             view = memoryview(body)
             return replace(request, shaped_pieces=[view[: place.start], model.encode(), view[place.stop :]])
         return request
-    layers = [params for params in (spec.params, spec.alias_params.get(request.head.model or "")) if params]
+    layers = [
+        params
+        for params in (spec.params, spec.alias_params.get(request.stand_in or request.head.model or ""))
+        if params
+    ]
     layers += [Params(set={"model": model})] if model and model != request.head.model else []
     # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
     needs_events = spec.has_stream_guard or (may_be_paused and engine.stops_on_hang_up)
@@ -42,7 +46,8 @@ def _with_fields(
 ) -> ClientRequest:
     if api.builder and spec.max_tokens and _cap(fields, api.limit_keys, spec.max_tokens):
         request = replace(request, is_capped=True, rewrite=api.rewrite_at_limit(spec.max_tokens))
-    if needs_stream:
+    is_refused_as_stream = fields.get("tools") and fields.get("logprobs")
+    if needs_stream and (spec.has_stream_guard or not is_refused_as_stream):
         request = replace(request, finish_whole_reply=api.ask_for_stream(fields))
     return replace(
         request, head=request.head.with_slot_options(fields), shaped_fields=fields, shaped_pieces=encoded(fields)

@@ -2,6 +2,7 @@
 
 import mmap
 import shutil
+import time
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -33,6 +34,8 @@ class Saved(Struct, eq=False):
     client: str | None = None
     used_at: float = 0.0
     """Unix time."""
+    saved_on: str = ""
+    """The date, which some chat templates put at the top of the prompt."""
 
     @property
     def conversation(self) -> Conversation:
@@ -46,8 +49,8 @@ class Manifest(Struct):
     saved: list[Saved] = []
     futile_restores: int = 0
     """How many restores in a row, each for the next turn of its conversation, the server did not reuse."""
-    futile_partial_restores: int = 0
-    """The same for requests that shared only a beginning with the file, such as its system prompt."""
+    saving_off_until: float = 0.0
+    """Unix time. The server cannot save, or did not reuse what was restored."""
     costs: Costs = field(default_factory=Costs)
     unit: str = ""
     restores: int = 0
@@ -55,6 +58,10 @@ class Manifest(Struct):
     written_bytes: int = 0
     written_on: str = ""
     """The date that `written_bytes` is of."""
+
+    @property
+    def is_saving_off(self) -> bool:
+        return time.time() < self.saving_off_until
 
 
 def make_private(folder: Path) -> None:
@@ -65,7 +72,7 @@ def make_private(folder: Path) -> None:
 
 def read_manifests(root: Path) -> dict[Path, Manifest | str]:
     """By folder: its manifest without the files that are gone, or why that cannot be read."""
-    return {file.parent: _read_manifest(file) for file in root.glob(f"*/{_MANIFEST}")}
+    return {folder: _read_manifest(folder / _MANIFEST) for folder in root.glob("*/")}
 
 
 def _read_manifest(file: Path) -> Manifest | str:
@@ -73,8 +80,11 @@ def _read_manifest(file: Path) -> Manifest | str:
         manifest = msgspec.json.decode(file.read_bytes(), type=Manifest)
         present = files_in(file.parent)
         manifest.saved = [saved for saved in manifest.saved if saved.file in present and saved.crc32 is not None]
-        for saved in manifest.saved:
-            saved.used_at = saved.used_at or (file.parent / saved.file).stat().st_mtime
+        for saved in (saved for saved in manifest.saved if not saved.used_at):
+            with suppress(FileNotFoundError):
+                saved.used_at = (file.parent / saved.file).stat().st_mtime
+    except FileNotFoundError:
+        return Manifest(2)
     except (OSError, ValueError) as error:
         return str(error)
     manifest.version = 2
@@ -85,10 +95,11 @@ def files_in(folder: Path) -> set[str]:
     return {file.name for file in folder.glob("*.kv")}
 
 
-def write_manifest(folder: Path, content: bytes, then_delete: Iterable[str]) -> None:
-    write_atomically(folder / _MANIFEST, content)
-    for name in then_delete:
+def write_manifest(folder: Path, content: bytes, to_delete: Iterable[str]) -> None:
+    """Deletes first, since the disk may be full."""
+    for name in to_delete:
         (folder / name).unlink(missing_ok=True)
+    write_atomically(folder / _MANIFEST, content)
 
 
 def default_size(root: Path, in_use: int) -> int:

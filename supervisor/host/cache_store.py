@@ -61,7 +61,7 @@ class UnitCache:
 
     def count_written(self, size: int) -> None:
         manifest = self.manifest
-        manifest.written_bytes, manifest.written_on = self.written_today + size, date.today().isoformat()
+        manifest.written_bytes, manifest.written_on = max(self.written_today + size, 0), date.today().isoformat()
 
     @property
     def written_today(self) -> int:
@@ -76,7 +76,7 @@ class UnitCache:
     def clear(self) -> None:
         self.drop(*self.manifest.saved)
         self.cleared_at, self.has_changed = anyio.current_time(), True
-        self.manifest.futile_restores = self.manifest.futile_partial_restores = 0
+        self.manifest.futile_restores, self.manifest.saving_off_until = 0, 0.0
 
     async def is_intact(self, saved: Saved) -> bool:
         """Drops a file that is damaged or gone. Raises OSError if the disk hangs."""
@@ -173,8 +173,8 @@ class CacheStore:
         return self._caches
 
     def _cache_from(self, folder: Path, manifest: Manifest | str) -> UnitCache:
-        if isinstance(manifest, Manifest):
-            return UnitCache(self, folder, manifest)
+        if isinstance(manifest, Manifest):  # with none listed, a daemon may have been killed before it listed any
+            return UnitCache(self, folder, manifest, has_changed=not manifest.saved)
         self.warn("cache_damaged", f"saved caches are dropped: the manifest in {folder} is damaged ({manifest})", None)
         return UnitCache(self, folder, Manifest(2), has_changed=True)
 

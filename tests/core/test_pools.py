@@ -80,7 +80,10 @@ def test_a_request_that_waits_goes_back_to_its_pool_when_a_game_takes_the_gpu(ri
     big, small = rig.world.units["big"], rig.world.units["small"]
     rig.ask(small)
     rig.settle()
-    pooled, with_no_better_unit = rig.ask(big, alternatives=("cpu",)), rig.ask(big, alternatives=("small",))
+    pooled, with_no_better_unit = (
+        rig.ask(big, alternatives=lambda: ["cpu"]),
+        rig.ask(big, alternatives=lambda: ["small"]),
+    )
     assert not pooled.refusal
     rig.occupy(Program("game"), 100)
     assert (pooled.refusal.code, with_no_better_unit.refusal) == (pools.HELD_OFF, None)

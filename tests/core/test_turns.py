@@ -215,6 +215,47 @@ def test_a_normal_request_does_not_wait_out_max_wait_for_low_work(rig):
     assert running(b) == {normal}
 
 
+def test_two_long_queues_take_one_turn_each(rig):
+    a, b = (rig.add(name, 600, known=True, parallel=1) for name in "ab")
+    claims = [ask(rig, unit) for _ in range(3) for unit in (a, b)]
+    for _ in claims:
+        rig.settle()
+        rig.step(31)
+        rig.release(*running(a), *running(b))
+    assert rig.launches == ["a", "b"]
+
+
+@pytest.mark.parametrize("command", [commands.stop, commands.remove])
+def test_nothing_is_paused_on_a_unit_that_will_not_come_back(rig, command):
+    a, b = loaded(rig), rig.add("b", 600, known=True)
+    work = ask(rig, a)
+    rig.act(command, a)
+    ask(rig, b, HIGH)
+    assert running(a) == {work}
+
+
+def test_a_long_wait_for_a_slot_does_not_count_once_a_high_request_takes_the_gpu(rig):
+    a, b = loaded(rig), rig.add("b", 600, known=True)
+    _, queued = ask(rig, a, pausable=False), ask(rig, a)
+    rig.act(commands.sleep, a)
+    rig.step(1000)
+    ask(rig, b, HIGH)
+    assert not queued.refusal
+
+
+def test_a_unit_does_not_linger_for_a_low_agent(rig):
+    a, b = rig.add("a", 600, known=True), rig.add("b", 600, known=True)
+    work = ask(rig, a, LOW)
+    rig.step(5)
+    rig.settle()
+    for _ in range(3):
+        rig.release(work)
+        work = ask(rig, a, LOW)
+    rig.release(work)
+    ask(rig, b)
+    assert a.state is State.STOPPING
+
+
 def test_a_paused_request_is_not_a_crash(rig):
     unit = loaded(rig)
     paused, high = ask(rig, unit), ask(rig, unit, HIGH)
@@ -249,6 +290,13 @@ def test_two_agents_with_short_pauses_swap_once_in_max_wait(rig):
     longest_wait = run_loops(rig, [((a,), 0.5), ((b,), 0.7)], load=3)
     assert 200 / 35 < len(rig.launches) <= 200 / 30 + 3
     assert longest_wait < 30 + 1 + 3 + 1
+
+
+def test_work_on_a_third_unit_does_not_make_two_agents_swap(rig):
+    a, b, embedder = rig.add("a", 600, known=True), rig.add("b", 600, known=True), rig.add("embedder", 0, gpus=())
+    rig.use(embedder)
+    run_loops(rig, [((a,), 0.5), ((b,), 0.7), ((embedder,), 0)], load=3)
+    assert len(rig.launches) <= 200 / 30 + 4
 
 
 def test_nobody_waits_for_an_agent_whose_pauses_cost_more_than_the_swaps(rig):

@@ -9,7 +9,7 @@ import zlib
 import pytest
 
 from tests.support import tools
-from tests.support.daemon import llama, needs_llama_1_0, wait_for
+from tests.support.daemon import ENDLESS, chat_body, llama, needs_llama_1_0, wait_for
 from tests.support.talk import CHAT, MESSAGES, NUMBERED_WORDS, RAW, RESPONSES, Talk, committed_files, words
 
 ONE_SLOT = "-np 1 --cache-ram 0"
@@ -268,6 +268,49 @@ def test_a_batch_job_whose_prompts_never_come_back_stops_being_saved(serve, back
     assert 0 < len(daemon.events("cache", action="saved")) < 32
 
 
+def test_a_conversation_that_outgrows_cache_size_keeps_the_copy_that_fitted(serve):
+    daemon = serve({"m": llama()}, server={"cache_size": "1MiB"})
+    talk = Talk(daemon, length=300)
+    talk.turn(1800)
+    files = put_away(daemon)
+    for _ in range(3):
+        talk.turn()
+        assert put_away(daemon) == files
+    assert "cache_size" in daemon.events("warning", code="cache_not_saved")[0]["message"]
+
+
+def test_files_that_no_manifest_lists_are_deleted(serve):
+    daemon = serve({"m": llama()})
+    (folder := daemon.state_dir / "caches" / "of-a-killed-daemon").mkdir(parents=True)
+    (stray := folder / "a.kv").touch()
+    daemon.ctl("cache", "--clear")
+    assert not stray.exists()
+
+
+def test_a_date_in_the_template_does_not_turn_saving_off(serve):
+    """Such a template makes yesterday's files useless, as this flag makes all."""
+    daemon = serve({"m": llama(f"{ONE_SLOT} --no-cache-prompt")})
+    talks = [Talk(daemon, topic, 400, system_length=1) for topic in range(3)]
+    for talk in talks:
+        talk.turn()
+    edit_manifest(daemon, lambda manifest: [each.update(saved_on="2020-01-01") for each in manifest["saved"]])
+    for talk in talks:
+        talk.turn()
+    assert actions(daemon).count("restored") == 3
+    assert not daemon.events("warning", code="cache_useless")
+
+
+def test_a_request_is_not_sent_to_a_slot_that_still_works_for_a_client_that_left(serve):
+    daemon = serve({"m": {"command": llama("-c 32768 -np 3 -kvu"), "save_after": 0}})
+    talk = Talk(daemon, length=100)
+    with daemon.unanswered("POST", CHAT, chat_body("m", stream=True, **ENDLESS)):
+        with daemon.unanswered("POST", CHAT, talk.body(**ENDLESS)):
+            wait_for(lambda: "".join(daemon.get("/control/units/m/logs").json["lines"]).count("init sampler") == 2)
+        daemon.until("m", in_flight=1)
+        talk.turn()
+        assert daemon.get("/control/requests").json["requests"][0]["tokens"] < 5000
+
+
 def no_place(daemon):
     shutil.rmtree(daemon.state_dir / "caches")
 
@@ -330,7 +373,7 @@ def test_keep_cache_can_be_turned_off(serve):
     assert not list(daemon.state_dir.rglob("*.kv"))
 
 
-@pytest.mark.parametrize("slots", ["-c 8192", "-np 1"])
+@pytest.mark.parametrize("slots", ["-c 4608", "-np 1"])
 def test_caches_without_a_chain_are_restored_at_the_start_until_they_have_had_their_use(serve, slots):
     def as_version_1(manifest):
         saved = [{key: each[key] for key in ("file", "tokens", "size", "crc32")} for each in manifest.pop("saved")]

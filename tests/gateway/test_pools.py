@@ -92,7 +92,7 @@ def test_while_a_lease_has_the_gpu_another_machine_answers_even_a_request_that_a
 
 
 def test_a_pools_priority_pauses_others_and_the_header_wins(serve, background):
-    daemon = serve({"m": llama("-np 1 --context-shift")}, pools={"me": {"units": ["m"], "priority": "high"}})
+    daemon = serve({"m": llama("-np 1 -c 32768")}, pools={"me": {"units": ["m"], "priority": "high"}})
     answer = background(daemon.chat, "m", max_tokens=10**8, ignore_eos=True)
     wait_for(lambda: [each for each in daemon.get("/control/requests").json["requests"] if each["tokens"]])
     with daemon.unanswered("POST", "/v1/chat/completions", chat_body("m")):
@@ -112,6 +112,13 @@ def test_default_model_serves_a_request_with_no_name_or_an_unknown_one(serve):
     assert served_by(daemon.chat(None)) == "a"
 
 
+@pytest.mark.parametrize("default_model", ["short", "any"])
+def test_an_alias_brings_its_params_into_a_pool_and_as_the_default(serve, default_model):
+    unit = {"command": llama(), "alias_params": {"short": {"set": {"max_tokens": 2}}}}
+    daemon = serve({"m": unit}, server={"default_model": default_model}, pools={"any": {"units": ["short"]}})
+    assert [daemon.chat(name).json["usage"]["completion_tokens"] for name in (None, "any", "m")] == [2, 2, 4]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -124,6 +131,7 @@ def test_default_model_serves_a_request_with_no_name_or_an_unknown_one(serve):
         ('[pools.any]\nunit = ["chat"]', 'unknown key "unit"'),
         ('[pools.qwen3.5]\nunits = ["chat"]', "a name with a dot in it needs quotes"),
         ('[pools.any]\nunits = ["comfy"]', "comfy"),
+        ('[pools.any]\nunits = ["chat", "gpt"]', "it names a unit twice"),
         ('[server]\ndefault_model = "chats"', r'\[server\] default_model: unknown unit or pool "chats"'),
     ],
 )

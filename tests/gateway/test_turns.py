@@ -39,7 +39,9 @@ def interrupted_by_high(daemon, background, model):
 
 def test_requests_beyond_the_slots_wait_where_they_can_be_seen(serve, background):
     daemon = serve({"m": llama("-np 2 --context-shift")})
-    with daemon.busy("m"), daemon.busy("m"):
+    body = chat_body("m", **ENDLESS)
+    with daemon.unanswered("POST", CHAT, body), daemon.unanswered("POST", CHAT, body):
+        daemon.until("m", in_flight=2)
         queued = background(daemon.post, "/upstream/m/completion", {"prompt": "a", "n_predict": 1})
         daemon.until("m", slots=2, in_flight=2, queued=1, waiting_for="a free slot")
         assert daemon.post("/tokenize", {"content": "a"}).status == 200
@@ -52,6 +54,13 @@ def test_requests_beyond_the_slots_wait_where_they_can_be_seen(serve, background
     (event,) = wait_for(lambda: daemon.events("request", route="/completion"))
     assert (event["waited_for"], event["queued_seconds"] >= waited - 0.1) == ("a free slot", True)
     wait_for(lambda: "waiting for a free slot" in daemon.ctl("report").stdout)
+
+
+def test_a_client_that_stops_reading_does_not_keep_a_slot_that_the_server_has_freed(serve):
+    daemon = serve({"m": llama("-np 1")})
+    with daemon.open("POST", CHAT, chat_body("m", stream=True, max_tokens=2000, n_probs=100)):
+        assert daemon.chat("m").status == 200
+        assert [each["id"] for each in requests(daemon)][:1] == ["1"]
 
 
 def test_parallel_limits_a_server_of_any_kind(serve, background):
@@ -174,7 +183,7 @@ def test_an_answer_that_could_not_go_on_is_not_paused(serve, background, flags, 
 
 
 def test_a_script_is_paused_too_and_a_deadline_stands_still_meanwhile(serve, background, tmp_path):
-    (script := tmp_path / "serve.sh").write_text(f'exec {llama("-np 1 --context-shift")} --port "$1"\n')
+    (script := tmp_path / "serve.sh").write_text(f'exec {llama("-np 1 -c 32768")} --port "$1"\n')
     daemon = serve({"m": {"command": f"sh {script} ${{PORT}}", "deadline": "3s"}, "other": llama("--context-shift")})
     answer = background(daemon.chat, "m", **ENDLESS)
     until_answering(daemon)
@@ -193,6 +202,34 @@ def test_a_paused_request_outlives_a_crash_of_the_one_that_paused_it(serve, back
         wait_for(lambda: requests(daemon)[0]["pauses"])
         os.kill(pid, signal.SIGKILL)
     assert (high.result().status, len(answer.result()[0].split())) == (200, LONG_ANSWER)
+
+
+def test_an_answer_that_has_outgrown_a_shifting_context_is_not_paused(serve, background):
+    daemon = serve({"m": llama("-np 1 -c 256 --context-shift")})
+    background(daemon.post, CHAT, chat_body("m", **ENDLESS), LOW)
+    wait_for(lambda: until_answering(daemon)["tokens"] > 256)
+    with daemon.unanswered("POST", CHAT, chat_body("m"), HIGH):
+        daemon.until("m", queued=1)
+        assert requests(daemon)[0]["state"] == "running"
+
+
+def test_a_request_that_the_server_would_refuse_as_a_stream_is_not_made_one(daemon):
+    tools = [{"type": "function", "function": {"name": "ls", "parameters": {}}}]
+    assert daemon.post(CHAT, chat_body("chat", tools=tools, logprobs=True), LOW).status == 200
+
+
+def test_the_times_of_a_request_that_ends_while_paused_add_up(serve, background):
+    daemon = serve({"m": llama("-np 1 -c 32768")})
+    answer = background(daemon.post, CHAT, chat_body("m", **ENDLESS), LOW)
+    until_answering(daemon)
+    with daemon.unanswered("POST", CHAT, chat_body("m", stream=True, **ENDLESS), HIGH):
+        wait_for(lambda: requests(daemon)[1:] and requests(daemon)[1]["seconds"] > 1)
+        daemon.request("DELETE", "/control/requests/1")
+        assert answer.result().status == 410
+    event = daemon.events("request", priority="low")[0]
+    phases = sum(event[f"{phase}_seconds"] for phase in ("queued", "loading", "cache", "prefill", "generation"))
+    assert event["queued_seconds"] > 1
+    assert phases == pytest.approx(event["end_time"] - event["start_time"], rel=0.1)
 
 
 def test_a_priority_that_does_not_exist_is_refused(daemon):

@@ -148,10 +148,12 @@ class Daemon:
                 yield reply
 
     @contextmanager
-    def unanswered(self, method, path, body=None):
+    def unanswered(self, method, path, body=None, headers=None):
         """Sends a request. Leaving hangs up, without having read a byte."""
         with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+            connection.request(
+                method, path, body and json.dumps(body), {"Content-Type": "application/json"} | (headers or {})
+            )
             yield
 
     def request(self, method, path, body=None, headers=None):

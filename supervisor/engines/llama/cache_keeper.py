@@ -15,10 +15,10 @@ from supervisor.engines.llama.build import Build
 from supervisor.engines.llama.caches_without_chains import restore_without_chains
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.saver import Saver
-from supervisor.engines.llama.slot_files import SlotFiles, is_futile
+from supervisor.engines.llama.slot_files import SlotFiles
 from supervisor.engines.llama.slot_table import KeptSlot, Restore, SlotTable, Stay
 from supervisor.engines.llama.slots import Slots
-from supervisor.engines.plan import CacheKeeper, Outcome, Visit
+from supervisor.engines.plan import Aftermath, CacheKeeper, Visit
 from supervisor.host.blocking import in_thread
 from supervisor.host.cache_dir import Saved
 from supervisor.host.cache_store import UnitCache
@@ -29,6 +29,8 @@ WAIT_FOR_LOG, WAIT_FOR_LOG_TO_RESTORE = 0.1, 1.0
 """Seconds to learn which slots are at work. A restore into one that is would wait for the end of its answer."""
 ANSWER_SHARE = 1 / 16
 """Of a shared KV cache, which is kept free for the answers."""
+SURE_SHARE = 1 / 5
+"""The server takes by itself a slot that has over a tenth of a prompt. Our estimates get this margin."""
 STALE_AFTER = 60.0
 """Seconds. An idle conversation in a shared KV cache slows the others, so it then leaves when a request comes."""
 
@@ -47,17 +49,19 @@ class LlamaCacheKeeper(CacheKeeper):
         self._longest_save = min(stall, MAX_SAVE_TIMEOUT)
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
         self._has_news = anyio.Event()
+        self._keeps_idle_slots = not cache.manifest.is_saving_off
+        """The server was started with the flag for that."""
         self._without_chains: list[Saved] = []
         self._is_open = self._has_served = self._adapters_changed = False
 
     @property
     def _is_on(self) -> bool:
-        return self._is_open and not (self._adapters_changed or is_futile(self._cache.manifest))
+        return self._is_open and not (self._adapters_changed or self._cache.manifest.is_saving_off)
 
     async def open(
         self, upstream: Upstream, publish: Callable[[Event], None], read_log_now: Callable[[], None]
     ) -> None:
-        observed, is_old = self._log.observed, not self._build.is_1_0_or_later
+        observed, is_before_1_0 = self._log.observed, not self._build.is_1_0_or_later
         if not (observed.slots and observed.served_context):
             return
         try:
@@ -65,13 +69,13 @@ class LlamaCacheKeeper(CacheKeeper):
         except OSError:
             return
         self._cache.use_key(key)
-        self._files = SlotFiles(self._cache, Slots(upstream), publish, observed.served_context, is_old)
+        self._files = SlotFiles(self._cache, Slots(upstream), publish, observed.served_context, is_before_1_0)
         self._saver, self._table = (
             Saver(self._files, observed),
             SlotTable(observed.slots, self._log.slots, read_log_now),
         )
         self._without_chains = await restore_without_chains(self._files, self._table.slots, observed)
-        self._is_open = True
+        self._is_open = self._keeps_idle_slots or not observed.shared_cells
 
     async def attend(self, save_after: Callable[[], float]) -> None:
         if latest := max(self._cache.manifest.saved, key=lambda saved: saved.used_at, default=None):
@@ -92,15 +96,21 @@ class LlamaCacheKeeper(CacheKeeper):
             return current_time() + WAIT_FOR_LOG_TO_RESTORE
         waiting = [slot for slot in self._idle() if slot.awaits_idle_save]
         for slot in waiting:
-            if current_time() >= slot.used_at + save_after:
+            if self._is_on and current_time() >= slot.used_at + save_after:
                 slot.awaits_idle_save = False
                 await self._saver.save_if_due(slot)
         return min((slot.used_at + save_after for slot in waiting if slot.awaits_idle_save), default=math.inf)
 
     async def begin(self, visit: Visit) -> None:
-        self._adapters_changed |= visit.sets_adapters
+        if visit.sets_adapters:
+            self._adapters_changed = True
+            async with self._one_at_a_time:  # or a save that is under way might get what the adapters made
+                return
         if not (self._is_on and visit.takes_slots):
             return
+        if (chain := visit.chain) is not None and self._cache.manifest.saved:
+            # A checksum can take seconds, for which other requests need not wait.
+            await self._files.best_for(chain, max(slot.tokens_shared_with(chain) for slot in self._table.slots))
         async with self._one_at_a_time:
             await self._table.settle(WAIT_FOR_LOG)
             idle = self._idle()
@@ -127,22 +137,40 @@ class LlamaCacheKeeper(CacheKeeper):
         tokens = max(files.costs.prompt_tokens(chain), saved.tokens if saved else 0)
         stay = Stay(visit, slot, tokens, is_first_turn=is_first_turn)
 
-        is_left_to_ram = not await self._save_before_overwriting(slot, chain) and self._log.observed.has_cache_ram
+        may_overwrite = await self._save_before_overwriting(slot, chain) or not self._log.observed.has_cache_ram
         await self._free_cells(stay)
-        if saved and not is_left_to_ram:
+        if saved and (may_overwrite or await self._give_way(slot, saved)):
             stay.restore = await self._restore(slot, saved, at_hand)
 
-        # A request that names its slot gets no help from the server's RAM cache.
-        needs_ram_cache = is_left_to_ram or (in_ram > at_hand and not stay.restore)
-        is_only_choice = len(table.slots) == 1 or visit.named_slot is not None
-        if not (is_only_choice or needs_ram_cache) and self._can_name_a_slot(visit):
-            visit.slot = slot.id
-        stay.is_certain = is_only_choice or visit.slot is not None or bool(stay.restore) or slot.is_continued_by(chain)
+        needs_ram_cache = not stay.restore and (in_ram > at_hand or not may_overwrite)
+        stay.is_certain = self._steer(stay, slot, chain, needs_ram_cache=needs_ram_cache)
         if not stay.is_certain:
             for other in idle:
                 await self._save_before_overwriting(other, chain)
             await table.read_log()  # so that the next task in it is this request's
         return stay
+
+    async def _give_way(self, slot: KeptSlot, saved: Saved) -> bool:
+        """Whether a conversation that needs the RAM cache makes way for a restore, which does not move it there."""
+        if len(self._table.slots) == 1:
+            await self._files.slots.move_to_ram_cache()
+            return True
+        if (is_smaller := slot.tokens < saved.tokens / 2) and slot.held and slot.held in self._saver.left_in_ram:
+            self._saver.left_in_ram.remove(slot.held)
+        return is_smaller
+
+    def _steer(self, stay: Stay, slot: KeptSlot, chain: Chain, *, needs_ram_cache: bool) -> bool:
+        """Has the request name the slot, where it can. Returns whether the server is sure to use that one."""
+        visit = stay.visit
+        if len(self._table.slots) == 1 or visit.named_slot is not None:
+            return True
+        is_ignored = visit.path == "/v1/messages" and not self._build.is_1_0_or_later
+        # A request that names its slot gets no help from the RAM cache, nor from a slot whose content we cannot match.
+        if self._table.is_settled and not (is_ignored or needs_ram_cache or self._without_chains):
+            visit.slot = slot.id
+            return True
+        is_best_match = bool(stay.restore) or slot.is_continued_by(chain)
+        return is_best_match and slot.tokens_shared_with(chain) >= SURE_SHARE * stay.tokens
 
     async def _prepare_for_any_slots(self, visit: Visit) -> Stay:
         for slot in self._idle():
@@ -150,12 +178,8 @@ class LlamaCacheKeeper(CacheKeeper):
             slot.held = None
         return Stay(visit)
 
-    def _can_name_a_slot(self, visit: Visit) -> bool:
-        is_ignored = visit.path == "/v1/messages" and not self._build.is_1_0_or_later
-        return self._table.is_settled and not (is_ignored or self._without_chains)
-
     async def _save_before_overwriting(self, slot: KeptSlot, successor: Chain | None = None) -> bool:
-        """False if it was worth saving, and is not saved."""
+        """Whether it may now be overwritten."""
         table = self._table
         if not (self._is_on and table.is_settled):
             return not slot.held
@@ -165,7 +189,9 @@ class LlamaCacheKeeper(CacheKeeper):
         """In a shared KV cache. Left to itself, the server would empty idle slots unsaved, in the middle of a batch."""
         if not (cells := self._log.observed.shared_cells):
             return
-        for other in sorted((slot for slot in self._idle() if slot.held), key=lambda slot: slot.used_at):
+        for other in sorted(
+            (slot for slot in self._idle() if slot.held and slot.held.chain.size), key=lambda slot: slot.used_at
+        ):
             is_stale = other.tokens >= policy.FEWEST_TOKENS and current_time() >= other.used_at + STALE_AFTER
             is_crowded = self._tokens_beside(stay.slot) + stay.tokens > cells * (1 - ANSWER_SHARE)
             if other is not stay.slot and (is_stale or is_crowded) and await self._save_before_overwriting(other):
@@ -176,11 +202,10 @@ class LlamaCacheKeeper(CacheKeeper):
         cells = self._log.observed.shared_cells or math.inf
         if self._tokens_beside(slot) + saved.tokens > cells or not self._is_on:
             return None
-        began, is_new_server = current_time(), not (self._has_served or self._table.stays or self._without_chains)
+        is_new_server = not (self._has_served or self._table.stays or self._without_chains)
         may_lack_room = cells < math.inf and not is_new_server
-        if await self._files.restore(slot, saved, is_new_server=is_new_server, may_lack_room=may_lack_room):
-            return Restore(saved, current_time() - began, tokens_without)
-        return None
+        seconds = await self._files.restore(slot, saved, is_new_server=is_new_server, may_lack_room=may_lack_room)
+        return None if seconds is None else Restore(saved, seconds, tokens_without)
 
     def _tokens_beside(self, slot: KeptSlot | None) -> int:
         return self._table.tokens_in_use + sum(other.tokens for other in self._idle() if other is not slot)
@@ -196,22 +221,22 @@ class LlamaCacheKeeper(CacheKeeper):
                 slot.held = None
         return self._table.idle()
 
-    def end(self, visit: Visit, outcome: Outcome) -> None:
+    def end(self, visit: Visit, aftermath: Aftermath) -> None:
         if not (stay := self._table.stays.get(visit) if self._is_open else None):
             return
         self._has_served |= visit.is_sent
         self._has_news.set()
-        if not (stay.slot and visit.is_sent) or (chain := visit.chain) is None or outcome.was_refused:
+        if not (stay.slot and visit.is_sent) or (chain := visit.chain) is None or aftermath.was_refused:
             del self._table.stays[visit]
             return
-        prompt_tokens = outcome.prompt_tokens or self._files.costs.prompt_tokens(chain)
-        tokens = prompt_tokens + max(outcome.answer_tokens - 1, 0)  # the last one has not been read back in
-        leaves = None if outcome.has_failed else Conversation(chain, prompt_tokens, tokens)
-        self._table.leave(stay, leaves, is_counted=outcome.is_counted)
-        if outcome.prompt_tokens and chain.size:
-            self._files.costs.tokens_per_prompt_byte.add(outcome.prompt_tokens, chain.size)
-        if stay.restore and outcome.cached_tokens is not None:
-            self._files.judge(stay.restore, chain, outcome.cached_tokens)
+        prompt_tokens = aftermath.prompt_tokens or self._files.costs.prompt_tokens(chain)
+        tokens = prompt_tokens + max(aftermath.answer_tokens - 1, 0)  # the last one has not been read back in
+        leaves = None if aftermath.has_failed else Conversation(chain, prompt_tokens, tokens)
+        self._table.leave(stay, leaves, is_counted=aftermath.is_counted)
+        if aftermath.prompt_tokens and chain.size:
+            self._files.costs.tokens_per_prompt_byte.add(aftermath.prompt_tokens, chain.size)
+        if stay.restore and aftermath.cached_tokens is not None:
+            self._files.judge(stay.restore, chain, aftermath.cached_tokens)
 
     async def save_before_stop(self) -> None:
         if not self._is_on:

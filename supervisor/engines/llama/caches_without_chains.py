@@ -18,10 +18,7 @@ async def restore_without_chains(files: SlotFiles, slots: list[KeptSlot], observ
         return newest_first
     empty, room = list(slots), observed.shared_cells or len(slots) * files.context
     for saved in fitting:
-        if (
-            empty
-            and saved.tokens < room
-            and await files.restore(empty[0], saved, is_new_server=True, may_lack_room=False)
-        ):
+        if empty and saved.tokens < room:
+            await files.restore(empty[0], saved, is_new_server=True, may_lack_room=False)
             empty, room = empty[1:], room - saved.tokens
     return newest_first

@@ -28,7 +28,6 @@ from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
-from supervisor.engines.llama.slot_files import is_futile
 from supervisor.engines.llama.slots import Slots
 from supervisor.engines.llama.unserved import ruled_out
 from supervisor.engines.log import Log
@@ -224,10 +223,10 @@ class LlamaEngine(Engine):
         if hides_slots and not flags.has(f.SLOTS):
             flags = flags.plus(f.SLOTS.name)
         can_save = "--slot-save-path" in build.flags and not honoured.has(f.SLOT_SAVE_PATH)
-        if cache and self.spec.keep_cache and can_save:
+        if cache and self.spec.keep_cache and can_save and cache.store.size and cache.store.writes_a_day:
             keeper = LlamaCacheKeeper(cache, log, build, cache_key(self, flags), self.stall)
             flags = flags.setting(f.SLOT_SAVE_PATH, cache.folder)
-            if f.KEEP_IDLE_SLOTS in build.flags and not is_futile(cache.manifest):
+            if f.KEEP_IDLE_SLOTS in build.flags and not cache.manifest.is_saving_off:
                 flags = flags.plus(f.KEEP_IDLE_SLOTS)  # or any request moves them to RAM, where they cannot be saved
         if build.traces_without_prompts and not (honoured.has(f.VERBOSITY) or flags.has(f.VERBOSE)):
             flags = flags.setting(f.VERBOSITY, 4)

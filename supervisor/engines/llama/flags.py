@@ -79,6 +79,7 @@ THREADS = flag("-t --threads", "LLAMA_ARG_THREADS")
 THREADS_BATCH = flag("-tb --threads-batch")
 
 PREDICT = flag("-n --predict --n-predict", "LLAMA_ARG_N_PREDICT")
+CONTEXT_SHIFT = switch("--context-shift", "LLAMA_ARG_CONTEXT_SHIFT", off="--no-context-shift")
 GRAMMARS = tuple(map(flag, ("--grammar", "--grammar-file", "-j --json-schema", "-jf --json-schema-file")))
 SPECULATION = flag("--spec-type", "LLAMA_ARG_SPEC_TYPE")
 
@@ -165,6 +166,7 @@ class LlamaFlags(Flags):
             context=context,
             ubatch=min(self.number(UBATCH) or DEFAULT_UBATCH, self.number(BATCH) or DEFAULT_BATCH),
             image_tokens=self._image_tokens,
+            shifts_context=self.has(CONTEXT_SHIFT),
             fit_target=(1024 if fit_target is None else fit_target) * MIB if fits_layers or fits_context else None,
             fits_layers=fits_layers,
             least_fit_context=(self.number(FIT_CONTEXT) or DEFAULT_FIT_CONTEXT) if fits_context else None,

@@ -33,14 +33,19 @@ class Saver:
             await self._files.save(slot)
 
     async def save_before_overwriting(self, slot: KeptSlot, successor: Chain | None, *, is_busy: bool) -> bool:
-        """False if it was worth saving, and is not saved. `is_busy` means that other requests would be held up."""
+        """Whether it may now be overwritten. If not, it needs the server's RAM cache.
+
+        `is_busy` means that a save would hold up other requests.
+        """
         kept = slot.tokens_shared_with(successor) if successor else 0
         if not slot.held or slot.tokens < policy.FEWEST_TOKENS or not self._is_worth_saving(slot, kept):
             return True
         held, most_unused = slot.held, UNUSED_SAVES_WHEN_BUSY if is_busy else UNUSED_SAVES
         if not (slot.is_first_turn and self._unused_saves >= most_unused) and await self._files.save(slot):
             self._unused_saves += slot.is_first_turn
-            return True
+            # The RAM cache has the checkpoints that such a build's files lack.
+            if not (self._files.is_before_1_0 and self._files.has_wasted_a_restore and self._observed.has_cache_ram):
+                return True
         if self._observed.has_cache_ram and held not in self.left_in_ram:
             self.left_in_ram.append(held)
         return False

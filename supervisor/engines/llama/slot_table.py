@@ -20,6 +20,8 @@ class KeptSlot(Slot):
     is_first_turn: bool = True
     """No request has gone on from this conversation, as far as we know."""
     awaits_idle_save: bool = False
+    may_still_work: bool = False
+    """Its request was not a stream. The server misses such a hang-up for as long as it streams to another client."""
     is_counted: bool = False
     """`held.tokens` is the server's figure, and not our estimate for a request that was cut short."""
 
@@ -66,6 +68,8 @@ class SlotTable:
         taken = {stay.slot for stay in self.stays.values()}
         if not all(stay.is_certain for stay in self.stays.values()):
             taken |= {slot for slot in self.slots if self._log.is_working(slot.id) and self._has_new_task(slot, 0)}
+        if self.stays:
+            taken |= {slot for slot in self.slots if slot.may_still_work and self._log.is_working(slot.id)}
         return [slot for slot in self.slots if slot not in taken]
 
     @property
@@ -104,6 +108,7 @@ class SlotTable:
         if slot := stay.slot:
             slot.held, slot.client, slot.is_counted = stay.leaves, stay.visit.client, stay.is_counted
             slot.used_at, slot.awaits_idle_save, slot.is_first_turn = anyio.current_time(), True, stay.is_first_turn
+            slot.may_still_work = not (stay.is_counted or stay.visit.is_stream)
             self._explained_tasks[slot] = self._log.latest_task(slot.id)
 
     def _locate(self, stay: Stay) -> None:

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -51,24 +52,43 @@ class MessageBuilder(ReplyBuilder):
         return self.reply | {"content": [self._blocks[index] for index in sorted(self._blocks)]}
 
 
+@dataclass
 class MessageSeam(Seam):
-    """The server numbers the blocks as it did before the seam, and closes them all at the end."""
+    """The server closes all blocks at the end. It numbers a tool call as if there had been no text before the seam."""
+
+    _calls: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._open_blocks = {each["index"] for each in self.opening if each.get("type") == "content_block_start"}
 
     def rewrite(self, event: Json) -> Json | None:
-        is_open = any(each.get("index") == event["index"] for each in self.opening) if "index" in event else False
+        is_open = event.get("index") in self._open_blocks
         match event:
             case {"type": "message_start"}:
                 return None
+            case {"content_block": {"type": "tool_use", "id": call}} if not self.is_at_limit:
+                if call in self._calls:
+                    return None
+                self._calls.append(call)
+                event["index"] = self._index_of_latest_call
+            case {"delta": {"type": "input_json_delta"}} if not self.is_at_limit:
+                event["index"] = self._index_of_latest_call
             case {"type": "content_block_start"} if is_open:
                 return None
             case {"type": "content_block_stop"} | {"delta": {"type": "signature_delta"}} if is_open:
                 return event
             case {"index": _} if self.is_at_limit:
                 return None
+            case {"type": "content_block_start", "index": index}:
+                self._open_blocks.add(index)
             case {"type": "message_delta", "usage": usage, "delta": delta}:
                 usage["output_tokens"] += self.generated
                 delta |= {"stop_reason": "max_tokens", "stop_sequence": None} if self.is_at_limit else {}
         return event
+
+    @property
+    def _index_of_latest_call(self) -> int:
+        return len(self._open_blocks) + len(self._calls) - 1
 
 
 class AnthropicApi(Api):

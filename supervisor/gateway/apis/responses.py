@@ -54,6 +54,7 @@ class ResponseSeam(Seam):
     def __post_init__(self) -> None:
         opened_ids = (part["id"] for each in self.opening if (part := each.get("item") or each.get("response")))
         self._old_ids = {_kind_of(each): each for each in opened_ids}
+        self._items = sum(each.get("type") == "response.output_item.added" for each in self.opening)
 
     def rewrite(self, event: Json) -> Json | None:
         kind, about = event["type"], event.get("item_id") or event.get("item", {}).get("id")
@@ -63,6 +64,9 @@ class ResponseSeam(Seam):
         if self.is_at_limit and about and (kind.endswith(".delta") or not is_known):
             self._surplus += event.get("delta", "") if is_known else ""
             return None
+        self._items += kind == "response.output_item.added"
+        if "output_index" in event and kind.endswith(("item.added", "arguments.delta")):
+            event["output_index"] = self._items - 1  # the server does not count a message from before the seam
         if response := event.get("response"):
             self.correct_usage(response["usage"], "input_tokens", "output_tokens")
             if self.is_at_limit:
