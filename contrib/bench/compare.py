@@ -136,7 +136,7 @@ def main() -> None:
                     continue
                 plain = (fronts.bare(model, options), fronts.relay(model, folder, options))
                 floors = [stack.enter_context(each) for each in plain]
-                added_time(floors + swappers, 500) if part == "added" else throughput(floors + swappers, 60)
+                added_time(floors + swappers, 1000) if part == "added" else throughput(floors + swappers, 60)
 
 
 if __name__ == "__main__":

@@ -149,8 +149,7 @@ def writes() -> None:
             print(f"  {name:<14} {len(sizes)} saves, the last of {sizes[-1] >> 20} MiB: {sum(sizes) / sizes[-1]:.1f}x")
 
 
-def away(rounds: int = 9) -> None:
-    """Each round has a new conversation, which is not on disk until it has been idle."""
+def away(rounds: int = 15) -> None:
     times: Times = defaultdict(list)
     model = tools.smol_model()
     with ExitStack() as stack:
@@ -161,7 +160,7 @@ def away(rounds: int = 9) -> None:
             question = said(f"{number}: what is the capital of France?")
             bare_start(times, lambda server, question=question: server.chat("a", question))  # type: ignore[misc]
             for front in shuffled(swappers):
-                front.chat("a", said(f"Log {number}. {LOG}"))
+                front.chat("a", said(LOG))
                 time.sleep(5 * SAVE_AFTER)
                 times[front.name].append(timed(front.chat, "b", question, cache_prompt=False))
     show_ratios("Swap away from a 2,000-token conversation that has been idle, over a bare start", times, "bare")

@@ -48,7 +48,7 @@ class LlamaCacheKeeper(CacheKeeper):
         self._cache, self._log, self._build, self._key_of = cache, log, build, key_of
         self._longest_save = min(stall, MAX_SAVE_TIMEOUT)
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
-        self._has_news = anyio.Event()
+        self._has_news, self._next_due = anyio.Event(), math.inf
         self._keeps_idle_slots = not cache.manifest.is_saving_off
         """The server was started with the flag for that."""
         self._without_chains: list[Saved] = []
@@ -82,12 +82,12 @@ class LlamaCacheKeeper(CacheKeeper):
             with suppress(OSError):  # it is the likeliest to be asked for, and is checked while the server loads
                 await self._cache.is_intact(latest)
         while True:
-            self._has_news = anyio.Event()
+            self._has_news, self._next_due = anyio.Event(), math.inf
             async with self._one_at_a_time:
-                next_due = await self._save_idle_slots(save_after()) if self._is_on else math.inf
+                self._next_due = await self._save_idle_slots(save_after()) if self._is_on else math.inf
             if self._cache.has_changed:
                 await self._cache.store.commit()
-            with anyio.CancelScope(deadline=next_due):
+            with anyio.CancelScope(deadline=self._next_due):
                 await self._has_news.wait()
 
     async def _save_idle_slots(self, save_after: float) -> float:
@@ -225,7 +225,8 @@ class LlamaCacheKeeper(CacheKeeper):
         if not (stay := self._table.stays.get(visit) if self._is_open else None):
             return
         self._has_served |= visit.is_sent
-        self._has_news.set()
+        if self._next_due == math.inf or stay.restore:  # or it is enough that `attend` looks when the earlier is due
+            self._has_news.set()
         if not (stay.slot and visit.is_sent) or (chain := visit.chain) is None or aftermath.was_refused:
             del self._table.stays[visit]
             return
