@@ -58,7 +58,7 @@ def next_deadline(world: World, now: float) -> float:
 def _deadlines(world: World) -> Iterator[float]:
     timeout = world.server.queue_timeout
     for unit in _active_units(world):
-        yield from (times_out_at(unit, claim, timeout) for claim in unit.requests.waiting)
+        yield from (times_out_at(world, unit, claim) for claim in unit.requests.waiting)
         yield from (unit.crashes.retry_at, _idle_deadline(unit), *sharing_deadlines(world, unit))
         yield from load_deadlines(world, unit)
     yield from (lease.expires or lease.since + timeout for lease in world.leases.values())
@@ -81,7 +81,7 @@ def _answer_requests(world: World, unit: Unit, now: float) -> Decision | None:
     if decision := next_turn(unit):
         return decision
     timeout = world.server.queue_timeout
-    late = tuple(claim for claim in waiting if now >= times_out_at(unit, claim, timeout))
+    late = tuple(claim for claim in waiting if now >= times_out_at(world, unit, claim))
     if late and unit.state is not State.STARTING and not unit.is_fetching:
         waiting_for = unit.requests.waiting_for or f"the work that {unit.name} is finishing"
         return Refuse(unit, late, timed_out(unit.name, timeout, waiting_for))

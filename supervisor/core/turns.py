@@ -6,8 +6,10 @@ from collections.abc import Collection
 from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, Place, Priority
 from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.room import conflicting_units
 from supervisor.core.step import Decision
 from supervisor.core.unit import Unit
+from supervisor.core.world import World
 
 A_SLOT = "a free slot"
 ROOM_IN_THE_CACHE = "room in the KV cache that the slots share"
@@ -35,11 +37,12 @@ def next_turn(unit: Unit) -> Decision | None:
     return do.ExplainWait(unit, obstacle) if is_news else None
 
 
-def times_out_at(unit: Unit, claim: Claim, queue_timeout: float) -> float:
+def times_out_at(world: World, unit: Unit, claim: Claim) -> float:
     """Only a wait for the GPU has a limit. Inside the server, a wait for a slot had none either."""
-    if claim.is_paused or (_may_run(unit, claim) and not unit.traits.keeps_failed_options):
+    will_get_its_gpu_back = claim.is_paused and not any(each.spec.pinned for each in conflicting_units(world, unit))
+    if will_get_its_gpu_back or (_may_run(unit, claim) and not unit.traits.keeps_failed_options):
         return math.inf
-    return max(claim.waiting_since, unit.requests.gpu_wait_began) + queue_timeout
+    return max(claim.waiting_since, unit.requests.gpu_wait_began) + world.server.queue_timeout
 
 
 def _rival(unit: Unit) -> Place | None:

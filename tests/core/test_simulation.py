@@ -99,6 +99,7 @@ class Machine(Rig):
                 self.check_start(unit, effect.without_jobs)
                 outside = self.outside(self.gpu_of(unit))
                 self.processes[unit] = {"size": self.size_of(unit), "rendering": 0, "outside": outside}
+                self.processes[unit]["unfreed"] = self.unfreed(self.gpu_of(unit))
                 self.later(self.load_time, lambda: self.load(unit), unit)
             case do.Terminate(unit, why):
                 if "outside programs" in why.text and self.knows_who_holds_what:
@@ -138,6 +139,10 @@ class Machine(Rig):
 
     def outside(self, gpu):
         return sum(self.holdings[holder].get(gpu, 0) for holder in (OUTSIDER, *self.programs))
+
+    def unfreed(self, gpu):
+        """What dead processes still hold. The driver lists them, so at a start they pass for outside programs."""
+        return sum(holding.get(gpu, 0) for holder, holding in self.holdings.items() if type(holder) is object)
 
     def named_programs(self, gpu):
         """Those that the fleet can know of."""
@@ -194,7 +199,7 @@ class Machine(Rig):
         for unit, process in self.processes.items():
             if unit.state is not State.READY or not process["size"] or self.world.awaits_reading:
                 continue
-            if self.named_programs(self.gpu_of(unit)) or self.is_crowded(unit, by=HEADROOM):
+            if self.named_programs(self.gpu_of(unit)) or self.is_crowded(unit, by=HEADROOM + process["unfreed"]):
                 is_excused = unit.name in self.warned if self.is_protected(unit) else unit.is_working
                 assert is_excused or unit.requests.waiting, f"{unit.name} keeps its memory from outside programs"
 
@@ -369,6 +374,13 @@ class Simulation(RuleBasedStateMachine):
             machine.claims.append(claim := machine.new_claim(unit, priority, slots))
             machine.send(claim)
         self.wait(then)
+
+    @rule(name=names, others=st.integers(1, 3), high=names, then=st.sampled_from([0, 6]))
+    def high_request_meets_lower_work(self, name, others, high, then):
+        machine = self.machine
+        self.request([name], page_load=False, then=machine.load_time + 0.1)
+        self.request([name] * others, page_load=False, then=0)
+        self.request_with_a_priority(name if others == 2 else high, Priority.HIGH, slots=1, then=then)
 
     @rule(pick=picks)
     def tool_call_begins(self, pick):

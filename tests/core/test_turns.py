@@ -256,6 +256,15 @@ def test_a_unit_does_not_linger_for_a_low_agent(rig):
     assert a.state is State.STOPPING
 
 
+def test_a_paused_request_does_not_wait_for_ever_behind_a_pinned_unit_of_its_group(rig):
+    a, b = loaded(rig, group="g"), rig.add("b", 100, known=True, group="g", pinned=True)
+    paused = ask(rig, a)
+    ask(rig, b, HIGH)
+    rig.settle()
+    rig.step(101)
+    assert "pinned" in paused.refusal.message
+
+
 def test_a_paused_request_is_not_a_crash(rig):
     unit = loaded(rig)
     paused, high = ask(rig, unit), ask(rig, unit, HIGH)

@@ -139,6 +139,16 @@ def test_version_1_is_migrated_and_pruned_by_age(new_daemon):
     assert rows(daemon, "PRAGMA journal_mode")[0][0] == "wal"
 
 
+def test_version_3_keeps_its_rows_and_is_reported_by_client(new_daemon):
+    row = "INSERT INTO requests (model, status, start_time, end_time) VALUES ('old', 200, 1, 2);"
+    daemon = with_history(new_daemon, f"{''.join(MIGRATIONS[:3])} {row} PRAGMA user_version = 3")
+    daemon.configure({"a": llama()}, {"history_age": "never"}).start()
+    daemon.post("/completion", {"prompt": "a", "n_predict": 1}, {"User-Agent": "curl/8.5.0"})
+    wait_for(lambda: len(rows(daemon)) == 2)
+    groups = daemon.get("/control/report?by=client").json["groups"]
+    assert [(group["model"], group["key"]) for group in groups] == [("a", "curl"), ("old", None)]
+
+
 def test_version_2_keeps_its_rows_and_gains_the_output_of_crashes(new_daemon):
     released = sqlite3.connect(f"file:{ROOT}/tests/released/state_dir/{FILE_NAME}?immutable=1", uri=True)
     with closing(released):
