@@ -28,6 +28,8 @@ from contrib.bench.parts.fronts import Front, Options
 from tests.support import tools
 
 ON_THE_CARD = {"n-gpu-layers": 99, "parallel": 1}
+IDLE_SECONDS = 15
+"""Longer than the default `save_after` and a save."""
 SWAPS = 4
 STREAM_TOKENS = 400
 GIVE_UP_AFTER = 10
@@ -125,11 +127,12 @@ class Benchmark:
             with start() as front:
                 swaps = [timed(front.chat, "ba"[n % 2], said(f"w{n}"), cache_prompt=False) for n in range(SWAPS + 2)]
                 front.chat("a", talk)
+                time.sleep(IDLE_SECONDS)
                 away = timed(front.chat, "b", said("w1"))
                 back = timed(front.chat, "a", [*talk, {"role": "assistant", "content": "w1"}, *said("w2")])
             swap = statistics.median(swaps[2:])
             self.show(
-                name, f"swap to first token {swap:.2f} s; away from the conversation {away:.2f} s; back {back:.2f} s"
+                name, f"swap to first token {swap:.2f} s; away from the idle chat {away:.2f} s; back {back:.2f} s"
             )
 
     def kill(self) -> None:

@@ -94,6 +94,11 @@ class Machine(Rig):
 
     def perform(self, effect):
         super().perform(effect)
+        # A process may have died without the fleet having heard of it yet.
+        if not isinstance(effect, do.Pause | do.Terminate) or effect.unit in self.processes:
+            self.carry_out(effect)
+
+    def carry_out(self, effect):
         match effect:
             case do.Launch(unit):
                 self.check_start(unit, effect.without_jobs)
