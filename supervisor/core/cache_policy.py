@@ -8,15 +8,19 @@ from typing import TypeVar
 from msgspec import Struct, field
 
 from supervisor.core.conversations import Chain, Conversation
-from supervisor.core.quantities import GIB
+from supervisor.core.quantities import GIB, MIB
 
 FEWEST_TOKENS = 64
 """Fewer are not worth a slot of their own, and are saved only when their process ends."""
 UNSAVED_SHARE = 1 / 5
 """An idle conversation is saved again once this much of it is new. All its copies then add up to 5 times the last."""
 ASSUMED_PREFILL_SPEED = 50.0
-ASSUMED_READING_SPEED = GIB
+ASSUMED_DISK_SPEED = GIB
+SMALLEST_FILE_TO_TIME = 16 * MIB
+"""The time for a smaller one is mostly fixed, or chance, and says nothing of a large one."""
 ASSUMED_TOKENS_PER_BYTE = 1 / 4
+FEWEST_TOKENS_TO_MEASURE = 256
+"""A hybrid model's file has a large fixed part, however few its tokens."""
 MEASUREMENTS_KEPT = 8
 
 
@@ -47,10 +51,20 @@ class Costs(Struct):
         return self.prefill_seconds_per_token.times(tokens, 1 / ASSUMED_PREFILL_SPEED)
 
     def save(self, tokens: int) -> float:
-        return self.save_seconds_per_token.times(tokens)
+        return self.save_seconds_per_token.times(tokens, self.bytes_per_token.times(1) / ASSUMED_DISK_SPEED)
 
     def restore(self, size: float) -> float:
-        return self.restore_seconds_per_byte.times(size, 1 / ASSUMED_READING_SPEED)
+        return self.restore_seconds_per_byte.times(size, 1 / ASSUMED_DISK_SPEED)
+
+    def note_save(self, tokens: int, size: int, seconds: float) -> None:
+        if tokens >= FEWEST_TOKENS_TO_MEASURE:
+            self.bytes_per_token.add(size, tokens)
+            if size >= SMALLEST_FILE_TO_TIME:
+                self.save_seconds_per_token.add(seconds, tokens)
+
+    def note_restore(self, size: int, seconds: float) -> None:
+        if size >= SMALLEST_FILE_TO_TIME:
+            self.restore_seconds_per_byte.add(seconds, size)
 
     def file_size(self, tokens: int) -> int:
         return round(self.bytes_per_token.times(tokens))

@@ -76,6 +76,14 @@ def test_with_no_empty_slot_the_least_recently_used_goes_unless_one_holds_an_ear
     assert (policy.slot_for_restore(chain("sb"), idle).id, policy.slot_for_restore(chain("sab"), idle).id) == (1, 0)
 
 
+def test_a_small_file_that_happened_to_be_slow_does_not_make_a_large_one_look_costly():
+    measured = Costs(Rate(1, 8800))
+    measured.note_save(300, 150_000, seconds=0.5)
+    measured.note_restore(150_000, seconds=0.5)
+    assert policy.is_worth_saving(30_000, 30_000, measured)
+    assert policy.seconds_gained_by_restore(30_000, 15_000_000, measured) > 0
+
+
 def test_a_rate_follows_a_change_and_is_not_swayed_by_small_measurements():
     rate = Rate()
     rate.add(10, 10_000)

@@ -352,6 +352,23 @@ def test_a_save_that_costs_more_than_the_prefill_is_skipped(serve):
     assert actions(daemon) == ["skipped"]
 
 
+def test_restores_are_tried_again_after_one_that_was_slow(serve):
+    daemon = serve({"m": llama(ONE_SLOT)})
+    talks = [Talk(daemon, topic, system_length=1) for topic in range(2)]
+    for talk in talks:
+        talk.turn()
+
+    def as_slow_as_three_prefills(manifest):
+        prefill, (saved, _) = manifest["costs"]["prefill_seconds_per_token"], manifest["saved"]
+        seconds = 3 * saved["tokens"] * prefill["amount"] / prefill["per"]
+        manifest["costs"]["restore_seconds_per_byte"] = {"amount": seconds, "per": saved["size"]}
+
+    edit_manifest(daemon, as_slow_as_three_prefills)
+    shares = [talk.turn() for _ in range(5) for talk in talks]
+    assert shares[0] < 0.1
+    assert shares[-1] > 0.9
+
+
 def test_saving_stops_after_three_restores_that_were_not_reused(serve):
     """The real server with its reuse turned off behaves as it does for a hybrid model: it restores, and starts over."""
     daemon = serve({"m": llama("--no-cache-prompt")})

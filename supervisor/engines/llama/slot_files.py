@@ -23,8 +23,6 @@ from supervisor.host.cache_store import UnitCache
 MOST_FUTILE_RESTORES = 3
 SAVING_IS_OFF_FOR = 7 * 86400.0
 PAUSE_AFTER_FAILURE = 300.0
-FEWEST_TOKENS_TO_MEASURE = 256
-"""The cost of a smaller save is mostly fixed, and says nothing of a large one."""
 COUNT_TOLERANCE = 0.1
 DOUBTFUL_BEFORE_FAULT = 5.0
 """Seconds. A fault shows in the log or in a reply sooner than this, and what was saved after it may be wrong."""
@@ -67,9 +65,7 @@ class SlotFiles:
                 self._note_failed_save(error)
                 return False
             self.cache.count_written(size - expected)
-            if tokens >= FEWEST_TOKENS_TO_MEASURE:
-                self.costs.save_seconds_per_token.add(seconds, tokens)
-                self.costs.bytes_per_token.add(size, tokens)
+            self.costs.note_save(tokens, size, seconds)
             is_another = slot.is_counted and abs(tokens - held.tokens) > COUNT_TOLERANCE * held.tokens
             slot.held = None if is_another or not tokens else replace(held, tokens=tokens)
             if size > self.cache.store.size:
@@ -142,6 +138,8 @@ class SlotFiles:
         for saved in sorted((saved for saved in manifest.saved if gain(saved) > 0), key=gain, reverse=True):
             if await self.is_intact(saved):
                 return saved
+        if any(saved.tokens > 2 * tokens_at_hand and saved.chain.is_continued_by(chain) for saved in manifest.saved):
+            self.costs.restore_seconds_per_byte.amount *= 0.75  # one slow restore must not rule out all later ones
         return None
 
     async def is_intact(self, saved: Saved) -> bool:
@@ -172,7 +170,7 @@ class SlotFiles:
             return None
         seconds, self._checking_seconds = seconds + self._checking_seconds, 0.0
         slot.held, slot.client, slot.is_counted, slot.used_at = saved.conversation, saved.client, True, current_time()
-        self.costs.restore_seconds_per_byte.add(seconds, saved.size)
+        self.costs.note_restore(saved.size, seconds)
         self.publish(CacheEvent("restored", 1, saved.tokens, saved.size, round(seconds, 3)))
         return seconds
 
