@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 from supervisor.core import room, yielding
 from supervisor.core.fallback import PromptSize
-from supervisor.core.lifecycle import DOWN, SERVING, SHORT_BACKOFF, State
+from supervisor.core.lifecycle import DOWN, RUNNING, SHORT_BACKOFF, State
 from supervisor.core.unit import Unit
 from supervisor.core.world import World
 
@@ -59,7 +59,7 @@ def choose(world: World, units: Sequence[Unit], prompt: PromptSize, now: float, 
 
     def drawbacks(unit: Unit) -> tuple[Outlook, bool, bool, bool]:
         needs_load = prefers_loaded and (unit.state is not State.READY or unit.has_released_memory)
-        is_down = needs_load and unit.state not in (*SERVING, State.STARTING)
+        is_down = needs_load and unit.state not in RUNNING
         return outlook(world, unit, now), not _holds(unit, likely_tokens), needs_load, is_down
 
     return min(units, key=drawbacks)

@@ -112,7 +112,7 @@ def _pausable(running: Collection[Claim]) -> list[Claim]:
 
 
 def _to_pause_for(unit: Unit, claim: Claim) -> tuple[Claim, ...]:
-    """As few as it takes, and those last in the queue's order. None if even all that can be paused would not do."""
+    """As few as it takes, and those last in the queue's order. Empty if pausing all of them would not do."""
     candidates = _pausable(unit.requests.running)
     staying = set(unit.requests.running).difference(candidates)
     if _obstacle(unit, claim, staying):
