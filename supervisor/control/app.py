@@ -18,6 +18,7 @@ from supervisor.gateway.body import continue_later
 from supervisor.gateway.connections import CONNECTIONS, Connections
 from supervisor.gateway.errors import errors_as_json
 from supervisor.gateway.routes import Gateway
+from supervisor.gateway.server_routes import ServerRoutes
 from supervisor.host.open_files import raise_open_files_limit
 from supervisor.recorder.recorder import Recorder
 from supervisor.runtime.reloader import Reloader
@@ -43,6 +44,7 @@ def applications(
         return app
 
     config, gateway = supervisor.config, Gateway(supervisor)
+    server_routes = ServerRoutes(supervisor, gateway)
     units, history = UnitRoutes(supervisor, reloader), HistoryRoutes(supervisor, recorder)
     watching, leases = WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor)
     endpoints = endpoints_of(units, watching, leases, history, CacheRoutes(supervisor))
@@ -53,13 +55,14 @@ def applications(
         web.get("/metrics", Metrics(supervisor).show),
         openapi_route(endpoints),
         *dashboard_routes(config),
-        *CompatRoutes(supervisor, gateway).routes(),
+        *CompatRoutes(supervisor, gateway, server_routes).routes(),
         *gateway.routes(),
+        *server_routes.routes(),
     ]
     main = with_auth(config.server.listen, routes)
     more = {address: with_auth(address, routes) for address in config.more_addresses}
     return main, more | {
-        spec.listen: with_auth(spec.listen, gateway.direct_routes(spec.name))
+        spec.listen: with_auth(spec.listen, server_routes.direct_routes(spec.name))
         for spec in config.units.values()
         if spec.listen
     }

@@ -16,6 +16,7 @@ from supervisor.core.unit import Unit
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.routes import Gateway
+from supervisor.gateway.server_routes import ServerRoutes
 from supervisor.runtime import operations
 from supervisor.runtime.feed import Feed
 from supervisor.runtime.status import profile_status
@@ -26,8 +27,8 @@ _SOURCES: dict[str, type] = {"": object, "proxy": Event, "upstream": str}
 
 
 class CompatRoutes:
-    def __init__(self, supervisor: Supervisor, gateway: Gateway) -> None:
-        self._supervisor, self._gateway = supervisor, gateway
+    def __init__(self, supervisor: Supervisor, gateway: Gateway, server_routes: ServerRoutes) -> None:
+        self._supervisor, self._gateway, self._server_routes = supervisor, gateway, server_routes
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -81,7 +82,7 @@ class CompatRoutes:
         else:
             unit = max(llamas, key=lambda unit: (unit.state in SERVING, unit.requests.last_used))
         if unit.state in SERVING:
-            return await self._gateway.pass_through(request, unit, "/props")
+            return await self._server_routes.pass_through(request, unit, "/props")
         known = {"default_generation_settings": {"n_ctx": profile_status(unit).context}, "model_alias": unit.name}
         return json_response((unit.observed.props or known) | {"is_sleeping": True})
 
@@ -91,7 +92,8 @@ class CompatRoutes:
             raise ApiError(404, "model_not_found", 'there is no unit with kind = "comfyui"')
         if not request.match_info["rest"]:
             raise web.HTTPPermanentRedirect(URL("./comfyui/").with_query(request.query))
-        return await self._gateway.pass_through(request, unit, request.rel_url.raw_path.removeprefix("/comfyui"))
+        raw_path = request.rel_url.raw_path.removeprefix("/comfyui")
+        return await self._server_routes.pass_through(request, unit, raw_path)
 
     def _local_units(self) -> list[Unit]:
         return [unit for unit in self._supervisor.world.units.values() if unit.spec.kind not in ("remote", "rpc")]

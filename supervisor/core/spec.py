@@ -38,6 +38,7 @@ class ServerSpec(Struct, frozen=True):
     cache_size: Size | None = None
     cache_writes: Size = 100 * GIB
     default_model: Text | None = None
+    list_aliases: bool = False
     keep_alive: Duration = 15.0
     history_age: Duration = 90 * 86400.0
     history_size: Size = 512 * MIB
@@ -68,6 +69,14 @@ class Params(Struct, frozen=True):
     strip: tuple[str, ...] = ()
 
 
+class CapabilitiesSpec(Struct, frozen=True):
+    """What the model list says of a unit, in place of what its files say."""
+
+    input: tuple[Text, ...] | None = None
+    output: tuple[Text, ...] | None = None
+    tools: bool | None = None
+
+
 class UnitSpec(Struct, frozen=True):
     name: str
     kind: str = "llama"
@@ -84,6 +93,8 @@ class UnitSpec(Struct, frozen=True):
     title: str = ""
     description: str = ""
     unlisted: bool = False
+    capabilities: CapabilitiesSpec | None = None
+    metadata: dict[str, Any] = {}
 
     idle: Duration = 300.0
     preload: bool = False

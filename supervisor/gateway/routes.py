@@ -4,34 +4,26 @@ import itertools
 import time
 from collections import defaultdict
 from functools import partial
-from urllib.parse import unquote
 
-import anyio
 from aiohttp import web
 
-from supervisor.core.claim import Claim
 from supervisor.core.conversations import RecentTurns
 from supervisor.core.fallback import PromptSize
 from supervisor.core.lifecycle import SERVING
 from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Unit
-from supervisor.engines.base import Access
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.apis.base import Api
 from supervisor.gateway.apis.without_text import Upload
-from supervisor.gateway.auth import Level, guard_tools, requires
+from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.body import read_body
 from supervisor.gateway.destination import Destination
 from supervisor.gateway.errors import ApiError, json_response
 from supervisor.gateway.exchange import Exchange
-from supervisor.gateway.passthrough import relay_once
 from supervisor.gateway.request import ClientRequest, normal_path
 from supervisor.gateway.resumable import ResumableStreams
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import why_doomed
-
-PAGE_LOAD_HOLDS_FOR = 3.0
-"""Seconds. No stall watch covers a page, so a server that never sends it must not hold up a sleep or a shutdown."""
 
 
 class Gateway:
@@ -40,29 +32,16 @@ class Gateway:
         self.exchanges: dict[str, Exchange] = {}
         """Requests that are running or waiting, by id."""
         self._ids = map(str, itertools.count(1))
-        self._resumable = ResumableStreams(supervisor)
+        self.resumable = ResumableStreams(supervisor)
         self._recent_turns: defaultdict[str, RecentTurns] = defaultdict(RecentTurns)
         self._started = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
-        """To be added last: in the no-config form they take every path that is left."""
-        routes = [web.post(path, self.infer) for path in ROUTES]
-        routes += [
+        return [
+            *(web.post(path, self.infer) for path in ROUTES),
             web.get("/v1/models", self.list_models),
             web.get("/v1/models/{name:.+}", self.show_model),
-            web.route("*", "/upstream/{rest:.+}", self.upstream),
         ]
-        standalone = self._supervisor.config.standalone_unit
-        return routes + (self.direct_routes(standalone, "(?!control/).*") if standalone else [])
-
-    def direct_routes(self, name: str, paths: str = ".*") -> list[web.RouteDef]:
-        """Sends these paths to one unit as they are, for clients that cannot use a sub-path."""
-
-        @requires(Level.INFERENCE)
-        async def direct(request: web.Request) -> web.StreamResponse:
-            return await self.pass_through(request, self.find_unit(name), request.rel_url.raw_path)
-
-        return [web.route("*", f"/{{rest:{paths}}}", direct)]
 
     def find_unit(self, model: str | None) -> Unit:
         """For a pool, the unit that a short request would go to now."""
@@ -88,20 +67,20 @@ class Gateway:
 
     @requires(Level.INFERENCE)
     async def infer(self, http: web.Request) -> web.StreamResponse:
-        request = (await self._read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
+        request = (await self.read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
         config, model = self._supervisor.config, request.head.model or http.query.get("model") or ""
         default = None if model in config.pools or self._supervisor.find(model) else config.server.default_model
         if pool := config.pools.get(default or model):
-            return await self._answer(self._pool_destination(pool), request)
+            return await self.answer(self._pool_destination(pool), request)
         unit = self.find_unit(default or model)
         if reason := self._supervisor.engines[unit.name].no_inference:
             raise ApiError(400, "wrong_kind", reason.format(unit.name))
-        return await self._answer(Destination([unit], stand_ins={unit.name: default} if default else {}), request)
+        return await self.answer(Destination([unit], stand_ins={unit.name: default} if default else {}), request)
 
     @requires(Level.INFERENCE)
     async def by_model(self, http: web.Request) -> web.StreamResponse:
         """For an API that only a generic server has, and whose clients may name no model."""
-        request, engines = await self._read(http, http.rel_url.raw_path), self._supervisor.engines
+        request, engines = await self.read(http, http.rel_url.raw_path), self._supervisor.engines
         if request.body:
             request = request.in_api(Upload() if http.content_type.startswith("multipart/") else Api())
         configured = self._supervisor.config.units
@@ -111,60 +90,20 @@ class Gateway:
         if not engines[unit.name].serves_any_api:
             message = f"{unit.name} is a {unit.spec.kind} unit; this route is for a generic one"
             raise ApiError(400, "wrong_kind", message)
-        return await self._answer(Destination([unit]), request)
+        return await self.answer(Destination([unit]), request)
 
-    @requires(Level.INFERENCE)
-    async def upstream(self, request: web.Request) -> web.StreamResponse:
-        """A name may hold slashes, so it is the longest run of segments that names a unit."""
-        segments = request.rel_url.raw_path.split("/", 32)[2:]
-        for count in range(len(segments), 0, -1):
-            if unit := self._supervisor.find(unquote("/".join(segments[:count]))):
-                break
-        else:
-            unit, count = self.find_unit(unquote(segments[0]) or "/"), 1
-        if count == len(segments):
-            query = request.rel_url.raw_query_string
-            raise web.HTTPPermanentRedirect(f"./{segments[-1]}/{query and '?'}{query}")
-        return await self.pass_through(request, unit, "/" + "/".join(segments[count:]))
-
-    async def pass_through(self, http: web.Request, unit: Unit, raw_path: str) -> web.StreamResponse:
-        supervisor, server, path = self._supervisor, self._supervisor.config.server, normal_path(raw_path)
-        run = supervisor.runs.get(unit.name)
-        engine = run.engine if run else supervisor.engines[unit.name]
-        if (access := engine.access(http.method, path)) is Access.FORBIDDEN:
-            raise ApiError.forbidden_route(path, unit.name)
-        request = await self._read(http, raw_path)
-        if path.startswith(engine.tool_paths):
-            guard_tools(http, server, may_be_open=engine.allows_open_tools)
-            request.uses_tools = True
-        if engine.has_resumable_streams and (handler := self._resumable.handler(http.method, path)):
-            return await handler(unit, request)
-        if access is Access.WORK:
-            api = ROUTES.get(path) if http.method == "POST" else None
-            return await self._answer(Destination([unit]), request.in_api(api) if api else request)
-        if access is Access.PAGE_LOAD:
-            with supervisor.holding(Claim(unit.name, anyio.current_time(), page_load=True)) as claim:
-                run = await supervisor.run_for(claim)
-                supervisor.tasks.start_soon(supervisor.end_after, claim, PAGE_LOAD_HOLDS_FOR)
-                return await relay_once(run, request, server)
-        if unit.state not in SERVING or not (run := supervisor.runs.get(unit.name)):
-            raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and this request does not wake it")
-        if unit.observed.self_sleeping and path in run.capabilities.woken_by:
-            raise ApiError(503, "not_running", f"{unit.name} is in its own sleep, from which {path} would wake it")
-        return await relay_once(run, request, server)
-
-    async def _read(self, http: web.Request, raw_path: str) -> ClientRequest:
+    async def read(self, http: web.Request, raw_path: str) -> ClientRequest:
         body, query = await read_body(http, self._supervisor.config.server), http.rel_url.raw_query_string
         return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, body)
 
-    async def _answer(self, destination: Destination, request: ClientRequest) -> web.StreamResponse:
+    async def answer(self, destination: Destination, request: ClientRequest) -> web.StreamResponse:
         request = request.with_priority(destination.pool.priority if destination.pool else "normal")
         if request.http.method == "POST":
             destination.units = await self._those_that_serve(destination.units, normal_path(request.path))
         exchange = Exchange(next(self._ids), self._supervisor, destination, request, self._recent_turns)
         work = partial(self._answer_and_track, exchange)
         return await (
-            self._resumable.answer(exchange.unit, request, exchange, work) if exchange.resume_buffer else work()
+            self.resumable.answer(exchange.unit, request, exchange, work) if exchange.resume_buffer else work()
         )
 
     async def _those_that_serve(self, units: list[Unit], path: str) -> list[Unit]:

@@ -14,6 +14,7 @@ MAX_DIMENSIONS = 4
 MAX_STRINGS_IN_ARRAYS = 1 << 21
 """The largest tokenizers have under a million."""
 LONGEST_KEY = 1024
+LONGEST_TEXT = 256 << 10
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
@@ -25,6 +26,8 @@ class Header:
     """Each integer value by its key; for an array, its length."""
     tensors: dict[str, int]
     """The bytes of each, by name."""
+    texts: dict[str, str]
+    """Each string value by its key, up to `LONGEST_TEXT` bytes."""
 
     def figure(self, name: str) -> int:
         """Ignores the key's first part, so `block_count` finds `llama.block_count`. 0 if the key is absent."""
@@ -60,7 +63,8 @@ def read_header(path: Path) -> Header:
             if file.read(len(MAGIC)) != MAGIC:
                 raise ValueError(f"{path} is not a GGUF file")
             _version, tensors, keys = _take(file, "IQQ")
-            return Header(_figures(file, min(keys, MAX_KEYS)), _tensors(file, min(tensors, MAX_TENSORS)))
+            figures, texts = _metadata(file, min(keys, MAX_KEYS))
+            return Header(figures, _tensors(file, min(tensors, MAX_TENSORS)), texts)
         except (struct.error, KeyError, OverflowError) as error:
             raise ValueError(f"{path} has a damaged header") from error
 
@@ -75,12 +79,15 @@ def _take_name(file: BinaryIO) -> str:
     return file.read(length).decode()
 
 
-def _figures(file: BinaryIO, count: int) -> dict[str, int]:
-    figures, items = {}, 0
+def _metadata(file: BinaryIO, count: int) -> tuple[dict[str, int], dict[str, str]]:
+    figures, texts, items = {}, {}, 0
     for _ in range(count):
         key, (kind,) = _take_name(file), _take(file, "I")
         if kind == _STRING:
-            file.seek(_take(file, "Q")[0], 1)
+            if (length := _take(file, "Q")[0]) <= LONGEST_TEXT:
+                texts[key] = file.read(length).decode(errors="replace")
+            else:
+                file.seek(length, 1)
         elif kind == _ARRAY:
             kind, figures[key] = _take(file, "IQ")
             if kind != _STRING:
@@ -89,10 +96,10 @@ def _figures(file: BinaryIO, count: int) -> dict[str, int]:
                 raise OverflowError
             else:
                 for _ in range(figures[key]):
-                    file.seek(_take(file, "Q")[0], 1)
+                    file.seek(int.from_bytes(file.read(8), "little"), 1)
         elif isinstance(value := _take(file, _SCALARS[kind])[0], int):
             figures[key] = value
-    return figures
+    return figures, texts
 
 
 def _tensors(file: BinaryIO, count: int) -> dict[str, int]:

@@ -27,6 +27,7 @@ from supervisor.engines.llama.dry_run import plan_dry_run
 from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
+from supervisor.engines.llama.routes import MODEL_ROUTES, access_to
 from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
 from supervisor.engines.llama.slots import Slots
 from supervisor.engines.llama.unserved import ruled_out
@@ -44,11 +45,6 @@ SET_BY_US = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
 OTHER_FILES = (f.API_KEY_FILE, f.LORA, flag("--control-vector"), flag("--chat-template-file"))
 """Besides the models, the files without which the server exits."""
 NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
-MODEL_ROUTES = (
-    "/completion", "/completions", "/infill", "/messages", "/responses", "/transcriptions",
-    "/embedding", "/embeddings", "/rerank", "/reranking",
-)  # fmt: skip
-"""How the paths end that need llama-server's model thread. Its HTTP threads answer the others by themselves."""
 SLOT_COUNTERS = ("id_task", "next_token", "n_prompt_tokens_processed")
 SLOWEST_PREFILL = 4.0
 """Tokens a second, until a speed has been seen."""
@@ -246,10 +242,7 @@ class LlamaEngine(Engine):
         return _capabilities(self.flags, hides_slots=_hides_slots(self.flags))
 
     def access(self, method: str, path: str) -> Access:
-        if self._declared_capabilities.is_private(path):
-            return Access.FORBIDDEN
-        opens_its_page = path in ("/", "/index.html")
-        return Access.PASSIVE if method in ("GET", "HEAD") and not opens_its_page else Access.WORK
+        return Access.FORBIDDEN if self._declared_capabilities.is_private(path) else access_to(method, path)
 
     def why_unserved(self, path: str) -> Unserved | None:
         fallback_args = (arg for fallback in self.spec.fallbacks or () for arg in fallback.args)
