@@ -15,6 +15,7 @@ from supervisor.host.paths import SERVICE_LINK, is_trusted, runtime_dirs
 CONNECT_TIMEOUT = 5.0
 LONGEST_SILENCE = 60.0
 """Of a stream, which has a heartbeat. A machine that loses power closes no connection."""
+_UNIX = ("unix:", "/")
 
 
 class DaemonError(Exception):
@@ -30,6 +31,13 @@ class Client:
     """`http://host:port`, or `unix:PATH`. If None, the one daemon whose socket this user can reach."""
     key: str | None = None
     _socket: socket.socket | None = field(default=None, init=False)
+
+    @property
+    def web_address(self) -> str | None:
+        """None on the Unix socket."""
+        if not self.url or self.url.startswith(_UNIX):
+            return None
+        return (self.url if "://" in self.url else f"http://{self.url}").rstrip("/").removesuffix("/v1")
 
     def get(self, path: str, **query: object) -> Any:
         return self.call("GET", with_query(path, **query))
@@ -94,7 +102,7 @@ def with_query(path: str, /, **query: object) -> str:
 
 
 def _connect(url: str) -> tuple[http.client.HTTPConnection, str]:
-    if url.startswith(("unix:", "/")):
+    if url.startswith(_UNIX):
         connection = http.client.HTTPConnection("localhost")
         connection.sock = socket.socket(socket.AF_UNIX)
         connection.sock.connect(url.removeprefix("unix:"))

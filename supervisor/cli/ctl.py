@@ -18,6 +18,7 @@ _VERBS_BY_MODULE = {
     "report": "report",
     "doctor": "doctor",
     "plan": "plan",
+    "connect": "connect",
     "trials": "bench tune",
     "offline": "check import init explain",
 }
@@ -26,7 +27,7 @@ app = command_line("Watch and control llama-supervisor.")
 
 
 @app.callback()
-def connect(
+def choose_daemon(
     context: typer.Context,
     url: Annotated[
         str | None, typer.Option(envvar="LLAMA_SUPERVISOR_URL", help="http://HOST:PORT or unix:PATH of the daemon.")

@@ -28,3 +28,10 @@ def tls_context(server: ServerSpec) -> ssl.SSLContext | None:
     except OSError as error:
         raise OSError(f"cannot use {server.tls_cert} and {server.tls_key} for TLS: {error}") from None
     return context
+
+
+def url_of(bound: socket.socket, *, has_tls: bool) -> str:
+    """For a client on this machine."""
+    host, port = bound.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

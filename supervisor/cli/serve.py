@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from supervisor.cli.listeners import listen_on, tls_context
+from supervisor.cli.listeners import listen_on, tls_context, url_of
 from supervisor.cli.log import log, log_events
 from supervisor.cli.runtime_folder import RuntimeFolder
 from supervisor.cli.web_server import web_server
@@ -46,6 +46,7 @@ async def serve(source: ConfigSource) -> None:
         stack.callback(tasks.cancel_scope.cancel)
 
         supervisor = Supervisor(config, bus, store, folder.unit_sockets, tasks)
+        supervisor.url = url_of(tcp, has_tls=bool(tls))
         await supervisor.configure(config)
         clear_leftovers(supervisor)
         reloader, recorder = Reloader(supervisor, source, contents), Recorder(supervisor)

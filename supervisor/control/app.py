@@ -15,8 +15,13 @@ from supervisor.control.watching import WatchRoutes
 from supervisor.gateway.admission import Admission
 from supervisor.gateway.auth import Auth
 from supervisor.gateway.body import continue_later
+from supervisor.gateway.catalog import Catalog
 from supervisor.gateway.connections import CONNECTIONS, Connections
 from supervisor.gateway.errors import errors_as_json
+from supervisor.gateway.model_list import ModelList
+from supervisor.gateway.ollama_list import OllamaList
+from supervisor.gateway.ollama_routes import OllamaRoutes
+from supervisor.gateway.router_routes import RouterRoutes
 from supervisor.gateway.routes import Gateway
 from supervisor.gateway.server_routes import ServerRoutes
 from supervisor.host.open_files import raise_open_files_limit
@@ -44,11 +49,12 @@ def applications(
         return app
 
     config, gateway = supervisor.config, Gateway(supervisor)
-    server_routes = ServerRoutes(supervisor, gateway)
+    server_routes, catalog = ServerRoutes(supervisor, gateway), Catalog(supervisor, gateway)
     units, history = UnitRoutes(supervisor, reloader), HistoryRoutes(supervisor, recorder)
     watching, leases = WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor)
     endpoints = endpoints_of(units, watching, leases, history, CacheRoutes(supervisor))
     routes = [
+        *OllamaList(gateway, catalog).routes(),  # ahead of the dashboard, which would take HEAD /
         *(each.route() for each in endpoints),
         web.get("/health", units.health),
         web.get("/v1/health", units.health),
@@ -57,6 +63,9 @@ def applications(
         *dashboard_routes(config),
         *CompatRoutes(supervisor, gateway, server_routes).routes(),
         *gateway.routes(),
+        *ModelList(catalog).routes(),
+        *RouterRoutes(supervisor, gateway, catalog, server_routes).routes(),
+        *OllamaRoutes(supervisor, gateway, catalog).routes(),
         *server_routes.routes(),
     ]
     main = with_auth(config.server.listen, routes)

@@ -9,17 +9,17 @@ from yarl import URL
 
 from supervisor.config.secrets import masked
 from supervisor.control.endpoint import unit_named
-from supervisor.control.following import stream
 from supervisor.core.events import Event
-from supervisor.core.lifecycle import ALIVE, SERVING, State
+from supervisor.core.lifecycle import ALIVE, State
 from supervisor.core.unit import Unit
 from supervisor.gateway.auth import Level, requires
+from supervisor.gateway.client_stream import stream
 from supervisor.gateway.errors import ApiError, json_response
+from supervisor.gateway.request import is_on
 from supervisor.gateway.routes import Gateway
 from supervisor.gateway.server_routes import ServerRoutes
 from supervisor.runtime import operations
 from supervisor.runtime.feed import Feed
-from supervisor.runtime.status import profile_status
 from supervisor.runtime.supervisor import Supervisor
 
 _LLAMA_SWAP_STATES = {State.STARTING: "starting", State.READY: "ready"}
@@ -38,8 +38,6 @@ class CompatRoutes:
             web.post("/api/models/unload/{name:.+}", self.unload),
             web.get("/logs", self.logs),
             web.get("/logs/stream{source:(/.*)?}", self.follow_logs),
-            web.get("/models", self._gateway.list_models),
-            web.get("/props", self.props),
             web.route("*", "/comfyui{rest:(/.*)?}", self.comfyui),
             web.route("*", "/sdapi/v1/{rest:.+}", self._gateway.by_model),
             web.route("*", "/v1/audio/voices", self._gateway.by_model),
@@ -53,7 +51,7 @@ class CompatRoutes:
     async def unload(self, request: web.Request) -> web.Response:
         name = request.match_info.get("name")
         units = [unit_named(self._supervisor, name)] if name else self._local_units()
-        options = operations.Options(force=request.query.get("force") in ("1", "true"))
+        options = operations.Options(force=is_on(request, "force"))
         await operations.perform(operations.sleep, self._supervisor, units, options)
         return web.Response(text="OK") if name or request.method == "GET" else json_response({"msg": "ok"})
 
@@ -72,19 +70,6 @@ class CompatRoutes:
                 yield "".join(map(_as_line, wanted)).encode()
 
         return await stream(request, "text/plain; charset=utf-8", lines())
-
-    @requires(Level.INFERENCE)
-    async def props(self, request: web.Request) -> web.StreamResponse:
-        """Unlike llama-swap's, it loads nothing: a unit that sleeps is described as it last was."""
-        llamas = [unit for unit in self._local_units() if unit.spec.kind == "llama"]
-        if (model := request.query.get("model")) or not llamas:
-            unit = self._gateway.find_unit(model)
-        else:
-            unit = max(llamas, key=lambda unit: (unit.state in SERVING, unit.requests.last_used))
-        if unit.state in SERVING:
-            return await self._server_routes.pass_through(request, unit, "/props")
-        known = {"default_generation_settings": {"n_ctx": profile_status(unit).context}, "model_alias": unit.name}
-        return json_response((unit.observed.props or known) | {"is_sleeping": True})
 
     @requires(Level.INFERENCE)
     async def comfyui(self, request: web.Request) -> web.StreamResponse:

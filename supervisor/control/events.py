@@ -19,10 +19,10 @@ from supervisor.control.following import (
     accepts,
     fell_behind,
     notice,
-    stream,
     stream_records,
 )
 from supervisor.core.events import Event
+from supervisor.gateway.client_stream import stream
 from supervisor.host.times import parse_since
 from supervisor.recorder.past_events import EVENT_CLASSES, PastEvents, Period, Selection, has_unit, read_events
 from supervisor.recorder.recorder import Recorder, UnreadableHistoryError

@@ -2,18 +2,15 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated, NamedTuple
 
-import anyio
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 
 from supervisor.control.endpoint import bad_request
-from supervisor.gateway.client_stream import ClientLeftError, ClientStream
+from supervisor.gateway.client_stream import stream
 
-HEARTBEAT = 15.0
 JSON_LINES = "application/x-ndjson"
 THIS_DAEMON = secrets.token_hex(4)
 """Tells this daemon's numbers from those of the one before it, which also began at 1."""
@@ -54,19 +51,3 @@ def accepts(request: web.Request, content_type: str) -> bool:
 
 async def stream_records(request: web.Request, records: AsyncIterator[bytes]) -> web.StreamResponse:
     return await stream(request, JSON_LINES, records, b"{}\n")
-
-
-async def stream(
-    request: web.Request, content_type: str, chunks: AsyncIterator[bytes], heartbeat: bytes = b""
-) -> web.StreamResponse:
-    client = ClientStream(request)
-    async with anyio.create_task_group() as tasks:
-        with suppress(ClientLeftError):
-            await client.open(200, {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"})
-            if heartbeat:
-                tasks.start_soon(client.keep_alive, HEARTBEAT, heartbeat, dict)
-            async for chunk in chunks:
-                await client.write(chunk)
-        tasks.cancel_scope.cancel()
-    assert client.response is not None
-    return client.response

@@ -19,9 +19,9 @@ from supervisor.control.following import (
     accepts,
     fell_behind,
     notice,
-    stream,
     stream_records,
 )
+from supervisor.gateway.client_stream import stream
 from supervisor.recorder.crash_output import CrashOutput, read_crash_output
 from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
 from supervisor.runtime.feed import Feed

@@ -79,6 +79,8 @@ class Claim:
     """Made by an operator, and so does not wait out `max_wait`."""
     page_load: bool = False
     """Opens the server's web page: may start the unit, but evicts nothing and resets no idle timer."""
+    is_session: bool = False
+    """Over a WebSocket, where the server may be waiting for its client."""
     priority: Priority = Priority.NORMAL
     slots: int = 0
     """How many of the server's slots it takes. With more than there are, it takes all."""

@@ -25,6 +25,20 @@ def sleep(step: Step, unit: Unit, *, force: bool = False, why: Why = ASKED_TO_SL
         _set_target(step, unit, TargetState.ASLEEP, why, force=force)
 
 
+def why_client_cannot_unload(unit: Unit, now: float) -> Refusal | None:
+    if unit.spec.pinned or unit.target.held_until > now:
+        how = "pinned" if unit.spec.pinned else "held"
+        return Refusal("conflict", f"{unit.name} is {how}, so only an operator can put it to sleep")
+    return None
+
+
+def unload(step: Step, unit: Unit) -> None:
+    """For an inference client, which cuts short no backoff and overrides no operator. A remote unit holds nothing."""
+    is_loaded_here = unit.state in RUNNING and bool(unit.spec.command)
+    if is_loaded_here and not (unit.target.state or why_client_cannot_unload(unit, step.now)):
+        sleep(step, unit, why=Why(Reason.OPERATOR, "a client asked to unload it"))
+
+
 def stop(step: Step, unit: Unit, *, force: bool = False) -> None:
     _set_target(step, unit, TargetState.STOPPED, _STOPPED, force=force)
 

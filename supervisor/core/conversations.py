@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 RECENT_KEPT = 32
+SYSTEM_ROLES = frozenset({"system", "developer"})
 
 
 class Chain(Struct, frozen=True):
@@ -51,6 +52,7 @@ class Message(NamedTuple):
 
     name: str
     checksum: int
+    role: str | None = None
 
 
 class Prompt(Struct, frozen=True):
@@ -62,6 +64,7 @@ class Turn(Struct, frozen=True):
     client: str | None
     prompt: Prompt
     prompt_tokens: int
+    body_bytes: int = 0
 
 
 class EarlyChange(NamedTuple):

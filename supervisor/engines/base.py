@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from supervisor.core.crash import Crash
 from supervisor.core.events import Event
+from supervisor.core.model_facts import ModelFacts
 from supervisor.core.profile import Observed, Profile, Traits
 from supervisor.core.spec import ANY_ANSWER, PORT, PROFILE_ARGS, UnitSpec
 from supervisor.core.unit import Definition
@@ -71,6 +72,8 @@ class Engine:
     log_reader = Log
     jobs: JobQueue | None = None
     health = "/health"
+    facts = ModelFacts()
+    """What any model of this kind can do."""
     default_stall = math.inf
     accepts_while_busy = False
     """It takes connections while it works, so it can be checked by opening one."""
@@ -140,6 +143,14 @@ class Engine:
 
     def model_files(self) -> list[Path]:
         return []
+
+    def model_facts(self) -> ModelFacts:
+        """As far as the command tells. Reads no file."""
+        return self.facts
+
+    def read_model_facts(self) -> ModelFacts:
+        """With what the model's files tell. Blocks, and raises OSError or ValueError."""
+        return self.model_facts()
 
     def files(self) -> list[Path]:
         """The program, and the other files whose change makes what was learned of the unit out of date."""

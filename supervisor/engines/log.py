@@ -12,6 +12,8 @@ class Prefill(NamedTuple):
     fraction: float = 0.0
     is_in_last_batch: bool = False
     """Or past it: the log does not say when the answer begins."""
+    has_begun: bool = True
+    """False while the server may still find the prompt too long."""
 
 
 class Log:

@@ -14,6 +14,7 @@ from supervisor.host.upstream import dig
 from supervisor.runtime.run import Run
 
 A_QUESTION = {"role": "user", "content": "a"}
+AN_ANSWER = {"role": "assistant", "content": "b"}
 _DEFAULT_GRAMMAR = "generation_settings/grammar"
 _MARK = "[end of the answer so far]"
 
@@ -52,8 +53,7 @@ async def abilities_of(run: Run) -> Abilities:
 
 async def _find_out(run: Run) -> Abilities:
     async def ends_in_mark(answer: Json) -> bool:
-        _, rendered = await ask(run, "/apply-template", {"messages": [A_QUESTION, {"role": "assistant"} | answer]})
-        return str(dig(rendered, "prompt")).endswith(_MARK)
+        return (await rendered(run, A_QUESTION, AN_ANSWER | answer)).endswith(_MARK)
 
     if (has_grammar := run.capabilities.has_own_grammar) is None:
         status, reply = await ask(
@@ -64,13 +64,19 @@ async def _find_out(run: Run) -> Abilities:
         has_grammar = bool(dig(reply, _DEFAULT_GRAMMAR))
     if has_grammar:
         return Abilities("the server has a grammar of its own")
-    messages = [A_QUESTION, {"role": "assistant", "content": "b"}]
+    messages = [A_QUESTION, AN_ANSWER]
     contradiction = {"messages": messages, "continue_final_message": True, "add_generation_prompt": True}
     return Abilities(
         prefills=await ends_in_mark({"content": _MARK}),
         prefills_reasoning=await ends_in_mark({"content": "", "reasoning_content": _MARK}),
         knows_continue_final_message="continue_final_message" in str(await ask(run, "/apply-template", contradiction)),
     )
+
+
+async def rendered(run: Run, *messages: Json) -> str:
+    """The prompt that the chat template makes of them; empty if it refuses them."""
+    _, reply = await ask(run, "/apply-template", {"messages": messages})
+    return str(dig(reply, "prompt") or "")
 
 
 async def ask(run: Run, path: str, body: Json) -> tuple[int, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from supervisor.gateway.errors import ApiError
 from supervisor.gateway.resume_buffer import ResumeBuffer
 
 CLIENT_LEFT = 499
+HEARTBEAT = 15.0
 CHECKS_PER_SILENCE = 3
 SENT_AT_ONCE = 32 << 10
 """Up to here a write never waits for the client."""
@@ -99,15 +100,22 @@ class ClientStream:
                 await response.prepare(self._request)
                 await response.write_eof()
 
-    async def keep_alive(self, silence: float, comment: bytes, headers: Callable[[], dict[str, str]]) -> None:
-        """Sends the comment once nothing has been written for `silence`, after `headers` if they are still to go."""
+    async def keep_alive(
+        self, silence: float, comment: bytes, headers: Callable[[], dict[str, str] | None] = lambda: None
+    ) -> None:
+        """Sends the comment once nothing has been written for `silence`.
+
+        If the status is still to go, it is 200 with `headers`. While they are None, nothing is sent.
+        """
         quiet_checks, seen = 0, 0
         with suppress(ClientLeftError):
             while True:
                 await anyio.sleep(silence / CHECKS_PER_SILENCE)
                 quiet_checks = quiet_checks + 1 if seen == self._writes else 0
-                if quiet_checks >= CHECKS_PER_SILENCE and not self.is_raw:
-                    await self.open(200, headers())
+                is_due = quiet_checks >= CHECKS_PER_SILENCE and not self.is_raw
+                if is_due and not self.is_open and (outgoing := headers()):
+                    await self.open(200, outgoing)
+                if is_due and self.is_open:
                     await self.write(comment)
                 seen = self._writes
 
@@ -119,6 +127,23 @@ class ClientStream:
         return self.response
 
 
+async def stream(
+    request: web.Request, content_type: str, chunks: AsyncIterator[bytes], heartbeat: bytes = b""
+) -> web.StreamResponse:
+    """A reply of the daemon's own that goes on until the chunks end, or the client leaves."""
+    client = ClientStream(request)
+    async with anyio.create_task_group() as tasks:
+        with suppress(ClientLeftError):
+            await client.open(200, {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"})
+            if heartbeat:
+                tasks.start_soon(client.keep_alive, HEARTBEAT, heartbeat)
+            async for chunk in chunks:
+                await client.write(chunk)
+        tasks.cancel_scope.cancel()
+    assert client.response is not None
+    return client.response
+
+
 @dataclass
 class StreamSink:
     api: Api
@@ -126,11 +151,16 @@ class StreamSink:
     client: ClientStream
 
     async def send(self, events: list[StreamEvent]) -> None:
-        await self.client.open(200, self.headers, self.api.stream_type)
-        await self.client.write(b"".join(map(self.api.event_for_client, events)))
+        await self._write(b"".join(map(self.api.event_for_client, events)))
 
     async def finish(self) -> web.StreamResponse:
-        return await self.client.open(200, self.headers, self.api.stream_type)
+        return await self._write(self.api.end_for_client())
+
+    async def _write(self, data: bytes) -> web.StreamResponse:
+        response = await self.client.open(200, self.headers, self.api.stream_type)
+        if data:
+            await self.client.write(data)
+        return response
 
 
 @dataclass

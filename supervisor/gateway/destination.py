@@ -10,9 +10,8 @@ from supervisor.core.fallback import PromptSize
 from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Unit
 from supervisor.core.world import World
+from supervisor.gateway.apis.base import PROMPT_TOO_LONG
 from supervisor.gateway.errors import ApiError
-
-_PROMPT_TOO_LONG = "exceed_context_size_error"
 
 
 @dataclass
@@ -21,7 +20,11 @@ class Destination:
     """Those that have not failed this request."""
     pool: PoolSpec | None = None
     stand_ins: dict[str, str] = field(default_factory=dict)
-    """By unit: the name or alias under which the pool or `default_model` has it."""
+    """By unit: the name or alias under which it was found, if the request does not give that very name."""
+
+    @property
+    def name(self) -> str:
+        return self.pool.name if self.pool else self.units[0].name
 
     def choose(self, world: World, prompt: PromptSize) -> Unit:
         """Raises RefusedError if a reload has removed them all."""
@@ -38,6 +41,6 @@ class Destination:
         others = [other for other in self.units if other is not unit]
         if error.code == pools.HELD_OFF:
             return self.units
-        if error.code == _PROMPT_TOO_LONG:
+        if error.code == PROMPT_TOO_LONG:
             return [other for other in others if other.context is None or other.context > (unit.context or 0)]
         return others if error.status in (404, 429) or (error.status >= 500 and error.code != "deadline") else []

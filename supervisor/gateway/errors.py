@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 from supervisor.core.claim import Refusal, RefusedError
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.apis.base import Api
+from supervisor.gateway.apis.ollama.replies import Ollama
 from supervisor.host.upstream import dig
 
 _STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409, "upstream_error": 502}
@@ -84,5 +85,10 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     if error.status == 503 and request.headers.get("Accept", "").startswith("text/html"):
         page = _WAITING_PAGE.format(html.escape(error.message)).encode(errors="replace")
         return web.Response(body=page, status=503, headers=error.headers, content_type="text/html", charset="utf-8")
-    api = next((api for route, api in ROUTES.items() if route in request.path), Api())
-    return json_response(error.body(api), error.status, error.headers)
+    return json_response(error.body(_api_of(request.path)), error.status, error.headers)
+
+
+def _api_of(path: str) -> Api:
+    if path.startswith("/api/") and not path.startswith("/api/models/"):  # the latter is llama-swap's
+        return Ollama()
+    return next((api for route, api in ROUTES.items() if route in path), Api())

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Literal
 
 import anyio
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 from supervisor.core import facts
 from supervisor.core.claim import ALL_SLOTS, Claim, Priority, RefusedError
 from supervisor.core.conversations import RecentTurns
+from supervisor.core.prompt_fit import most_tokens, sure_context
 from supervisor.core.recovery import BrokenReply, why_not_retry
 from supervisor.core.unit import Unit
 from supervisor.gateway import headers, source
@@ -55,6 +55,7 @@ class RequestStatus(Struct):
 class Exchange:
     _relay: Relay
     _claim: Claim
+    _most_tokens: int
 
     def __init__(
         self,
@@ -82,11 +83,16 @@ class Exchange:
     def unit(self) -> Unit:
         return self._relay.unit
 
+    @property
+    def completion_id(self) -> object:
+        return self._relay.transcript.last_output.get("id")
+
     def _turn_to(self, unit: Unit) -> None:
         request, head, engine = self._shaped_for(unit), self._request.head, self._supervisor.engines[unit.name]
         self._record.turn_to(unit, request)
         relay = self._relay = Relay(unit, engine, request, self._client, self._record, self._goes_elsewhere)
-        earlier = head.prompt and self._recent_turns[unit.name].before(head.prompt)
+        earlier = self._recent_turns[unit.name].before(head.prompt) if head.prompt else None
+        self._most_tokens = most_tokens(len(request.body), head.prompt, earlier)
         others = [other.name for other in self._destination.units if other is not unit]
         self._claim = Claim(
             unit.name,
@@ -97,6 +103,7 @@ class Exchange:
             named_slot=request.head.named_slot,
             known_tokens=earlier.prompt_tokens if earlier else 0,
             can_pause=relay.can_pause,
+            is_session=request.is_websocket,
             alternatives=lambda: () if relay.client_has_output else others,
         )
 
@@ -140,13 +147,18 @@ class Exchange:
             self._supervisor.bus.publish(self._record.close(self._relay.transcript, self._recent_turns[self.unit.name]))
 
     async def _outcome_with_keep_alive(self) -> web.StreamResponse | ApiError:
-        silence, content_type = self._supervisor.config.server.keep_alive, {"Content-Type": self._api.stream_type}
+        silence = self._supervisor.config.server.keep_alive
         async with anyio.create_task_group() as tasks:
-            keep_alive = partial(self._client.keep_alive, silence, self._api.keep_alive)
-            tasks.start_soon(keep_alive, lambda: headers.unit_and_profile(self.unit) | content_type)
+            tasks.start_soon(self._client.keep_alive, silence, self._api.keep_alive, self._early_headers)
             outcome = await self._outcome()
             tasks.cancel_scope.cancel()
         return outcome
+
+    def _early_headers(self) -> dict[str, str] | None:
+        """None while the prompt may be too long: agents compact their conversation only if that comes as a 400."""
+        if self._most_tokens < sure_context(self.unit) or self._relay.is_accepted:
+            return headers.unit_and_profile(self.unit) | {"Content-Type": self._api.stream_type}
+        return None
 
     async def _outcome(self) -> web.StreamResponse | ApiError:
         """Of the last unit that was tried."""

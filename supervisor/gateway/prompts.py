@@ -116,6 +116,7 @@ class _ChainWriter:
         if not is_whole:
             role = self._add_part(raw, depth=0)
         elif key in _PREAMBLES:
+            role = None if key == "tools" else "system"
             self._add_content(raw, depth=0)
         else:
             role = "user"
@@ -124,7 +125,7 @@ class _ChainWriter:
         if self.size > began:
             self._add_link()
         name = _PREAMBLES.get(key) or (f"message {number} ({role})" if role else f"message {number}")
-        return _Stretch(self.links, self.ends, Message(name, self._checksum), self._parts)
+        return _Stretch(self.links, self.ends, Message(name, self._checksum, role), self._parts)
 
     def _add_content(self, content: Raw, depth: int) -> None:
         if starts_with(content, b'"'):

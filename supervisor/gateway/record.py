@@ -44,7 +44,8 @@ class RequestRecord:
     def turn_to(self, unit: Unit, request: ClientRequest) -> None:
         """`request` is as shaped for that unit."""
         self._unit, self._request, self.usage, self._attempted_at = unit, request, Usage(), None
-        asked_for = request.head.model if request.head.model in unit.spec.aliases else unit.name
+        name = request.stand_in or request.head.model
+        asked_for = name if name in unit.spec.aliases else unit.name
         self.event.unit, self.event.model = unit.name, self._pool.name if self._pool else asked_for
         self.event.has_media = bool(unit.traits.image_tokens) and request.has_media
 
@@ -117,7 +118,7 @@ class RequestRecord:
         event, prompt = self.event, self._request.head.prompt
         if not (prompt and event.prompt_tokens):
             return
-        change = recent_turns.add(Turn(event.client, prompt, event.prompt_tokens))
+        change = recent_turns.add(Turn(event.client, prompt, event.prompt_tokens, len(self._request.body)))
         if change and event.cached_tokens is not None:
             event.changed_message = change.message
             event.reread_tokens = max(min(change.tokens_before, event.prompt_tokens) - event.cached_tokens, 0)

@@ -11,6 +11,7 @@ from supervisor.core.loops import LoopWatch
 from supervisor.core.spec import ServerSpec
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine
+from supervisor.engines.log import Prefill
 from supervisor.engines.plan import Aftermath, Visit
 from supervisor.gateway import headers, source
 from supervisor.gateway.abilities import Abilities, abilities_of
@@ -23,6 +24,7 @@ from supervisor.gateway.outgoing import sendable
 from supervisor.gateway.passthrough import refuse_if_private, relay_bytes, relay_websocket
 from supervisor.gateway.record import RequestRecord
 from supervisor.gateway.request import ClientRequest, normal_path
+from supervisor.gateway.system_messages import as_the_template_takes_it
 from supervisor.gateway.transcript import Transcript
 from supervisor.host.upstream import Unreachable
 from supervisor.runtime.run import Run
@@ -48,7 +50,7 @@ class Relay:
         """An error of the server's is raised, and not passed on, if with it the request `goes_elsewhere`."""
         self.unit, self.request, self._client, self._record = unit, request, client, record
         self._engine, self._api, self._goes_elsewhere = engine, request.api or Api(), goes_elsewhere
-        self.takes_slots = engine.runs_the_model(normal_path(request.path)) and not request.is_websocket
+        self.takes_slots = engine.runs_the_model(normal_path(request.path))
         self.transcript = self._new_transcript()
         self._abilities = Abilities("the server was not asked whether it can")
         self._at_server: tuple[Run, Visit] | None = None
@@ -63,12 +65,21 @@ class Relay:
     @property
     def prefill_fraction(self) -> float | None:
         """None unless the server is known to be reading the prompt."""
-        if not self._at_server or (self.transcript.deltas and not self._is_continued):
-            return None
-        run, visit = self._at_server
-        prefill = run.log.prefill(visit.slot, visit.after_task) if run.log else None
+        prefill = self._prefill() if self._is_continued or not self.transcript.deltas else None
         would_show_output = self.request.is_sent_as_stream and not self._is_continued
         return round(prefill.fraction, 3) if prefill and (would_show_output or not prefill.is_in_last_batch) else None
+
+    @property
+    def is_accepted(self) -> bool:
+        """Whether the server has found that the prompt fits. Before 1.0, only its log tells that ahead of a token."""
+        prefill = self._prefill()
+        return bool(self._reply and self._reply.status == 200) or bool(prefill and prefill.has_begun)
+
+    def _prefill(self) -> Prefill | None:
+        if not self._at_server:
+            return None
+        run, visit = self._at_server
+        return run.log.prefill(visit.slot, visit.after_task) if run.log else None
 
     def can_pause(self) -> bool:
         transcript = self.transcript
@@ -139,7 +150,7 @@ class Relay:
                 self._reply.release()
 
     async def _body_for(self, run: Run) -> tuple[Sequence[Piece], Rewrite | None]:
-        request = self.request
+        request = self.request = await as_the_template_takes_it(self.request, run)
         if resume_buffer := self._client.resume_buffer:
             await resume_buffer.check_resumable(run.upstream)
         if request.is_sent_as_stream and self._api.prompt_key:
@@ -199,7 +210,8 @@ class Relay:
         if self.request.api and reply.content_type == EVENT_STREAM and reply.status == 200:
             return await self._relay_events(run, reply, rewrite)
         self._has_whole_reply = True
-        if self._client.is_open or (self.request.api and (reply.content_length or math.inf) <= LARGEST_WHOLE_REPLY):
+        is_small = (reply.content_length or math.inf) <= LARGEST_WHOLE_REPLY
+        if self._client.is_open or self._api.is_translated or (self.request.api and is_small):
             return await self._relay_whole(run, reply)
         return await relay_bytes(run, reply, self._client)
 

@@ -40,7 +40,7 @@ class ClientRequest:
     """The path before `api` translated it for the server."""
     priority: Priority = Priority.NORMAL
     stand_in: str | None = None
-    """The name or alias that takes the place of its `model`: that of a pool's member, or `default_model`."""
+    """The name or alias that takes the place of its `model`: a pool's member, `default_model`, or its own spelling."""
     uses_tools: bool = False
     """It goes to a route by which the server runs commands or reaches other hosts."""
     is_capped: bool = False
@@ -73,6 +73,10 @@ class ClientRequest:
         if name.upper() not in Priority.__members__:
             raise ApiError(400, "invalid_request", f"{PRIORITY} must be high, normal or low, not {name[:40]!r}")
         return replace(self, priority=Priority[name.upper()])
+
+    @property
+    def model(self) -> str | None:
+        return self.head.model or self.http.query.get("model")
 
     @property
     def client(self) -> str | None:
@@ -123,6 +127,10 @@ class ClientRequest:
         with suppress(*ODD_SHAPE, RecursionError):
             return self.api.prompt_size(self.body) if self.api else PromptSize()
         return PromptSize()
+
+
+def is_on(request: web.Request, parameter: str) -> bool:
+    return request.query.get(parameter, "").lower() in ("1", "true")
 
 
 def normal_path(raw_path: str) -> str:

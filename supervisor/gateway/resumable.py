@@ -52,20 +52,18 @@ class ResumableStreams:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._streams: dict[_Key, _Stream] = {}
-
-    def handler(self, method: str, path: str) -> Callable[[Unit, ClientRequest], Awaitable[web.StreamResponse]] | None:
-        """For those of a llama unit's routes that are answered here. None of them wakes the unit."""
-        routes = {
+        self.handlers: dict[tuple[str, str], Callable[[Unit | None, ClientRequest], Awaitable[web.StreamResponse]]] = {
             ("GET", "/v1/stream"): self._resume,
             ("DELETE", "/v1/stream"): self._stop,
             ("POST", "/v1/streams/lookup"): self._look_up,
         }
-        return routes.get((method, path))
+        """For those of a llama unit's routes that are answered here. They wake nothing; None stands for any unit."""
 
     async def answer(
         self, unit: Unit, request: ClientRequest, exchange: Exchange, work: Callable[[], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        key, resume_buffer = _key(unit, request, request.http.headers[CONVERSATION_ID]), exchange.resume_buffer
+        key = _Key(unit.name, _credentials(request), request.http.headers[CONVERSATION_ID])
+        resume_buffer = exchange.resume_buffer
         assert resume_buffer
         self._discard(key)
         stream = self._streams[key] = _Stream(resume_buffer, exchange.cancel, anyio.CancelScope())
@@ -105,8 +103,19 @@ class ResumableStreams:
             if stream.resume_buffer.is_resumable and stream.cancel:
                 stream.cancel()
 
-    async def _resume(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
-        stream, start = self._streams.get(_asked_for(unit, request)), request.http.query.get("from") or "0"
+    def _of_caller(self, unit: Unit | None, request: ClientRequest) -> dict[_Key, _Stream]:
+        own = {key: stream for key, stream in self._streams.items() if key.credentials == _credentials(request)}
+        return {key: stream for key, stream in own.items() if not unit or key.unit == unit.name}
+
+    def _asked_for(self, unit: Unit | None, request: ClientRequest) -> list[_Key]:
+        """The latest comes last."""
+        if not (conversation := request.http.query.get("conv_id")):
+            raise ApiError(400, "invalid_request", "name the stream with ?conv_id=, which is its X-Conversation-Id")
+        return [key for key in self._of_caller(unit, request) if key.conversation == conversation]
+
+    async def _resume(self, unit: Unit | None, request: ClientRequest) -> web.StreamResponse:
+        keys, start = self._asked_for(unit, request), request.http.query.get("from") or "0"
+        stream = self._streams[keys[-1]] if keys else None
         if not (stream and stream.resume_buffer.is_resumable):
             raise ApiError(404, "stream_not_found", "there is no such stream; it may have expired")
         resume_buffer = stream.resume_buffer
@@ -123,34 +132,28 @@ class ResumableStreams:
         assert client.response is not None
         return client.response
 
-    async def _stop(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
-        self._discard(_asked_for(unit, request))
+    async def _stop(self, unit: Unit | None, request: ClientRequest) -> web.StreamResponse:
+        for key in self._asked_for(unit, request):
+            self._discard(key)
         return web.Response(status=204)
 
-    async def _look_up(self, unit: Unit, request: ClientRequest) -> web.StreamResponse:
+    async def _look_up(self, unit: Unit | None, request: ClientRequest) -> web.StreamResponse:
         with as_bad_json():
             wanted = set(msgspec.json.decode(request.body, type=_Lookup).conversation_ids)
         return json_response(
             [
                 _describe(key.conversation, stream.resume_buffer)
-                for key, stream in self._streams.items()
-                if stream.resume_buffer.is_resumable and key == _key(unit, request, key.conversation)
+                for key, stream in self._of_caller(unit, request).items()
+                if stream.resume_buffer.is_resumable
                 # The web UI adds "::MODEL" to a conversation's id.
                 if key.conversation in wanted or key.conversation.partition("::")[0] in wanted
             ]
         )
 
 
-def _key(unit: Unit, request: ClientRequest, conversation: str) -> _Key:
+def _credentials(request: ClientRequest) -> str:
     headers = request.http.headers
-    credentials = headers.get("Authorization", "").removeprefix("Bearer ") or headers.get("x-api-key", "")
-    return _Key(unit.name, credentials, conversation)
-
-
-def _asked_for(unit: Unit, request: ClientRequest) -> _Key:
-    if not (conversation := request.http.query.get("conv_id")):
-        raise ApiError(400, "invalid_request", "name the stream with ?conv_id=, which is its X-Conversation-Id")
-    return _key(unit, request, conversation)
+    return headers.get("Authorization", "").removeprefix("Bearer ") or headers.get("x-api-key", "")
 
 
 def _describe(conversation: str, resume_buffer: ResumeBuffer) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """The inference routes: from a request to the unit that it is meant for."""
 
 import itertools
-import time
 from collections import defaultdict
 from functools import partial
 
@@ -9,7 +8,6 @@ from aiohttp import web
 
 from supervisor.core.conversations import RecentTurns
 from supervisor.core.fallback import PromptSize
-from supervisor.core.lifecycle import SERVING
 from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Unit
 from supervisor.gateway.apis import ROUTES
@@ -18,12 +16,16 @@ from supervisor.gateway.apis.without_text import Upload
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.body import read_body
 from supervisor.gateway.destination import Destination
-from supervisor.gateway.errors import ApiError, json_response
+from supervisor.gateway.errors import ApiError
 from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.json_parts import Body
 from supervisor.gateway.request import ClientRequest, normal_path
 from supervisor.gateway.resumable import ResumableStreams
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import why_doomed
+
+IMPLIED_TAG = ":latest"
+_BODY = web.RequestKey[Body]("body")
 
 
 class Gateway:
@@ -34,48 +36,61 @@ class Gateway:
         self._ids = map(str, itertools.count(1))
         self.resumable = ResumableStreams(supervisor)
         self._recent_turns: defaultdict[str, RecentTurns] = defaultdict(RecentTurns)
-        self._started = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
-        return [
-            *(web.post(path, self.infer) for path in ROUTES),
-            web.get("/v1/models", self.list_models),
-            web.get("/v1/models/{name:.+}", self.show_model),
-        ]
+        return [web.post(path, self.infer) for path in ROUTES]
+
+    def configured_name(self, model: str) -> str:
+        """Ollama's clients add a tag to a name, and take no care of its case."""
+        if model in self._supervisor.config.pools or self._supervisor.find(model):
+            return model
+        names = {name.casefold(): name for name in self._names()}
+        return names.get(model.casefold()) or names.get(model.casefold().removesuffix(IMPLIED_TAG), model)
+
+    def _names(self) -> list[str]:
+        units = self._supervisor.world.units.values()
+        return [*(name for unit in units for name in (unit.name, *unit.spec.aliases)), *self._supervisor.config.pools]
 
     def find_unit(self, model: str | None) -> Unit:
         """For a pool, the unit that a short request would go to now."""
-        config, units = self._supervisor.config, self._supervisor.world.units
-        if pool := config.pools.get(model or ""):
+        config, model = self._supervisor.config, self.configured_name(model or "")
+        if pool := config.pools.get(model):
             return self._pool_destination(pool).choose(self._supervisor.world, PromptSize())
         if config.standalone_unit or not model:
-            models = [unit for unit in units.values() if not unit.traits.worker_address]
+            models = [unit for unit in self._supervisor.world.units.values() if not unit.traits.worker_address]
             if len(models) == 1:
                 return models[0]
-        if unit := self._supervisor.find(model or ""):
+        if unit := self._supervisor.find(model):
             return unit
-        names = ", ".join(
-            [*(name for unit in units.values() for name in (unit.name, *unit.spec.aliases)), *config.pools]
-        )
+        names = ", ".join(self._names())
         if not model:
             raise ApiError(400, "model_missing", f'the request needs a "model"; the valid names are: {names}')
         raise ApiError(404, "model_not_found", f"there is no model {model[:200]!r}; the valid names are: {names}")
+
+    def units_named(self, model: str | None) -> list[Unit]:
+        pool = self._supervisor.config.pools.get(self.configured_name(model or ""))
+        return self._pool_destination(pool).units if pool else [self.find_unit(model)]
 
     def _pool_destination(self, pool: PoolSpec) -> Destination:
         members = {name: self.find_unit(name) for name in pool.units}
         return Destination(list(members.values()), pool, {unit.name: name for name, unit in members.items()})
 
+    def destination(self, model: str | None) -> Destination:
+        """Of an inference request."""
+        config, name = self._supervisor.config, self.configured_name(model or "")
+        if not (name in config.pools or self._supervisor.find(name)):
+            name = config.server.default_model or name
+        if pool := config.pools.get(name):
+            return self._pool_destination(pool)
+        unit = self.find_unit(name)
+        if reason := self._supervisor.engines[unit.name].no_inference:
+            raise ApiError(400, "wrong_kind", reason.format(unit.name))
+        return Destination([unit], stand_ins={} if name == (model or "") else {unit.name: name})
+
     @requires(Level.INFERENCE)
     async def infer(self, http: web.Request) -> web.StreamResponse:
         request = (await self.read(http, http.rel_url.raw_path)).in_api(ROUTES[http.path])
-        config, model = self._supervisor.config, request.head.model or http.query.get("model") or ""
-        default = None if model in config.pools or self._supervisor.find(model) else config.server.default_model
-        if pool := config.pools.get(default or model):
-            return await self.answer(self._pool_destination(pool), request)
-        unit = self.find_unit(default or model)
-        if reason := self._supervisor.engines[unit.name].no_inference:
-            raise ApiError(400, "wrong_kind", reason.format(unit.name))
-        return await self.answer(Destination([unit], stand_ins={unit.name: default} if default else {}), request)
+        return await self.answer(self.destination(request.model), request)
 
     @requires(Level.INFERENCE)
     async def by_model(self, http: web.Request) -> web.StreamResponse:
@@ -86,15 +101,18 @@ class Gateway:
         configured = self._supervisor.config.units
         generic = [name for name in configured if engines[name].serves_any_api and not engines[name].is_remote]
         only_one = generic[0] if len(generic) == 1 else None
-        unit = self.find_unit(request.head.model or http.query.get("model") or only_one)
+        unit = self.find_unit(request.model or only_one)
         if not engines[unit.name].serves_any_api:
             message = f"{unit.name} is a {unit.spec.kind} unit; this route is for a generic one"
             raise ApiError(400, "wrong_kind", message)
         return await self.answer(Destination([unit]), request)
 
     async def read(self, http: web.Request, raw_path: str) -> ClientRequest:
-        body, query = await read_body(http, self._supervisor.config.server), http.rel_url.raw_query_string
-        return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, body)
+        """It may be called again for the same request."""
+        if _BODY not in http:
+            http[_BODY] = await read_body(http, self._supervisor.config.server)
+        query = http.rel_url.raw_query_string
+        return ClientRequest(http, f"{raw_path}?{query}" if query else raw_path, http[_BODY])
 
     async def answer(self, destination: Destination, request: ClientRequest) -> web.StreamResponse:
         request = request.with_priority(destination.pool.priority if destination.pool else "normal")
@@ -120,35 +138,3 @@ class Gateway:
             return await exchange.answer()
         finally:
             del self.exchanges[exchange.id]
-
-    @requires(Level.INFERENCE)
-    async def list_models(self, request: web.Request) -> web.Response:
-        listed = [unit for unit in self._supervisor.world.units.values() if not unit.spec.unlisted]
-        named = {name: unit for unit in listed for name in (unit.name, *unit.spec.alias_params)}
-        named |= {name: self.find_unit(name) for name in self._supervisor.config.pools}
-        models = [self._describe(named[name], name) for name in sorted(named)]
-        return json_response({"object": "list", "data": models})
-
-    @requires(Level.INFERENCE)
-    async def show_model(self, request: web.Request) -> web.Response:
-        name = request.match_info["name"]
-        return json_response(self._describe(self.find_unit(name), name))
-
-    def _describe(self, unit: Unit, name: str) -> dict[str, object]:
-        """A pool has the state of the unit that would answer now, and the largest context that any of its units has."""
-        pool = self._supervisor.config.pools.get(name)
-        largest = max(self._pool_destination(pool).units, key=lambda each: each.context or 0) if pool else unit
-        about = {"name": unit.spec.title if name == unit.name else "", "description": unit.spec.description}
-        extras: dict[str, object] = (
-            {"units": pool.units} if pool else {key: text for key, text in about.items() if text}
-        )
-        return extras | {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "llama-supervisor",
-            "aliases": () if pool else unit.spec.aliases,
-            "context_length": largest.context,
-            "meta": {"n_ctx": largest.context, "n_ctx_train": largest.learned.trained_context},
-            "status": {"value": "loaded" if unit.state in SERVING else "unloaded", "state": unit.state},
-        }

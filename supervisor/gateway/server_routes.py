@@ -65,7 +65,7 @@ class ServerRoutes:
         if path.startswith(engine.tool_paths):
             guard_tools(http, server, may_be_open=engine.allows_open_tools)
             request.uses_tools = True
-        if engine.has_resumable_streams and (handler := self._gateway.resumable.handler(http.method, path)):
+        if engine.has_resumable_streams and (handler := self._gateway.resumable.handlers.get((http.method, path))):
             return await handler(unit, request)
         if access is Access.WORK:
             api = ROUTES.get(path) if http.method == "POST" else None

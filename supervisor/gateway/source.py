@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import ClientResponse
 
-from supervisor.gateway.apis.base import ODD_SHAPE, Api, Delta, Rewrite, StreamEvent, encode_event
+from supervisor.gateway.apis.base import ODD_SHAPE, PROMPT_TOO_LONG, Api, Delta, Rewrite, StreamEvent, encode_event
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.errors import ApiError
 from supervisor.host.upstream import Unreachable
@@ -105,7 +105,7 @@ def _raise_if_failed(run: Run, status: int, body: bytes) -> None:
 def _with_reason_for_reduction(body: bytes, run: Run) -> bytes:
     """Adds to the server's refusal of an input that is too long why it has less room than its command asks for."""
     unit, profile = run.unit, profile_status(run.unit)
-    if b"exceed_context_size_error" in body and profile.context != profile.full_context:
+    if PROMPT_TOO_LONG.encode() in body and profile.context != profile.full_context:
         full = profile.full_context or "its full size"
         change = f"The context of {unit.name} was reduced from {full} to {profile.context}"
     elif b"too large to process" in body and profile.ubatch != unit.traits.ubatch:

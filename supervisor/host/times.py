@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from supervisor.core.quantities import parse_duration
 
@@ -12,6 +12,11 @@ _DAYS_AGO = {"today": 0, "yesterday": 1}
 
 def format_time(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def as_utc(moment: float) -> str:
+    """For programs, as RFC 3339 has it."""
+    return datetime.fromtimestamp(moment, UTC).isoformat().replace("+00:00", "Z")
 
 
 def parse_since(value: object) -> float:

@@ -47,6 +47,11 @@ class StallWatch:
             return not (self._unit.traits.is_wrapped and self._unit.spec.stop_command)
         return self._unit.is_working
 
+    @property
+    def _has_session(self) -> bool:
+        """Its slot stands still for as long as its client is silent."""
+        return any(claim.is_session for claim in self._unit.requests.running)
+
     async def _pause_and_see_if_it_had_work(self) -> bool:
         """A request counts although its client gave up before the pause was over."""
         last_used = self._unit.requests.last_used
@@ -106,7 +111,7 @@ class StallWatch:
         first, replies = await self._ask_for_counters(), self._run.reply_chunks
         while first != ():
             await anyio.sleep(self._pause)
-            if (now := await self._ask_for_counters()) is not None and now != first:
+            if (now := await self._ask_for_counters()) is not None and (now != first or self._has_session):
                 return
             if now is None and (self._run.reply_chunks != replies or await self._ask_for_health_if_unused()):
                 return

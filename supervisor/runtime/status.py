@@ -109,6 +109,10 @@ class Status(Struct):
     gpus: list[GpuStatus]
     leases: list[LeaseStatus]
     config_changed: bool
+    url: str
+    """Where clients on the daemon's own machine reach it."""
+    needs_key: bool
+    default_model: str | None
 
 
 def profile_status(unit: Unit) -> ProfileStatus:
@@ -193,4 +197,7 @@ def status(supervisor: Supervisor, *, config_changed: bool = False) -> Status:
         [gpu_status(supervisor, reading) for reading in supervisor.gpu_sampler.latest.readings],
         [lease_status(supervisor, lease) for lease in supervisor.world.leases.values()],
         config_changed,
+        supervisor.url,
+        supervisor.config.server.has_keys,
+        supervisor.config.server.default_model,
     )

@@ -63,6 +63,8 @@ class Supervisor:
         self.output: defaultdict[str, Feed[str]] = defaultdict(lambda: Feed(LINES_KEPT, self.journal.append))
         self.last_perf: dict[str | None, PerfEvent] = {}
         self.unfinished_actions = 0
+        self.url = ""
+        """Set once the daemon has its address."""
         self._fleet = Fleet(self.world, random.random)
         self.caches = CacheStore(_cache_folder(config.server, store), lambda: self.config.server, bus.warn)
         self._unfinished_runs = 0

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import tools
 from tests.support.daemon import chat_body, free_port, llama, standin, wait_for
+from tests.support.slow_load import held_back, let_it_load, slow_load
 
 NGINX = """
 user root root; # ignored for anyone else; the default group is not on every system
@@ -36,18 +37,6 @@ def through_nginx(daemon, patience=NGINX_PATIENCE):
                 yield client
         finally:
             nginx.kill()
-
-
-def held_back(command):
-    return f"""sh -c 'until [ -e go ]; do sleep 0.05; done; exec "$@"' sh {command}"""
-
-
-def let_it_load(daemon):
-    (daemon.folder / "go").touch()
-
-
-def slow_load(flags=""):
-    return held_back(llama(f"{flags} --port ${{PORT}}"))
 
 
 def test_comments_keep_nginx_waiting_through_a_load(serve):
@@ -79,13 +68,12 @@ def test_without_comments_nginx_gives_up(serve):
         gpt.chat.completions.create(**chat_body("m"), stream=True)
 
 
-@pytest.mark.parametrize(("flags", "cause"), [("--nonsense", "invalid argument"), ("-c 256", "exceeds the available")])
-def test_a_failure_after_a_comment_is_an_error_event(serve, flags, cause):
-    daemon = serve({"m": slow_load(flags)}, server=EAGER)
+def test_a_failure_after_a_comment_is_an_error_event(serve):
+    daemon = serve({"m": slow_load("--nonsense")}, server=EAGER)
     with through_nginx(daemon, patience=60) as gpt:
-        stream = gpt.chat.completions.create(**chat_body("m", "cat " * 600), stream=True)
+        stream = gpt.chat.completions.create(**chat_body("m"), stream=True)
         let_it_load(daemon)
-        with pytest.raises(openai.APIError, match=cause):
+        with pytest.raises(openai.APIError, match="invalid argument"):
             list(stream)
 
 

@@ -17,6 +17,7 @@ from tests.support.cache import cached_folder, entry_path, fingerprint
 MAKERS = Path(__file__).parent / "models"
 SPEECH = MAKERS / "speech.wav"
 """espeak-ng saying "Hello, how are you today?", in 16 kHz mono."""
+AGENT_TEMPLATE = MAKERS / "agent.jinja"
 
 
 def conda_prefix(name: str, spec: str) -> Path:
@@ -67,6 +68,11 @@ def nginx() -> Path:
     return conda_prefix("nginx", "nginx[version='==1.31.1']") / "sbin" / "nginx"
 
 
+def ollama() -> Path:
+    """Only its command line is used, as a client."""
+    return conda_prefix("ollama", "ollama[version='==0.24.0', build='cpu*']") / "bin" / "ollama"
+
+
 def smol_model() -> Path:
     """SmolLM2-135M-Instruct at Q8_0, for when the answer matters."""
     return model_file("smol", "SmolLM2-135M-Instruct-Q8_0.gguf")
@@ -92,6 +98,11 @@ def sliding_window_model() -> Path:
     return model_file("uneven", "window.gguf", window=1024)
 
 
+def projector() -> Path:
+    """Lets `tiny_model` and `fast_model` take images, at 4 tokens each."""
+    return model_file("projector", "mmproj.gguf")
+
+
 def whisper_model() -> Path:
     return model_file("whisper", "ggml-tiny.bin")
 
@@ -99,7 +110,8 @@ def whisper_model() -> Path:
 def prepare_all() -> None:
     from tests.support.simgpu.cards import libraries
 
-    for prepare in (llama_server, tiny_model, fast_model, smol_model, whisper_server, whisper_model, nginx, libraries):
+    models = (tiny_model, fast_model, smol_model, whisper_model)
+    for prepare in (llama_server, whisper_server, nginx, ollama, *models, libraries):
         print(prepare())
 
 

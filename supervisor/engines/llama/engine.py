@@ -11,6 +11,7 @@ from anyio.from_thread import start_blocking_portal
 
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.events import Event, WarningEvent
+from supervisor.core.model_facts import ModelFacts
 from supervisor.core.profile import Observed, Profile
 from supervisor.core.sizes import CONTEXT_STEP
 from supervisor.core.spec import PORT, PROFILE_ARGS, UnitSpec
@@ -27,6 +28,7 @@ from supervisor.engines.llama.dry_run import plan_dry_run
 from supervisor.engines.llama.faults import fault_in
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.log import LlamaLog
+from supervisor.engines.llama.model_facts import facts_from_flags, read_facts
 from supervisor.engines.llama.routes import MODEL_ROUTES, access_to
 from supervisor.engines.llama.size_lines import SCRATCH_PER_TOKEN
 from supervisor.engines.llama.slots import Slots
@@ -119,6 +121,14 @@ class LlamaEngine(Engine):
     def model_files(self) -> list[Path]:
         named = [self.flags.value(each) for each in (f.MODEL, f.DRAFT_MODEL, f.MMPROJ)] + [*self.flags.items(f.SHARDS)]
         return [part for name in named if name and self.launcher for part in parts_of(self.command.resolve(name))]
+
+    def model_facts(self) -> ModelFacts:
+        return facts_from_flags(self.effective_flags)
+
+    def read_model_facts(self) -> ModelFacts:
+        if not (model := self.main_model()) or self.is_a_script():
+            return self.model_facts()
+        return read_facts(self.downloads.as_local_files(), model, self.command.resolve)
 
     def main_model(self) -> Path | None:
         """The model's first file, be it in the download cache. None if it is not there, or not known. Reads files."""

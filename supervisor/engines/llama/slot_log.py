@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from supervisor.engines.log import Prefill
 from supervisor.engines.logline import decimal
@@ -12,6 +12,7 @@ _PURGE = re.compile(r"purging slot (\d{1,3}) ")
 _PROMPT_LENGTH = re.compile(r"new prompt, .*(?:task\.n_tokens|n_prompt_tokens) = (\d{1,9})")
 _READ_SO_FAR = re.compile(r"(?:cached )?n_tokens = (\d{1,9}), memory_seq_rm")
 _FRACTION = re.compile(r"prompt processing.* progress = (\d[.,]\d+)")
+_NOT_BEGUN = Prefill(has_begun=False)
 
 
 @dataclass
@@ -19,7 +20,7 @@ class _Task:
     number: int
     """Counts the tasks of all slots, from 1."""
     prompt_tokens: int = 0
-    prefill: Prefill = field(default_factory=Prefill)
+    prefill: Prefill = _NOT_BEGUN
     has_ended: bool = False
 
 
@@ -52,7 +53,7 @@ class SlotLog:
         elif text.startswith("stop processing"):
             task.has_ended = True
         elif text.startswith(("init sampler", "prompt done", "prompt processing done")):
-            task.prefill = task.prefill._replace(is_in_last_batch=True)
+            task.prefill = task.prefill._replace(is_in_last_batch=True, has_begun=True)
         elif length := _PROMPT_LENGTH.match(text):
             task.prompt_tokens = int(length[1])
         elif (so_far := _READ_SO_FAR.match(text)) and task.prompt_tokens:

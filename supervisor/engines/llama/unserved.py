@@ -21,22 +21,22 @@ def ruled_out(name: str, flags: LlamaFlags, path: str) -> Unserved | None:
 
 def _what_it_lacks(flags: LlamaFlags, path: str) -> str | None:
     """Every request comes by here, so the flags are read only for a route that depends on them."""
-    if path in _EMBEDDING_PATHS and not _embeds(flags):
+    if path in _EMBEDDING_PATHS and not embeds(flags):
         return "embeddings: its command has no --embeddings"
-    if path in _RERANK_PATHS and not _reranks(flags):
+    if path in _RERANK_PATHS and not reranks(flags):
         return "reranking: its command has no --reranking"
     if path in _AUDIO_PATHS and not _may_have_projector(flags):
         return "audio: its command has no --mmproj"
     return None
 
 
-def _embeds(flags: LlamaFlags) -> bool:
+def embeds(flags: LlamaFlags) -> bool:
     has_preset = any(each.startswith("--embd-") for each in presets_in(flags))
     return _is_on(flags, f.EMBEDDINGS) or _is_on(flags, f.RERANKING) or has_preset
 
 
-def _reranks(flags: LlamaFlags) -> bool:
-    return _is_on(flags, f.RERANKING) or (_embeds(flags) and "rank" in flags.values_everywhere(f.POOLING))
+def reranks(flags: LlamaFlags) -> bool:
+    return _is_on(flags, f.RERANKING) or (embeds(flags) and "rank" in flags.values_everywhere(f.POOLING))
 
 
 def _may_have_projector(flags: LlamaFlags) -> bool:

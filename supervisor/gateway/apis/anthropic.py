@@ -6,7 +6,17 @@ from typing import Any
 
 import msgspec
 
-from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.base import (
+    Api,
+    ChatLayout,
+    Delta,
+    PromptOnly,
+    ReplyBuilder,
+    StreamEvent,
+    encode_event,
+    extend,
+    new_id,
+)
 from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.json_parts import opened
@@ -91,16 +101,12 @@ class MessageSeam(Seam):
         return len(self._open_blocks) + len(self._calls) - 1
 
 
-class AnthropicApi(Api):
-    def error_body(self, status: int, error: Json) -> Json:
-        return {"type": "error", "error": error | {"type": "api_error"} if status >= 500 else error}
-
-
-class Messages(AnthropicApi):
+class Messages(Api):
     builder = MessageBuilder
     limit_keys = ("max_tokens",)
     default_limit = 4096
-    prompt_parts = ("tools", "system", "messages")
+    chat_layout = ChatLayout("messages", system_key="system")
+    prompt_parts = chat_layout.prompt_parts
     prompt_key = "messages"
     seam = MessageSeam
 
@@ -129,6 +135,9 @@ class Messages(AnthropicApi):
         blocks = reply["content"]
         return [b.get("thinking") for b in blocks], [b.get("text") or str(b.get("input", "")) for b in blocks]
 
+    def error_body(self, status: int, error: Json) -> Json:
+        return {"type": "error", "error": error | {"type": "api_error"} if status >= 500 else error}
+
     def error_event(self, body: Json) -> StreamEvent:
         return encode_event(body, "error")
 
@@ -141,4 +150,4 @@ def _only_text(content: Any) -> str:
     return str(opened(opened(block)["text"]))
 
 
-ROUTES: dict[str, Api] = {"/v1/messages": Messages(), "/v1/messages/count_tokens": AnthropicApi()}
+ROUTES: dict[str, Api] = {"/v1/messages": Messages(), "/v1/messages/count_tokens": PromptOnly(Messages())}

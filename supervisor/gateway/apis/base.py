@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,6 +17,8 @@ Rewrite = Callable[[Any], Any]
 ODD_SHAPE = (ValueError, AttributeError, TypeError, LookupError)
 """What reading a reply raises when the reply does not follow its API."""
 EVENT_STREAM = "text/event-stream"
+PROMPT_TOO_LONG = "exceed_context_size_error"
+"""llama-server's `type` for that error."""
 _ENCODED_MEDIA = re.compile(rb"[A-Za-z0-9+/\\]{2000,}")
 _LONGEST_MEASURED = 2 << 20
 """Bytes of text, more than most contexts hold. What follows is taken to be like them, so the loop is not held up."""
@@ -52,6 +54,20 @@ class StreamEvent(msgspec.Struct, frozen=True, gc=False):
     error: bytes | None = None
 
 
+class ChatLayout(NamedTuple):
+    """Where a chat API has its messages."""
+
+    messages_key: str
+    system_key: str = ""
+    """The field for a system prompt that comes before them."""
+    text_type: str = "text"
+    """The `type` of a block of text in a message."""
+
+    @property
+    def prompt_parts(self) -> tuple[str, ...]:
+        return tuple(filter(None, ("tools", self.system_key, self.messages_key)))
+
+
 class ReplyBuilder:
     """Puts a streamed reply together, so that it can be ended early or sent whole."""
 
@@ -81,6 +97,7 @@ class Api:
     """The limit that the server gives a request in this API which sets none."""
     prompt_parts: tuple[str, ...] = ()
     """The fields that make the prompt, in its order. By these a conversation is known."""
+    chat_layout: ChatLayout | None = None
     batch_keys: tuple[str, ...] = ()
     """The fields that may list several inputs, each of which takes a slot."""
     prompt_key: str | None = None
@@ -88,6 +105,8 @@ class Api:
     seam: type[Seam] = Seam
     stream_type = EVENT_STREAM
     keep_alive = b": waiting\n\n"
+    is_translated = False
+    """The server lacks it, so no reply may reach the client as it is."""
 
     @property
     def is_chat(self) -> bool:
@@ -98,11 +117,15 @@ class Api:
         raise NotImplementedError
 
     def request_for_server(self, target: str, body: Body) -> tuple[str, Body]:
-        """An API that the server lacks subclasses one that it has, and translates in this and the next two methods."""
+        """An API that the server lacks subclasses one that it has, and translates here and in the next methods."""
         return target, body
 
     def event_for_client(self, event: StreamEvent) -> bytes:
         return event.sse
+
+    def end_for_client(self) -> bytes:
+        """What follows the server's last event."""
+        return b""
 
     def reply_for_client(self, body: bytes) -> bytes:
         return body
@@ -136,6 +159,16 @@ class Api:
 
     def error_event(self, body: Json) -> StreamEvent:
         return encode_event(body)
+
+
+class PromptOnly(Api):
+    """Takes a chat API's request, and only renders its prompt or counts the tokens."""
+
+    def __init__(self, chat: Api) -> None:
+        self._chat, self.chat_layout, self.prompt_parts = chat, chat.chat_layout, chat.prompt_parts
+
+    def error_body(self, status: int, error: Json) -> Json:
+        return self._chat.error_body(status, error)
 
 
 def encode_event(data: Json, name: str | None = None) -> StreamEvent:
@@ -178,6 +211,10 @@ def extend(whole: Json, part: Json) -> None:
             whole[key] = whole.get(key, "") + value
         elif value is not None:
             whole[key] = value
+
+
+def with_and_without_v1(routes: dict[str, Api]) -> dict[str, Api]:
+    return {prefix + path: api for path, api in routes.items() for prefix in ("/v1", "")}
 
 
 def new_id(prefix: str) -> str:

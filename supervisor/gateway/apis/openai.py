@@ -3,7 +3,19 @@
 import time
 from typing import Any
 
-from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, extend, new_id
+from supervisor.gateway.apis.base import (
+    Api,
+    ChatLayout,
+    Delta,
+    PromptOnly,
+    ReplyBuilder,
+    Rewrite,
+    StreamEvent,
+    encode_event,
+    extend,
+    new_id,
+    with_and_without_v1,
+)
 from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.json_parts import opened
@@ -108,7 +120,8 @@ class Completions(Api):
 
 class Chat(Completions):
     builder = ChatBuilder
-    prompt_parts = ("tools", "messages")
+    chat_layout = ChatLayout("messages")
+    prompt_parts = chat_layout.prompt_parts
     batch_keys = ()
     prompt_key = "messages"
 
@@ -143,4 +156,8 @@ def first_choice(document: Json) -> Json:
     return choices[0]
 
 
-ROUTES: dict[str, Api] = {"/v1/chat/completions": Chat(), "/chat/completions": Chat(), "/v1/completions": Completions()}
+ROUTES: dict[str, Api] = {
+    **with_and_without_v1({"/chat/completions": Chat(), "/chat/completions/input_tokens": PromptOnly(Chat())}),
+    "/v1/completions": Completions(),
+    "/apply-template": PromptOnly(Chat()),
+}

@@ -1,13 +1,30 @@
 """OpenAI's Responses API."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from supervisor.gateway.apis.base import Api, Delta, ReplyBuilder, Rewrite, StreamEvent, encode_event, new_id
+import msgspec
+
+from supervisor.gateway.apis.base import (
+    ODD_SHAPE,
+    PROMPT_TOO_LONG,
+    Api,
+    ChatLayout,
+    Delta,
+    PromptOnly,
+    ReplyBuilder,
+    Rewrite,
+    StreamEvent,
+    encode_event,
+    new_id,
+    with_and_without_v1,
+)
 from supervisor.gateway.apis.seam import Seam
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.json_parts import opened
+from supervisor.host.upstream import dig
 
 _AT_LIMIT: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 _STOP_REASONS = {"completed": "stop", "incomplete": "length"}
@@ -93,7 +110,8 @@ def _kind_of(item_id: str) -> str:
 class Responses(Api):
     builder = ResponseBuilder
     limit_keys = ("n_predict", "max_tokens", "max_output_tokens")
-    prompt_parts = ("tools", "instructions", "input")
+    chat_layout = ChatLayout("input", system_key="instructions", text_type="input_text")
+    prompt_parts = chat_layout.prompt_parts
     prompt_key = "input"
     seam = ResponseSeam
 
@@ -145,5 +163,25 @@ class Responses(Api):
         """The API's own error event is flat, but the SDK raises only for one with an `error` member."""
         return encode_event(body["error"] | body | {"type": "error"}, "error")
 
+    def event_for_client(self, event: StreamEvent) -> bytes:
+        """Codex shows an error only if it comes as a response that has failed."""
+        if not isinstance(error := event.data.get("error"), dict):
+            return event.sse
+        reason = {"code": _code_of(error), "message": error.get("message")}
+        response = {"id": new_id("resp_"), "object": "response", "status": "failed", "output": [], "error": reason}
+        return event.sse + encode_event({"type": "response.failed", "response": response}, "response.failed").sse
 
-ROUTES: dict[str, Api] = dict.fromkeys(("/v1/responses", "/responses"), Responses())
+    def reply_for_client(self, body: bytes) -> bytes:
+        with suppress(*ODD_SHAPE):
+            if PROMPT_TOO_LONG.encode() in body and (error := dig(reply := msgspec.json.decode(body), "error")):
+                return msgspec.json.encode(reply | {"error": error | {"code": _code_of(error)}})
+        return body
+
+
+def _code_of(error: Json) -> str:
+    """llama-server has the HTTP status in `code`, and its name for the error in `type`."""
+    code = error["code"] if isinstance(error.get("code"), str) else str(error.get("type") or "server_error")
+    return "context_length_exceeded" if code == PROMPT_TOO_LONG else code
+
+
+ROUTES = with_and_without_v1({"/responses": Responses(), "/responses/input_tokens": PromptOnly(Responses())})

@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Raw
 
 from supervisor.core.fallback import PromptSize
-from supervisor.gateway.apis.base import Api, text_size
+from supervisor.gateway.apis.base import Api, text_size, with_and_without_v1
 from supervisor.gateway.json_parts import Body, fields_of, first_elements, is_token_id, starts_with, windows
 
 
@@ -52,9 +52,10 @@ class Upload(Api):
         return PromptSize()
 
 
-_PATHS = {
-    Embedding(): "/v1/embeddings /embeddings /embedding /v1/rerank /v1/reranking /rerank /reranking",
-    Api(): "/tokenize /detokenize /apply-template /v1/audio/speech /v1/images/generations",
-    Upload(): "/v1/audio/transcriptions /v1/audio/translations /v1/images/edits /v1/images/variations",
+ROUTES: dict[str, Api] = {
+    **with_and_without_v1(dict.fromkeys(("/embeddings", "/rerank", "/reranking"), Embedding())),
+    **with_and_without_v1({"/audio/speech": Api(), "/audio/transcriptions": Upload()}),
+    "/embedding": Embedding(),
+    **dict.fromkeys(("/tokenize", "/detokenize", "/tts", "/v1/systemone", "/v1/images/generations"), Api()),
+    **dict.fromkeys(("/v1/audio/translations", "/v1/images/edits", "/v1/images/variations"), Upload()),
 }
-ROUTES = {path: api for api, paths in _PATHS.items() for path in paths.split()}

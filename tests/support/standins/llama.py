@@ -35,6 +35,10 @@ def is_first_time(name):
     return is_first
 
 
+def tally(name):
+    Path(name).write_text(Path(name).read_text() + "|")
+
+
 def take_cut(request_body):
     Path("last_request").write_bytes(request_body)
     pieces = int(Path("cut").read_text())
@@ -104,6 +108,18 @@ def ask_workers():
             os.abort()
 
 
+async def realtime(request):
+    await (session := web.WebSocketResponse()).prepare(request)
+    async for message in session:
+        await session.send_str(message.data)
+    return session
+
+
+async def slot_that_waits_for_audio(request):
+    tally("slots_asked")
+    return web.json_response([{"id": 0, "id_task": 1, "is_processing": True}])
+
+
 async def no_streams(request):
     return web.json_response([])
 
@@ -140,6 +156,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("port", type=int)
     parser.add_argument("--ignore-term", action="store_true")
+    parser.add_argument("--realtime", action="store_true")
     parser.add_argument("--download", type=int, metavar="SECONDS")
     parser.add_argument("--front", metavar="URL")
     parser.add_argument("--log-when-ready", nargs="+", default=(), metavar="LINE")
@@ -153,4 +170,7 @@ if __name__ == "__main__":
     app = web.Application()
     answers = web.post("/{path:.*}", front) if args.front else web.post("/v1/chat/completions", chat)
     app.add_routes([web.get("/health", health), web.post("/v1/streams/lookup", no_streams), answers])
+    if args.realtime:
+        Path("slots_asked").touch()
+        app.add_routes([web.get("/v1/realtime", realtime), web.get("/slots", slot_that_waits_for_audio)])
     web.run_app(app, host="127.0.0.1", port=args.port, handle_signals=False, handler_cancellation=True, print=None)

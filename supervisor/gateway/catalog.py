@@ -1,0 +1,114 @@
+"""The models that clients can choose from, each with what is known of it. Nothing here wakes a unit."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+
+from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.model_facts import ModelFacts
+from supervisor.core.spec import PoolSpec
+from supervisor.core.unit import Unit
+from supervisor.engines.base import Engine
+from supervisor.gateway.routes import Gateway
+from supervisor.runtime.supervisor import Supervisor
+from supervisor.runtime.unit_files import with_files_of
+
+WAIT_FOR_FILES = 4.0
+"""Seconds. Home Assistant gives up on a list after 5. A slower read goes on, and shows in the next list."""
+READ_AT_ONCE = 2
+"""Going through a header keeps the interpreter busy, at the expense of every stream."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    unit: Unit
+    """For a pool, the one that would answer now."""
+    pool: PoolSpec | None
+    facts: ModelFacts
+    context: int | None
+    """What one request gets; for a pool, the most that any of its units has."""
+
+
+@dataclass
+class _Reading:
+    of: tuple[str, str]
+    """The fingerprints of the unit's command and files, and of its downloads."""
+    done: anyio.Event
+    facts: ModelFacts
+
+
+class Catalog:
+    def __init__(self, supervisor: Supervisor, gateway: Gateway) -> None:
+        self._supervisor, self._gateway = supervisor, gateway
+        self._readings: dict[str, _Reading] = {}
+        self._readers = anyio.Semaphore(READ_AT_ONCE)
+        self.started = time.time()
+
+    def names(self, *, with_aliases: bool = False) -> list[str]:
+        config = self._supervisor.config
+        with_aliases |= config.server.list_aliases
+        listed = [spec for spec in config.units.values() if not spec.unlisted]
+        names = {
+            name for spec in listed for name in (spec.name, *(spec.aliases if with_aliases else spec.alias_params))
+        }
+        return sorted(names | config.pools.keys())
+
+    async def all(self, *, with_aliases: bool = False) -> list[Listing]:
+        await self._read_files(self._supervisor.world.units.values())
+        return [self._listing(name) for name in self.names(with_aliases=with_aliases)]
+
+    async def find(self, name: str) -> Listing:
+        """Raises ApiError."""
+        await self._read_files(self._gateway.units_named(name))
+        return self._listing(name)
+
+    def _listing(self, name: str) -> Listing:
+        pool = self._supervisor.config.pools.get(self._gateway.configured_name(name))
+        unit, contexts = self._gateway.find_unit(name), map(self._context, self._gateway.units_named(name))
+        return Listing(name, unit, pool, self._facts(unit), max(filter(None, contexts), default=None))
+
+    def _context(self, unit: Unit) -> int | None:
+        """Until a unit has run, only its file says that the model is trained for less than the command asks."""
+        if not unit.context or unit.profile.name in unit.learned.served_context or unit.state in SERVING:
+            return unit.context
+        return min(unit.context, self._facts(unit).trained_context or unit.context)
+
+    def _facts(self, unit: Unit) -> ModelFacts:
+        facts = reading.facts if (reading := self._readings.get(unit.name)) else ModelFacts()
+        if unit.observed.props and (unit.state in SERVING or facts.chat_template is None):
+            facts = facts.with_props(unit.observed.props)
+        return facts.as_declared(unit.spec.capabilities)
+
+    async def _read_files(self, units: Iterable[Unit]) -> None:
+        engines = self._supervisor.engines
+        self._readings = {name: reading for name, reading in self._readings.items() if name in engines}
+        readings = [self._reading_of(unit, engines[unit.name]) for unit in units if unit.name in engines]
+        with anyio.move_on_after(WAIT_FOR_FILES):
+            for reading in readings:
+                if not reading.done.is_set():
+                    await reading.done.wait()
+
+    def _reading_of(self, unit: Unit, engine: Engine) -> _Reading:
+        definition, reading = unit.latest.definition, self._readings.get(unit.name)
+        if not reading or reading.of != (definition.identity, definition.downloaded):
+            reading = _Reading((definition.identity, definition.downloaded), anyio.Event(), engine.model_facts())
+            self._readings[unit.name] = reading
+            self._supervisor.tasks.start_soon(self._read, reading, engine)
+        return reading
+
+    async def _read(self, reading: _Reading, engine: Engine) -> None:
+        with suppress(OSError, ValueError):  # the unit's start meets it too, and says why
+            async with self._readers:
+                reading.facts = await with_files_of(engine.spec.name, engine.read_model_facts)
+        reading.done.set()
+
+
+def load_status(unit: Unit) -> str:
+    """In the words of llama.cpp's router."""
+    if unit.state in SERVING:
+        return "loaded"
+    return "loading" if unit.state is State.STARTING or unit.requests.waiting else "unloaded"
