@@ -11,12 +11,15 @@ import pytest
 
 from tests.support import tools
 from tests.support.daemon import Daemon, llama, standin, wait_for
+from tests.support.models.tiny import WORDS
 from tests.support.slow_load import let_it_load, slow_load
 
 HELLO = [{"role": "user", "content": "hello"}]
 SHORT = {"num_predict": 6, "temperature": 0}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "The weather now", "parameters": CITY}}
+END_OF_TURN = 2
+ALWAYS_CALLS = {"logit_bias": [["~", 100], [END_OF_TURN, 200]], "tool_choice": "required"}
 BLACK, WHITE = (b"P6 2 2 255\n" + bytes([shade]) * 12 for shade in (0, 255))
 
 
@@ -26,8 +29,7 @@ def daemon(tmp_path_factory):
     units = {
         "chat": llama("-np 1 -c 512"),
         "org/Eyes:Q4": llama(f"-np 1 --mmproj {tools.projector()}"),
-        # The model is too small to choose a tool by itself.
-        "agent": {"command": agent, "alias_params": {"caller": {"set": {"tool_choice": "required"}}}},
+        "agent": {"command": agent, "alias_params": {"caller": {"set": ALWAYS_CALLS}}},
         "embed": llama("--embeddings --pooling mean"),
         "hidden": {"command": llama(), "unlisted": True},
     }
@@ -117,15 +119,18 @@ def test_logprobs(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_call_arrives_whole(client, stream):
-    example = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Rome"}}}]}
-    messages = [{"role": "user", "content": "Weather in Rome?"}, example, {"role": "tool", "content": "20 C"}]
-    messages = [*messages, *messages, {"role": "user", "content": "Weather in Oslo?"}]
     options = {"num_predict": 80, "temperature": 0}
-    reply = client.chat("caller", messages, tools=[WEATHER], think=False, options=options, stream=stream)
+    reply = client.chat("caller", HELLO, tools=[WEATHER], think=False, options=options, stream=stream)
     pieces = list(reply) if stream else [reply]
     (calls,) = [piece.message.tool_calls for piece in pieces if piece.message.tool_calls]
     assert (calls[0].function.name, calls[0].function.arguments) == ("weather", {"city": "Oslo"})
     assert pieces[-1].done_reason == "stop"
+
+    def next_turn(result):
+        messages = [*HELLO, ollama.Message(role="assistant", tool_calls=calls), {"role": "tool", "content": result}]
+        return client.chat("agent", messages, tools=[WEATHER], options={"num_predict": 1}).prompt_eval_count
+
+    assert next_turn("cold and wet") == next_turn("cold") + 2
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -144,7 +149,7 @@ def test_format(client):
     assert json.loads(client.chat("agent", HELLO, format=CITY, think=False, options=options).message.content) == {
         "city": "Oslo"
     }
-    assert client.chat("agent", HELLO, format="json", think=False, options=SHORT).message.content.lstrip()[0] == "{"
+    assert client.chat("agent", HELLO, format="json", think=False, options=options).message.content.lstrip()[0] == "{"
     assert json.loads(client.generate("agent", "A city:", format=CITY, raw=True, options=options).response)["city"]
 
 
@@ -208,10 +213,10 @@ def test_the_command_line(daemon, tmp_path):
 
     assert "chat:latest" in run("list")
     assert "1024" in run("show", "agent")
-    assert "Paris" in run("run", "agent", "--think=false", "--format=json", "The capital of France, in one word?")
-    assert "agent:latest" in run("ps")
-    assert "failed" not in run("stop", "agent")
-    assert (daemon.unit("agent")["state"], "agent:latest" in run("ps")) == ("asleep", False)
+    assert set() < {*run("run", "--nowordwrap", "chat", "hello").split()} <= {*WORDS}
+    assert "chat:latest" in run("ps")
+    assert "failed" not in run("stop", "chat")
+    assert (daemon.unit("chat")["state"], "chat:latest" in run("ps")) == ("asleep", False)
     assert len(json.loads(run("run", "embed", "cat"))) == 64
     assert "does not download" in run("run", "nope", "hello")
 

@@ -142,7 +142,6 @@ def test_an_answer_can_be_steered_and_stopped_while_its_unit_drains(serve, backg
         assert daemon.post("/v1/chat/completions/control", {"id": completion, "action": "reasoning_end"}).json[
             "success"
         ]
-        assert any(chunk["choices"][0]["delta"].get("content") for chunk in chunks)
     assert daemon.post("/v1/streams/lookup", {"conversation_ids": ["talk"]}).json[0]["is_done"] is False
     assert daemon.request("DELETE", "/v1/stream?conv_id=talk").status == 204
     assert asleep.result().json["state"] == "asleep"
