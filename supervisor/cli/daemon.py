@@ -1,6 +1,7 @@
 """`llama-supervisor`: from a command line to a config, and from that to the daemon."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -13,7 +14,7 @@ from supervisor.cli.common import FAILED, USAGE, Version, command_line, fail
 from supervisor.cli.log import journal_prefix, set_up_log
 from supervisor.cli.serve import serve
 from supervisor.config.reader import load_config
-from supervisor.config.standalone import standalone_config
+from supervisor.config.standalone import folders_config, standalone_config
 from supervisor.config.tables import ConfigError
 from supervisor.core.spec import Config
 from supervisor.host.heap import use_one_heap
@@ -24,8 +25,12 @@ main = command_line()
 
 @main.command(no_args_is_help=True)
 def run(
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="One llama-server command, with no config.")
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FOLDER... | -- COMMAND...]",
+            help="With no config: folders of models, or one llama-server command.",
+        ),
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file, or a folder of them.")] = None,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Overrides the configured address.")] = None,
@@ -35,11 +40,12 @@ def run(
     version: Version = False,
 ) -> None:
     """Keep llama.cpp servers answering through crashes, swaps and sleeps."""
-    if bool(command) == bool(config):
-        fail("give either --config PATH, or a command after --", USAGE)
+    if bool(words) == bool(config):
+        fail("give one of these: --config PATH, a folder of models, or a command after --", USAGE)
+    without_file = folders_config if words and _are_folders(words) else standalone_config
 
     def load() -> Config:
-        loaded = load_config(config, listen) if config else standalone_config(command or (), listen)
+        loaded = load_config(config, listen) if config else without_file(words or (), listen)
         server = replace(
             loaded.server,
             state_dir=os.fspath(state_dir.absolute()) if state_dir else loaded.server.state_dir,
@@ -56,6 +62,20 @@ def run(
         _fail_in_the_log(errors, USAGE)
     except* OSError as errors:
         _fail_in_the_log(errors, FAILED)
+
+
+def _are_folders(words: list[str]) -> bool:
+    """A command that has no flags needs no --. A path that is not there may be on a disk that is mounted later."""
+    first = words[0]
+    if "--" in sys.argv:
+        return False
+    if os.path.isdir(first):  # noqa: PTH112  (never raises)
+        return True
+    if " " in first or "=" in first or shutil.which(first):
+        return False
+    if os.sep not in first or os.path.exists(first):  # noqa: PTH110  (never raises)
+        fail(f"{first} is not a folder; give a folder of models, --config PATH, or a command after --", USAGE)
+    return True
 
 
 def _fail_in_the_log(errors: ExceptionGroup[Exception], status: int) -> NoReturn:

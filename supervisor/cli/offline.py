@@ -53,7 +53,7 @@ def check(
             unit_notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags}" if unit.flags else ""))
     missing = (rule for rule in config.notify if not shutil.which(rule.command[0]))
     notes = about_real_values(f"[[notify]] {program_name(rule)}: {NO_PROGRAM}" for rule in missing)
-    notes += notes_on_secrets(path, unchecked)
+    notes += [*config.notes, *notes_on_secrets(path, unchecked)]
     if notify:
         notes.append("each [[notify]] rule has sent a test message")
     if as_json:

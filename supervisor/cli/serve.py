@@ -47,10 +47,10 @@ async def serve(source: ConfigSource) -> None:
 
         supervisor = Supervisor(config, bus, store, folder.unit_sockets, tasks)
         supervisor.url = url_of(tcp, has_tls=bool(tls))
-        await supervisor.configure(config)
+        reloader = Reloader(supervisor, source, contents)
+        await reloader.begin()
         clear_leftovers(supervisor)
-        reloader, recorder = Reloader(supervisor, source, contents), Recorder(supervisor)
-        notifications = Notifications(supervisor)
+        recorder, notifications = Recorder(supervisor), Notifications(supervisor)
         stack.push_async_callback(recorder.close)
         stack.push_async_callback(notifications.finish)
         stack.push_async_callback(store.save)
@@ -68,6 +68,7 @@ async def serve(source: ConfigSource) -> None:
         for loop in (
             supervisor.keep_time,
             supervisor.gpu_sampler.keep_reading,
+            reloader.keep_up_with_models,
             store.keep_saved,
             recorder.keep_recording,
             notifications.keep_sending,

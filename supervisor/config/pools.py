@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from supervisor.config.tables import convert, errors_in, expect_table, keys_of, reject_unknown
-from supervisor.core.spec import PoolSpec, UnitSpec
+from supervisor.core.spec import Config, PoolSpec, UnitSpec
 from supervisor.engines.registry import ENGINES
 
+_ABSENT = "neither the config nor models_dir has a model of that name now"
 
-def build_pool(name: str, table: object, units: Mapping[str, UnitSpec], place: str) -> PoolSpec:
+
+def build_pool(name: str, table: object, units: Mapping[str, UnitSpec], place: str, *, more_may_come: bool) -> PoolSpec:
+    """If more units may come, from `models_dir`, a name that none has yet is no mistake."""
     hints, owners = keys_of(PoolSpec), _owners(units)
     with errors_in(place):
         given = expect_table(table)
@@ -25,19 +30,35 @@ def build_pool(name: str, table: object, units: Mapping[str, UnitSpec], place: s
     with errors_in(f"{place} units"):
         if not (members := fields.get("units")):
             raise ValueError('a pool needs some, as in units = ["coder", "chat"]')
-        reject_unknown(members, owners, "unit")
-        for member in members:
-            _check_that_it_answers(owners[member])
-        if len({owners[member].name for member in members}) < len(members):
+        if not more_may_come:
+            reject_unknown(members, owners, "unit")
+        for unit in filter(None, map(owners.get, members)):
+            _check_that_it_answers(unit)
+        if len({owners[member].name if member in owners else member for member in members}) < len(members):
             raise ValueError("it names a unit twice")
     return PoolSpec(name, **fields)
 
 
-def check_default_model(name: str, units: Mapping[str, UnitSpec], pools: Mapping[str, PoolSpec]) -> None:
+def check_default_model(
+    name: str, units: Mapping[str, UnitSpec], pools: Mapping[str, PoolSpec], *, more_may_come: bool
+) -> None:
     owners = _owners(units)
-    reject_unknown([name], [*owners, *pools], "unit or pool")
+    if not more_may_come:
+        reject_unknown([name], [*owners, *pools], "unit or pool")
     if name in owners:
         _check_that_it_answers(owners[name])
+
+
+def with_present_members(config: Config) -> Config:
+    """Takes out of the pools each name that no unit has now, and notes it. A pool with none left goes too."""
+    owners, pools, notes = _owners(config.units), {}, []
+    for name, pool in config.pools.items():
+        notes += [f'the pool {name} goes without "{each}": {_ABSENT}' for each in pool.units if each not in owners]
+        if present := tuple(each for each in pool.units if each in owners):
+            pools[name] = replace(pool, units=present)
+    if (default := config.server.default_model) and default not in (*owners, *config.pools):
+        notes.append(f'default_model is "{default}", but {_ABSENT}')
+    return replace(config, pools=pools, notes=(*config.notes, *notes))
 
 
 def _owners(units: Mapping[str, UnitSpec]) -> dict[str, UnitSpec]:

@@ -43,7 +43,7 @@ def config_files(path: Path) -> list[Path]:
 
 
 def load_config(path: Path, listen: str | None = None) -> Config:
-    """Raises ConfigError, which names the file, the table and the key."""
+    """Without the units of `models_dir`. Raises ConfigError, which names the file, the table and the key."""
     try:
         return _load(path, listen)
     except ConfigError as error:
@@ -67,8 +67,11 @@ def _load(path: Path, listen: str | None) -> Config:
                 if key in tables[header] and (header in _NAMED_TABLES or tables[header][key] != value):
                     raise ConfigError(f'{file}: [{header}] "{key}" is also set in {origins[header, key]}')
                 tables[header][key], origins[header, key] = value, file
-    if not tables["units"]:
-        raise ConfigError(f"{path}: there is no unit; add a table such as [units.chat], with a command")
+    server = ServerSpec(**tables["server"])
+    more_may_come = bool(server.models_dir)
+    if not (tables["units"] or more_may_come):
+        cure = "add a table such as [units.chat], with a command, or set models_dir in [server]"
+        raise ConfigError(f"{path}: there is no unit; {cure}")
     units, places = {}, {}
     for name, table in tables["units"].items():
         file = origins["units", name]
@@ -76,13 +79,12 @@ def _load(path: Path, listen: str | None) -> Config:
         units[name] = build_unit(name, table, tables["defaults"], places[name], file.absolute().parent)
     _check_aliases(units, places)
     pools = {
-        name: build_pool(name, table, units, _place(origins["pools", name], "pools", name))
+        name: build_pool(name, table, units, _place(origins["pools", name], "pools", name), more_may_come=more_may_come)
         for name, table in tables["pools"].items()
     }
-    server = ServerSpec(**tables["server"])
     if server.default_model:
         with errors_in(f"{origins['server', 'default_model']}: [server] default_model"):
-            check_default_model(server.default_model, units, pools)
+            check_default_model(server.default_model, units, pools, more_may_come=more_may_come)
     if "max_buffered" not in tables["server"]:
         server = replace(server, max_buffered=max(server.max_buffered, server.max_body))
     if listen:
@@ -96,7 +98,8 @@ def _load(path: Path, listen: str | None) -> Config:
                 _check_address(unit.listen, server)
         with errors_in(places[name]):
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
-    return Config(units, server, GpuSpec(**tables["gpu"]), tuple(notify), pools)
+    defaults = {"cwd": str(origins.get(("server", "models_dir"), path).absolute().parent)} | tables["defaults"]
+    return Config(units, server, GpuSpec(**tables["gpu"]), tuple(notify), pools, defaults)
 
 
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:
@@ -189,7 +192,9 @@ def _read_settings(table: object, place: str, name: str, folder: Path) -> dict[s
     fields = {}
     for key, value in given.items():
         with errors_in(f"{place} {key}"):
-            typed = convert(value, hints[key])
+            typed = convert([value] if key == "models_dir" and isinstance(value, str) else value, hints[key])
+            if key == "models_dir":
+                typed = tuple(str(folder / expand_home(each)) for each in typed)
             if key == "yield_to":
                 _check_program_names(typed)
             fields[key] = str(folder / expand_home(typed)) if key in _PATH_KEYS else typed

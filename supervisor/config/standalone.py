@@ -1,10 +1,10 @@
-"""The config for `llama-supervisor -- COMMAND`: one unit, served at the command's own address and with its keys."""
+"""The configs for `llama-supervisor FOLDER` and `llama-supervisor -- COMMAND`, which have no file."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from supervisor.config.reader import check_server, check_tools, split_address
+from supervisor.config.reader import check_server, check_tools, is_loopback, split_address
 from supervisor.config.shell import Script, read_script
 from supervisor.config.tables import ConfigError, errors_in
 from supervisor.core.spec import PORT, Config, ServerSpec, UnitSpec
@@ -16,7 +16,19 @@ OLD_DEFAULT_PORT = 8080
 """llama-server's default before 1.0. Also used for a script or a container, whose port is not known."""
 
 
+def folders_config(folders: Sequence[str], listen: str | None = None) -> Config:
+    """As a config that has only `models_dir`."""
+    listen = listen or ServerSpec().listen
+    with errors_in("--listen"):
+        if not is_loopback(split_address(listen)[0]):
+            cure = "use a config file, with models_dir and api_keys in [server]"
+            raise ValueError(f"{listen} can be reached from other machines; {cure}")
+    server = ServerSpec(listen=listen, models_dir=tuple(str(Path(folder).absolute()) for folder in folders))
+    return Config({}, server, defaults={"cwd": str(Path.cwd())})
+
+
 def standalone_config(argv: Sequence[str], listen: str | None = None) -> Config:
+    """One unit, served at the command's own address and with its keys."""
     with errors_in("the command"):
         script = read_script(argv[0], os.environ) if len(argv) == 1 and " " in argv[0] else _split_variables(argv)
         command, cwd = tuple(script.argv), str(Path.cwd() / (script.cwd or "."))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from supervisor.config.env_file import read_env_file, secrets_file
+from supervisor.config.models.units import with_models_dir
 from supervisor.config.reader import load_config
 from supervisor.config.tables import ConfigError, UnsetVariableError
 from supervisor.core.spec import Config
@@ -21,7 +22,7 @@ def load_with_secrets(path: Path, *, allow_stand_ins: bool = False) -> tuple[Con
         os.environ.update(read_env_file(file))
     except OSError as error:
         return _load_without_secrets(path, f"{file} cannot be read ({error.strerror})", allow_stand_ins)
-    return load_config(path), []
+    return with_models_dir(load_config(path)), []
 
 
 def secrets_beside(path: Path) -> list[tuple[str, str]]:
@@ -48,7 +49,7 @@ def _load_without_secrets(path: Path, why: str, allow_stand_ins: bool) -> tuple[
     unchecked: list[str] = []
     while True:
         try:
-            return load_config(path), unchecked
+            return with_models_dir(load_config(path)), unchecked
         except ConfigError as error:
             if not isinstance(unset := error.__cause__, UnsetVariableError) or not unset.name.isidentifier():
                 doubt = f" ({why}, so {STAND_IN} stood in for {', '.join(unchecked)})" if unchecked else ""

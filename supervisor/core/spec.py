@@ -37,6 +37,7 @@ class ServerSpec(Struct, frozen=True):
     cache_dir: Text | None = None
     cache_size: Size | None = None
     cache_writes: Size = 100 * GIB
+    models_dir: tuple[Text, ...] = ()
     default_model: Text | None = None
     list_aliases: bool = False
     keep_alive: Duration = 15.0
@@ -155,6 +156,10 @@ class Config(Struct, frozen=True):
     gpu: GpuSpec = GpuSpec()
     notify: tuple[NotifySpec, ...] = ()
     pools: dict[str, PoolSpec] = {}
+    defaults: dict[str, Any] = {}
+    """The keys that a unit from `models_dir` starts with."""
+    notes: tuple[str, ...] = ()
+    """What the owner should know of `models_dir`, such as why a file gave no unit."""
     standalone_unit: str | None = None
     """In the no-config form, the one unit: it answers to every model name and every path."""
     more_addresses: tuple[str, ...] = ()

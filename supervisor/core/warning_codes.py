@@ -24,6 +24,7 @@ WARNING_CODES = (
     "kv_cache_full",
     "leftovers",
     "log_dropped",
+    "models_dir",
     "notify_failed",
     "oom",
     "process_stuck",

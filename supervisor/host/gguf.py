@@ -1,11 +1,14 @@
 """GGUF files: the metadata at their start, and the parts of a model that is split. No weights are read."""
 
+import math
 import os
 import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+from supervisor.host.ggml import CutShortError, least_bytes, take
 
 MAGIC = b"GGUF"
 MAX_KEYS = 4096
@@ -15,6 +18,7 @@ MAX_STRINGS_IN_ARRAYS = 1 << 21
 """The largest tokenizers have under a million."""
 LONGEST_KEY = 1024
 LONGEST_TEXT = 256 << 10
+DEFAULT_ALIGNMENT = 32
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
@@ -28,6 +32,8 @@ class Header:
     """The bytes of each, by name."""
     texts: dict[str, str]
     """Each string value by its key, up to `LONGEST_TEXT` bytes."""
+    is_whole: bool = True
+    """Whether the file reaches to the end of its last tensor."""
 
     def figure(self, name: str) -> int:
         """Ignores the key's first part, so `block_count` finds `llama.block_count`. 0 if the key is absent."""
@@ -60,36 +66,37 @@ def read_header(path: Path) -> Header:
     """Raises OSError, or ValueError if the file is not valid GGUF."""
     with path.open("rb") as file:
         try:
-            if file.read(len(MAGIC)) != MAGIC:
+            if not MAGIC.startswith(file.read(len(MAGIC))):
                 raise ValueError(f"{path} is not a GGUF file")
-            _version, tensors, keys = _take(file, "IQQ")
+            _version, tensors, keys = take(file, "IQQ")
             figures, texts = _metadata(file, min(keys, MAX_KEYS))
-            return Header(figures, _tensors(file, min(tensors, MAX_TENSORS)), texts)
-        except (struct.error, KeyError, OverflowError) as error:
+            starts, end = _tensor_starts(file, min(tensors, MAX_TENSORS))
+            after_header = os.fstat(file.fileno()).st_size - file.tell()
+            padding = -file.tell() % (figures.get("general.alignment") or DEFAULT_ALIGNMENT) if starts else 0
+            return Header(figures, _sizes(starts, after_header), texts, is_whole=padding + end <= after_header)
+        except CutShortError:
+            raise CutShortError(f"{path} ends inside its header") from None
+        except (KeyError, OverflowError) as error:
             raise ValueError(f"{path} has a damaged header") from error
 
 
-def _take(file: BinaryIO, layout: str) -> tuple[int, ...]:
-    return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
-
-
 def _take_name(file: BinaryIO) -> str:
-    if (length := _take(file, "Q")[0]) > LONGEST_KEY:
+    if (length := take(file, "Q")[0]) > LONGEST_KEY:
         raise OverflowError
-    return file.read(length).decode()
+    return file.read(length).decode(errors="replace")
 
 
 def _metadata(file: BinaryIO, count: int) -> tuple[dict[str, int], dict[str, str]]:
     figures, texts, items = {}, {}, 0
     for _ in range(count):
-        key, (kind,) = _take_name(file), _take(file, "I")
+        key, (kind,) = _take_name(file), take(file, "I")
         if kind == _STRING:
-            if (length := _take(file, "Q")[0]) <= LONGEST_TEXT:
+            if (length := take(file, "Q")[0]) <= LONGEST_TEXT:
                 texts[key] = file.read(length).decode(errors="replace")
             else:
                 file.seek(length, 1)
         elif kind == _ARRAY:
-            kind, figures[key] = _take(file, "IQ")
+            kind, figures[key] = take(file, "IQ")
             if kind != _STRING:
                 file.seek(figures[key] * struct.calcsize(_SCALARS[kind]), 1)
             elif (items := items + figures[key]) > MAX_STRINGS_IN_ARRAYS:
@@ -97,17 +104,23 @@ def _metadata(file: BinaryIO, count: int) -> tuple[dict[str, int], dict[str, str
             else:
                 for _ in range(figures[key]):
                     file.seek(int.from_bytes(file.read(8), "little"), 1)
-        elif isinstance(value := _take(file, _SCALARS[kind])[0], int):
+        elif isinstance(value := take(file, _SCALARS[kind])[0], int):
             figures[key] = value
     return figures, texts
 
 
-def _tensors(file: BinaryIO, count: int) -> dict[str, int]:
-    """Each tensor's data reaches to the next one's, which spares us a table of every type's size."""
-    starts = {}
+def _tensor_starts(file: BinaryIO, count: int) -> tuple[dict[str, int], int]:
+    """Where each tensor's data starts, and where the last ends, from the start of the first."""
+    starts, end = {}, 0
     for _ in range(count):
-        name, (dimensions,) = _take_name(file), _take(file, "I")
-        starts[name] = _take(file, f"{min(dimensions, MAX_DIMENSIONS)}QIQ")[-1]
+        name, (dimensions,) = _take_name(file), take(file, "I")
+        *shape, kind, starts[name] = take(file, f"{min(dimensions, MAX_DIMENSIONS)}QIQ")
+        end = max(end, starts[name] + least_bytes(kind, math.prod(shape)))
+    return starts, end
+
+
+def _sizes(starts: dict[str, int], end: int) -> dict[str, int]:
+    """Each tensor's data reaches to the next one's, which also holds for a type that we do not know."""
     names = sorted(starts, key=starts.__getitem__)
-    ends = [*(starts[name] for name in names[1:]), os.fstat(file.fileno()).st_size - file.tell()]
+    ends = [*(starts[name] for name in names[1:]), end]
     return {name: max(end - starts[name], 0) for name, end in zip(names, ends, strict=False)}

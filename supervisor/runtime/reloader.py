@@ -1,6 +1,6 @@
-"""Takes up a changed config while the daemon runs, and tells whether there is one."""
+"""Takes up a changed config, or a change in `models_dir`, while the daemon runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from supervisor.core.events import ReloadEvent
 from supervisor.core.spec import Config
 from supervisor.host.blocking import HungError, in_thread
 from supervisor.host.stamps import fingerprint, head_of
+from supervisor.runtime.model_folders import ModelFolders
 from supervisor.runtime.supervisor import Supervisor
 
 FIXED_AT_START = ("listen", "socket", "state_dir", "cache_dir", "tls_cert", "tls_key")
@@ -27,7 +28,7 @@ class ConfigSource:
 
     load: Callable[[], Config]
     path: Path | None
-    """None for a daemon that was given a command in place of a config."""
+    """None for a daemon that was given a command or folders in place of a config."""
 
     def contents(self) -> str | None:
         """A fingerprint of what the files hold; None if one cannot be read."""
@@ -52,8 +53,34 @@ class Reloaded(Struct):
 class Reloader:
     def __init__(self, supervisor: Supervisor, source: ConfigSource, loaded_contents: str | None) -> None:
         self._supervisor, self._source, self._loaded_contents = supervisor, source, loaded_contents
-        self._started_with = supervisor.config
+        self._started_with = self._written = supervisor.config
+        """As the owner last had it loaded, and so without the units of `models_dir`."""
+        self._folders = ModelFolders(supervisor.store.folder, supervisor.bus, supervisor.tasks)
         self._one_at_a_time = anyio.Lock()
+
+    async def begin(self) -> None:
+        """Gives the supervisor its first units."""
+        await self._supervisor.configure(await self._folders.complete(self._written))
+
+    async def keep_up_with_models(self) -> None:
+        """Runs for as long as the daemon does. Reads no config file, and disturbs no unit that stays as it is."""
+        is_failing = False
+        while True:
+            await self._folders.until_next_look()
+            try:
+                await self._take_up_models()
+                is_failing = False
+            except HungError as error:
+                if not is_failing:
+                    self._supervisor.bus.warn("models_dir", f"a change in the folders has to wait: {error}")
+                is_failing = True
+
+    async def _take_up_models(self) -> None:
+        async with self._one_at_a_time:
+            config, old = await self._folders.complete(self._written, let_settle=True), self._supervisor.config
+            if config.units != old.units and not self._supervisor.world.closing:
+                untouched = {name: spec for name, spec in old.units.items() if config.units.get(name) == spec}
+                await self._apply(replace(config, units=config.units | untouched), [], untouched)
 
     async def has_changed_on_disk(self) -> bool:
         with suppress(HungError):
@@ -68,12 +95,12 @@ class Reloader:
     async def _reload(self) -> Reloaded:
         async with self._one_at_a_time:
             try:
-                contents, config, needs_restart = await in_thread("the disk with the config", self._read)
-                reloaded = await self._apply(config, needs_restart)
+                contents, written, needs_restart = await in_thread("the disk with the config", self._read)
+                reloaded = await self._apply(await self._folders.complete(written), needs_restart)
             except (ConfigError, HungError) as error:
                 self._supervisor.bus.warn("reload_failed", f"the config is unchanged: {error}")
                 raise ConfigError(str(error)) from None
-            self._loaded_contents = contents
+            self._loaded_contents, self._written = contents, written
             return reloaded
 
     def _read(self) -> tuple[str | None, Config, list[str]]:
@@ -95,9 +122,9 @@ class Reloader:
                 check_tools(spec, server, filter(None, (server.listen, *first.more_addresses, ports.get(name))))
         return replace(config, server=server), needs_restart
 
-    async def _apply(self, config: Config, needs_restart: list[str]) -> Reloaded:
+    async def _apply(self, config: Config, needs_restart: list[str], untouched: Container[str] = ()) -> Reloaded:
         old, new = self._supervisor.config.units, config.units
-        redefined = await self._supervisor.configure(config)
+        redefined = await self._supervisor.configure(config, untouched)
         added, removed = [name for name in new if name not in old], [name for name in old if name not in new]
         changed = [name for name in new if name in old and (new[name] != old[name] or name in redefined)]
         self._supervisor.bus.publish(ReloadEvent(added, changed, removed, needs_restart))

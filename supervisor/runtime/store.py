@@ -10,6 +10,7 @@ from typing import Literal
 import anyio
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.core.spec import UnitSpec
 from supervisor.core.unit import Blueprint, Definition, Learned, Unit
@@ -88,6 +89,8 @@ class Store:
         records = self._state.units
         for unit in units:
             record = UnitRecord(unit.latest.definition.identity, unit.latest.learned, unit.is_stopped)
+            if unit.latest.definition.file_problems and (earlier := records.get(unit.name)):
+                record = replace(earlier, stopped=unit.is_stopped)  # its disk may come back
             if record != records.get(unit.name):
                 records.pop(unit.name, None)  # so that the oldest record comes first
                 records[unit.name] = record

@@ -4,7 +4,7 @@ import logging
 import math
 import random
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +15,7 @@ from typing import Concatenate, TypeVar
 import anyio
 from anyio import current_time
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from supervisor.core import commands, facts, fetching, recovery
 from supervisor.core import decisions as do
@@ -187,9 +188,13 @@ class Supervisor:
 
     # Definitions
 
-    async def configure(self, config: Config) -> list[str]:
-        """Returns the units that are new, or whose keys or files have changed so that they need a new process."""
-        examined = await examine_all(config, self.store.identity)
+    async def configure(self, config: Config, untouched: Container[str] = ()) -> list[str]:
+        """Returns the units that are new, or whose keys or files have changed so that they need a new process.
+
+        The files of `untouched` units are not looked at. Each must have the very spec that it has now.
+        """
+        others = {name: spec for name, spec in config.units.items() if name not in untouched}
+        examined = await examine_all(replace(config, units=others), self.store.identity)
         self.config, units = config, self.world.units
         self.engines |= {name: each.engine for name, each in examined.items()}
         blueprints = {name: self.store.blueprint(each.definition) for name, each in examined.items()}

@@ -1,12 +1,13 @@
 import json
 import shlex
+import subprocess
 from urllib.request import urlopen
 
 import pytest
 
 from supervisor.config.standalone import standalone_config
 from supervisor.config.tables import ConfigError
-from tests.support.daemon import chat_body, free_port, llama
+from tests.support.daemon import BIN, chat_body, free_port, llama
 
 KEY = {"Authorization": "Bearer s3cret"}
 
@@ -80,3 +81,21 @@ def test_stray_requests_wake_nothing_and_a_flag_admits_a_web_page(new_daemon):
     assert [daemon.get(path, page).status for path in ("/robots.txt", "/v1/health", "/v1/models")] == [503, 200, 200]
     assert daemon.status()["units"][0]["state"] == "asleep"
     assert "--allow-origin" in daemon.get("/v1/models", {"Origin": "https://other.example"}).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["modles"], "modles is not a folder"),
+        (["./model.gguf"], "./model.gguf is not a folder"),
+        (["llama-server", "--config", "."], "give one of these"),
+        (["llama-server", "--listen", "0.0.0.0:0"], "use a config file"),
+        (["--", "llama-server", "--api-prefix", "/x"], "cannot stand in for --api-prefix"),
+    ],
+)
+def test_folders_are_told_from_a_command_and_from_a_mistake(tmp_path, args, cause):
+    (tmp_path / "model.gguf").touch()
+    (tmp_path / "llama-server").mkdir()
+    argv = [BIN / "llama-supervisor", *args]
+    result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False)
+    assert (result.returncode, cause in result.stderr) == (2, True), result.stderr

@@ -2,23 +2,13 @@ import json
 import os
 import subprocess
 
-import gguf
 import pytest
 
 from supervisor.config.discover import discover
 from supervisor.config.reader import load_config
 from tests.support import tools
 from tests.support.daemon import ctl
-
-
-def header(path, architecture="llama", **figures):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, architecture)
-    for key, value in ({"block_count": 1} | figures).items():
-        writer.add_uint32(f"{architecture}.{key}", value)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+from tests.support.model_files import write_gguf
 
 
 def commands(folder):
@@ -29,10 +19,10 @@ def commands(folder):
 
 
 def test_the_header_or_the_name_gives_the_flags(tmp_path):
-    header(tmp_path / "chat.gguf", context_length=131072)
-    header(tmp_path / "vectors.gguf", "bert", pooling_type=2, context_length=512)
-    header(tmp_path / "judge.gguf", "bert", pooling_type=4, context_length=256)
-    header(tmp_path / "bge-reranker.gguf", "bert", context_length=128)
+    write_gguf(tmp_path / "chat.gguf", context_length=131072)
+    write_gguf(tmp_path / "vectors.gguf", "bert", pooling_type=2, context_length=512)
+    write_gguf(tmp_path / "judge.gguf", "bert", pooling_type=4, context_length=256)
+    write_gguf(tmp_path / "bge-reranker.gguf", "bert", context_length=128)
     assert commands(tmp_path)[0] == {
         "chat": "chat.gguf -c 16384",
         "vectors": "vectors.gguf -c 512 -b 512 -ub 512 --embeddings",
@@ -43,9 +33,9 @@ def test_the_header_or_the_name_gives_the_flags(tmp_path):
 
 def test_a_projector_goes_only_to_its_own_model(tmp_path):
     for name in ("own/eye-Q4_K_M", "own/eye-Q8_0", "see-4b-Q4_0", "blind"):
-        header(tmp_path / f"{name}.gguf")
+        write_gguf(tmp_path / f"{name}.gguf")
     for name in ("own/mmproj-model-f16", "mmproj-see-4b-BF16", "mmproj-F16"):
-        header(tmp_path / f"{name}.gguf", "clip")
+        write_gguf(tmp_path / f"{name}.gguf", "clip")
     units, (warning,) = commands(tmp_path)
     assert {name: command.partition("--mmproj ")[2] for name, command in units.items()} == {
         "eye-q4_k_m": "own/mmproj-model-f16.gguf",
@@ -59,8 +49,8 @@ def test_a_projector_goes_only_to_its_own_model(tmp_path):
 def test_awkward_names_and_files(tmp_path):
     odd = "it's '''$HOME\"\n[server] é"
     for name in ("a/m", "b/m", "b/M", "all", odd, "${env.HOME}", "half-00001-of-00002", ".cache/x"):
-        header(tmp_path / f"{name}.gguf")
-    header(tmp_path / "adapter.gguf", block_count=0)
+        write_gguf(tmp_path / f"{name}.gguf")
+    write_gguf(tmp_path / "adapter.gguf", block_count=0)
     (tmp_path / "page.gguf").write_text("<html>")
     (tmp_path / "a/loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe.gguf")
