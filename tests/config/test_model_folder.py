@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisor.config.models import folder as folder_module
-from supervisor.config.models import layouts
+from supervisor.config.models import walk
 from supervisor.config.models.folder import ModelFolder
 from supervisor.config.models.names import give_names, to_remember
-from tests.support.model_files import put_in_hub_cache, write_gguf
+from tests.support.model_files import put_in_hub_cache, put_in_ollama_store, write_gguf
 
 
 def look(folder, **options):
@@ -91,7 +91,7 @@ def test_files_that_serve_no_request_are_explained(tmp_path):
     (tmp_path / "gone.gguf").symlink_to("nowhere")
     units, notes = look(tmp_path)
     assert units.keys() == {"big-mtp-q4_0"}
-    causes = ["neither a Whisper model", "broken link", "only drafts", "only drafts", "image model"]
+    causes = ["neither a Whisper model", "not there", "only drafts", "only drafts", "image model"]
     assert all(cause in note for cause, note in zip(causes, notes, strict=True))
 
 
@@ -122,6 +122,40 @@ def test_lm_studios_home_leads_to_its_models(tmp_path):
     write_gguf(tmp_path / "moved/pub/Other/other.gguf")
     (home / "settings.json").write_text(json.dumps({"downloadsFolder": str(tmp_path / "moved")}))
     assert look(home)[0].keys() == {"other"}
+
+
+def test_ollamas_store_gives_the_models_that_llama_cpp_can_load(tmp_path):
+    def pull(name, *more_layers, **header):
+        model = write_gguf(tmp_path / "new", **{"texts": template} | header)
+        others = {layer: write_gguf(tmp_path / layer, "clip") for layer in more_layers}
+        return put_in_ollama_store(tmp_path, name, model=model, **others)
+
+    template, library = {"tokenizer.chat_template": "{{ messages }}"}, "registry.ollama.ai/library"
+    blobs = pull(f"{library}/llava/latest", "projector")
+    pull(f"{library}/nomic-embed-text/v1.5", texts={})
+    pull("registry.ollama.ai/me/mario/latest", "system")
+    pull("hf.co/org/Gemma-GGUF/Q4_0", architecture="gemma3", texts=template | {"general.type": "model"})
+    pull(f"{library}/gemma3/1b", architecture="gemma3")
+    pull(f"{library}/gpt-oss/20b", architecture="gptoss")
+    pull(f"{library}/llama2/7b", texts={})
+    pull(f"{library}/tuned/latest", "adapter")
+    packed = pull(f"{library}/packed/latest", tensors=["v.patch_embd.weight"])
+    (tmp_path / "link.gguf").symlink_to(packed["model"])
+    (tmp_path / "manifests/stray").write_text("?")
+
+    units, notes = look(tmp_path)
+    assert units.keys() == {"llava", "nomic-embed-text:v1.5", "me/mario", "hf.co/org/Gemma-GGUF:Q4_0"}
+    assert units["llava"] == f"blobs/{blobs['model'].name} --mmproj blobs/{blobs['projector'].name}"
+    assert "--embeddings" in units["nomic-embed-text:v1.5"]
+    causes = {
+        "stray": "not a manifest",
+        "tuned": "needs an adapter",
+        "mario": "does not get the system prompt",
+        "llama2": "no chat template",
+    } | dict.fromkeys(["gemma3", "gpt-oss", "packed", "link.gguf"], "Ollama's own format")
+    assert {name: sum(name in note and cause in note for note in notes) for name, cause in causes.items()} == (
+        dict.fromkeys(causes, 1)
+    )
 
 
 def test_a_name_stays_whatever_else_comes_and_goes(tmp_path):
@@ -162,7 +196,7 @@ def test_models_stay_while_their_folder_cannot_be_read_and_go_when_it_is_gone(tm
 
 
 def test_a_tree_that_is_too_large_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "MAX_FOLDERS", 2)
+    monkeypatch.setattr(walk, "MAX_FOLDERS", 2)
     write_gguf(tmp_path / "a/b/m.gguf")
     units, (note,) = look(tmp_path)
     assert (units, "more than 2 folders" in note) == ({}, True)

@@ -1,6 +1,7 @@
 """Small files that look like models, and the layouts in which people keep them."""
 
 import hashlib
+import json
 import os
 
 import gguf
@@ -33,3 +34,13 @@ def put_in_hub_cache(cache, repository, commit, *names):
     (folder / "refs").mkdir(exist_ok=True)
     (folder / "refs/main").write_text(commit)
     return folder / "snapshots" / commit
+
+
+def put_in_ollama_store(store, manifest, **layers):
+    """Moves each layer's file there. Returns their blobs."""
+    (store / "blobs").mkdir(exist_ok=True)
+    digests = {kind: f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}" for kind, file in layers.items()}
+    listed = [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": digests[kind]} for kind in layers]
+    (path := store / "manifests" / manifest).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+    return {kind: file.rename(store / "blobs" / digests[kind].replace(":", "-")) for kind, file in layers.items()}

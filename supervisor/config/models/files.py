@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 
+from supervisor.config.models import ollama
 from supervisor.host.ggml import CutShortError
 from supervisor.host.gguf import Header, as_part, read_header
 from supervisor.host.whisper_file import is_multilingual
@@ -17,8 +19,6 @@ _EMBEDS = re.compile(r"embed|minilm|(?<![a-z0-9])(?:bge|gte|e5)-")
 _DRAFT_NAMES = ("mtp-", "dflash-", "eagle3-", "dspark-")
 _DRAFT_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
 _HELPER_ARCHITECTURES = ("t5encoder", "wavtokenizer-dec")
-_OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite", "qwen25vl", "deepseekocr", "glmocr")
-_PACKED_IN_BY_OLLAMA = ("v.", "a.", "mm.", "mtp.")
 
 
 class Role(Enum):
@@ -32,42 +32,39 @@ class Role(Enum):
 class ModelFile:
     path: Path
     real_path: Path
+    title: str
     role: Role
     flags: tuple[str, ...] = ()
 
     @property
-    def name(self) -> str:
-        return part.model if (part := as_part(self.path)) else self.path.stem
-
-    @property
     def family(self) -> str:
-        """The name without its quantization."""
-        return _VARIANT_MARKS.sub("", self.name.lower())
+        """The title without its quantization."""
+        return _VARIANT_MARKS.sub("", self.title.lower())
 
 
 def may_be_a_model(file_name: str) -> bool:
     return bool(_CANDIDATE.fullmatch(file_name))
 
 
-def read_model_file(path: Path) -> ModelFile:
+def read_model_file(path: Path, title: str) -> ModelFile:
     """Raises OSError, CutShortError unless the file is whole, or another ValueError that says why it is of no use."""
     if "${" in str(path) or re.search("[\ud800-\udfff]", str(path)):
         raise ValueError("its name cannot be written in a config; rename it")
-    real_path = path.resolve()
+    file = partial(ModelFile, path, real_path := path.resolve(), title)
     if path.suffix.lower() == ".bin":
         # Without -l, whisper-server takes all speech for English.
-        return ModelFile(path, real_path, Role.WHISPER, ("-l", "auto") if is_multilingual(path) else ())
-    name, header = path.stem.lower(), read_header(path)
-    if not header.is_whole:
+        return file(Role.WHISPER, ("-l", "auto") if is_multilingual(path) else ())
+    if not (header := read_header(path)).is_whole:
         raise CutShortError
     if (part := as_part(path)) and part.number != 1:
-        return ModelFile(path, real_path, Role.LATER_PART)
-    if "mmproj" in name or any(key.startswith("clip.") for key in header.figures):
-        return ModelFile(path, real_path, Role.PROJECTOR)
+        return file(Role.LATER_PART)
+    if "mmproj" in title.lower() or any(key.startswith("clip.") for key in header.figures):
+        return file(Role.PROJECTOR)
     _check_that_it_serves(path, header)
-    if real_path.name.startswith("sha256-") and _is_only_for_ollama(header):
-        raise ValueError("it is a link to a file in Ollama's own format, which llama.cpp cannot load")
-    return ModelFile(path, real_path, Role.LLAMA, _flags(name, header))
+    flags = _flags(title.lower(), header)
+    if ollama.is_blob(real_path):
+        ollama.check_blob(header, is_for_chat={"--embeddings", "--reranking"}.isdisjoint(flags))
+    return file(Role.LLAMA, flags)
 
 
 def _check_that_it_serves(path: Path, header: Header) -> None:
@@ -78,11 +75,6 @@ def _check_that_it_serves(path: Path, header: Header) -> None:
         raise ValueError("it only drafts for another model; add it to that one with -md")
     if "tokenizer.ggml.tokens" in header.figures and not header.tensors and not as_part(path):
         raise ValueError("it has a vocabulary, but no weights")
-
-
-def _is_only_for_ollama(header: Header) -> bool:
-    is_packed = any(name.startswith(_PACKED_IN_BY_OLLAMA) for name in header.tensors)
-    return is_packed or header.texts.get("general.architecture") in _OLLAMA_ARCHITECTURES
 
 
 def _flags(name: str, header: Header) -> tuple[str, ...]:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from supervisor.config.models.files import read_model_file
-from supervisor.config.models.layouts import Shelf, Walk, where_the_models_are
 from supervisor.config.models.model import NOT_WHOLE, Model, Verdict, models_on
+from supervisor.config.models.shelves import Shelf
+from supervisor.config.models.walk import Walk, where_the_models_are
 from supervisor.host.file_problems import why_unreadable
 from supervisor.host.ggml import CutShortError
 
 MAX_FILES = 5000
-_NOT_A_FILE = "it is not a file, or is a broken link"
 
 
 class Listing(NamedTuple):
@@ -33,7 +33,8 @@ class ModelFolder:
         """What the last `look` found."""
         self.last_step = time.monotonic()
         """When a look last got any further, by which another thread can tell that the disk hangs."""
-        self._seen: dict[Path, _Seen] = {}
+        self._seen: dict[tuple[Path, str], _Seen] = {}
+        """By path and title, since Ollama has one file under several."""
         self._has_looked = False
 
     def look(self, *, let_settle: bool = False) -> Listing:
@@ -64,7 +65,8 @@ class ModelFolder:
         for shelf in shelves:
             verdicts = {path: self._verdict(path, shelf, let_settle and self._has_looked) for path in shelf.files}
             models += models_on(shelf, verdicts, root, notes.append)
-        self._seen = {path: self._seen[path] for shelf in shelves for path in shelf.files if path in self._seen}
+        present = {(path, shelf.title_of(path)) for shelf in shelves for path in shelf.files}
+        self._seen = {key: seen for key, seen in self._seen.items() if key in present}
         self._has_looked = True
         return Listing(tuple(models), tuple(notes))
 
@@ -75,24 +77,29 @@ class ModelFolder:
         self._step()
         if path in shelf.being_downloaded:
             return NOT_WHOLE
+        title = shelf.title_of(path)
         try:
-            if not stat.S_ISREG((now := path.stat()).st_mode):
-                return _NOT_A_FILE
-            version, seen = (now.st_size, now.st_mtime_ns, now.st_ctime_ns), self._seen.get(path)
-            if seen and seen.version == version:
-                seen = seen if seen.is_at_rest else _Seen(version, _read(path), is_at_rest=True)
-            elif seen and not seen.is_at_rest:
-                seen = _Seen(version, NOT_WHOLE, is_at_rest=False)
-            elif let_settle:  # the last verdict stands for one look, or a `touch` would unload the model
-                seen = _Seen(version, seen.verdict if seen else None, is_at_rest=False)
-            else:
-                seen = _Seen(version, _read(path), is_at_rest=True)
+            seen = self._seen[path, title] = _see(path, title, self._seen.get((path, title)), let_settle)
         except FileNotFoundError:
-            return _NOT_A_FILE if path.is_symlink() else None
+            return "it points to a file that is not there"
         except OSError as error:  # not remembered, since it may pass
             return (why_unreadable(path) or f"it cannot be read: {error.strerror}").replace(str(path), "it", 1)
-        self._seen[path] = seen
         return seen.verdict
+
+
+def _see(path: Path, title: str, earlier: _Seen | None, let_settle: bool) -> _Seen:
+    now = path.stat()
+    version = now.st_size, now.st_mtime_ns, now.st_ctime_ns
+    is_unchanged = earlier and earlier.version == version
+    if not stat.S_ISREG(now.st_mode):
+        return _Seen(version, "it is not a file", is_at_rest=True)
+    if earlier and is_unchanged and earlier.is_at_rest:
+        return earlier
+    if earlier and not is_unchanged and not earlier.is_at_rest:
+        return _Seen(version, NOT_WHOLE, is_at_rest=False)
+    if let_settle and not is_unchanged:  # the last verdict stands for one look, or a `touch` would unload the model
+        return _Seen(version, earlier.verdict if earlier else None, is_at_rest=False)
+    return _Seen(version, _read(path, title), is_at_rest=True)
 
 
 def _why_not(folder: Path, error: Exception) -> str:
@@ -100,9 +107,9 @@ def _why_not(folder: Path, error: Exception) -> str:
     return f"the folder {why_unreadable(folder, is_folder=True) or f'{folder} cannot be searched: {cause}'}"
 
 
-def _read(path: Path) -> Verdict:
+def _read(path: Path, title: str) -> Verdict:
     try:
-        return read_model_file(path)
+        return read_model_file(path, title)
     except CutShortError:
         return NOT_WHOLE
     except ValueError as error:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from supervisor.config.models.files import ModelFile, Role
-from supervisor.config.models.layouts import Note, Shelf
+from supervisor.config.models.shelves import Shelf
+from supervisor.config.models.walk import Note
 from supervisor.host.gguf import as_part
 
 NOT_WHOLE = "it is not whole; its download or copy has not finished"
@@ -24,31 +25,26 @@ class Model:
     long_name: str
     projector: Path | None = None
 
-    @property
-    def program(self) -> str:
-        return "whisper-server" if self.file.role is Role.WHISPER else "llama-server"
-
     def unit_keys(self) -> dict[str, Any]:
-        command = [self.program, "-m", str(self.file.path), *self.file.flags]
-        command += ["--mmproj", str(self.projector)] if self.projector else []
-        return ({"kind": "whisper"} if self.file.role is Role.WHISPER else {}) | {"command": command}
+        flags = ["-m", str(self.file.path), *self.file.flags]
+        if self.file.role is Role.WHISPER:
+            return {"kind": "whisper", "command": ["whisper-server", *flags]}
+        return {"command": ["llama-server", *flags, *(["--mmproj", str(self.projector)] if self.projector else [])]}
 
 
 def models_on(shelf: Shelf, verdicts: Mapping[Path, Verdict], root: Path, note: Note) -> Iterator[Model]:
     files = _usable(shelf, verdicts, note)
     projectors = [file for file in files if file.role is Role.PROJECTOR]
     families = {file.family for file in files if file.role is Role.LLAMA}
-    unused = dict.fromkeys(projectors)
+    paired: set[ModelFile] = set()
     for file in (file for file in files if file.role is not Role.PROJECTOR):
         candidates = projectors if file.role is Role.LLAMA else []
         matching = [each for each in candidates if shelf.may_pair(file, each, is_one_family=len(families) == 1)]
         best = max(matching, key=lambda each: len(each.family), default=None)
-        unused = {each: None for each in unused if each not in matching}
+        paired.update(matching)
         yield Model(file, str(shelf.place_of(file.path)), *shelf.names_of(file, root), best.path if best else None)
-    for projector in unused:
-        note(
-            f"left out {projector.path}: it is a projector, and its name fits no model beside it; add it with --mmproj"
-        )
+    for path in (each.path for each in projectors if each not in paired):
+        note(f"left out {path}: it is a projector for no model that is beside it, to go by their names")
 
 
 def _usable(shelf: Shelf, verdicts: Mapping[Path, Verdict], note: Note) -> list[ModelFile]:
@@ -61,7 +57,7 @@ def _usable(shelf: Shelf, verdicts: Mapping[Path, Verdict], note: Note) -> list[
         if (verdict := verdicts[path]) is None or shelf.place_of(path) in usable:
             continue
         if isinstance(verdict, str):
-            note(f"left out {path}: {verdict}")
+            note(f"left out {shelf.shown_as(path)}: {verdict}")
         elif problem := _problem_with_parts(path, verdicts):
             note(f"left out {path}: {problem}")
         elif verdict.role is not Role.LATER_PART:

@@ -1,73 +1,20 @@
-"""Where the files are in a plain folder, in Hugging Face's cache and in LM Studio's home. Lists folders only."""
+"""Where the files are in a plain folder, in Hugging Face's cache, and in LM Studio's and Ollama's. Opens no model."""
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from supervisor.config.models.files import ModelFile, Role, may_be_a_model
+from supervisor.config.models import ollama
+from supervisor.config.models.shelves import OllamaModel, Repository, Shelf
 from supervisor.host.stamps import head_of
 
 MAX_FOLDERS = 20_000
-_CONTROL_FILES = (".aria2", ".st", ".lftp-pget-status", ".part")
-"""What aria2, axel, lftp and browsers keep beside a file until it is whole. It may have its full size long before."""
-_REPOSITORY = re.compile(r"models--(.+)")
 _OTHER_REPOSITORIES = ("datasets--", "spaces--")
 _LM_STUDIO_HOMES = (".lmstudio", "lm-studio")
-_QUANTIZATION = re.compile(r"[-.](\w+)$")
-_OLLAMA = "it is Ollama's store, whose files are often in a format that only Ollama loads; download the models as GGUF"
 
 Note = Callable[[str], None]
-
-
-@dataclass
-class Shelf:
-    """Files that belong together, so that a projector among them may be for a model among them."""
-
-    folder: Path
-    files: list[Path] = field(default_factory=list)
-    being_downloaded: set[Path] = field(default_factory=set)
-
-    def add(self, folder: Path, names: list[str]) -> None:
-        present = set(names)
-        for name in sorted(filter(may_be_a_model, names)):
-            self.files.append(folder / name)
-            if any(name + suffix in present for suffix in _CONTROL_FILES):
-                self.being_downloaded.add(folder / name)
-
-    def place_of(self, file: Path) -> Path:
-        """The same for every revision of a file."""
-        return file
-
-    def names_of(self, model: ModelFile, root: Path) -> tuple[str, str]:
-        """A name for its unit, and a longer one in case another model wants the first."""
-        name = _short_name(model)
-        return name, "/".join((*map(_slug, self.folder.relative_to(root).parts), name))
-
-    def may_pair(self, model: ModelFile, projector: ModelFile, *, is_one_family: bool) -> bool:
-        return model.family.startswith(projector.family) if projector.family else is_one_family
-
-
-class Repository(Shelf):
-    """All snapshots of a repository in Hugging Face's cache, the current one first."""
-
-    def place_of(self, file: Path) -> Path:
-        return self.folder.joinpath(*file.relative_to(self.folder / "snapshots").parts[1:])
-
-    def names_of(self, model: ModelFile, root: Path) -> tuple[str, str]:
-        """As llama-server's -hf and its router have it."""
-        repository = self.folder.name.removeprefix("models--").replace("--", "/")
-        long_name = f"{repository}:{_short_name(model)}"
-        if model.role is Role.WHISPER:
-            return _short_name(model), long_name
-        tag = _QUANTIZATION.search(model.name)
-        return f"{repository}:{tag[1].upper()}" if tag else repository, long_name
-
-    def may_pair(self, model: ModelFile, projector: ModelFile, *, is_one_family: bool) -> bool:
-        return is_one_family or super().may_pair(model, projector, is_one_family=False)
 
 
 def where_the_models_are(folder: Path) -> Path:
@@ -87,13 +34,13 @@ class Walk:
 
     def shelves(self, root: Path) -> Iterator[Shelf]:
         for folder, inner, names in self._folders(root):
-            if _REPOSITORY.fullmatch(folder.name) and "snapshots" in inner:
+            if folder.name.startswith("models--") and "snapshots" in inner:
                 inner.clear()
                 yield self._repository(folder)
                 continue
             if "blobs" in inner and "manifests" in inner:
                 inner[:] = [name for name in inner if name not in ("blobs", "manifests")]
-                self._note(f"left out {folder}: {_OLLAMA}")
+                yield from self._ollama_models(folder)
             (shelf := Shelf(folder)).add(folder, names)
             yield shelf
 
@@ -112,6 +59,23 @@ class Walk:
             for inside, _, names in self._folders(snapshot):
                 repository.add(inside, names)
         return repository
+
+    def _ollama_models(self, store: Path) -> Iterator[OllamaModel]:
+        for manifest in (
+            folder / name for folder, _, names in self._folders(store / "manifests") for name in sorted(names)
+        ):
+            try:
+                layers = ollama.read_layers(store, manifest) if manifest.is_file() else {}
+            except (OSError, ValueError) as error:
+                self._note(f"left out {manifest}: {getattr(error, 'strerror', None) or error}")
+                continue
+            if "model" not in layers or "adapter" in layers:
+                self._note(f"left out {manifest}: it is in Ollama's cloud, is not GGUF, or needs an adapter")
+                continue
+            name = ollama.model_name(store, manifest)
+            if "system" in layers or "messages" in layers:
+                self._note(f"{name} does not get the system prompt or the messages that Ollama has for it")
+            yield OllamaModel(manifest, name, [layers[kind] for kind in ("model", "projector") if kind in layers])
 
     def _folders(self, top: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
         """As `os.walk`, which recurses and so fails on a deep tree. The caller may shorten the list of inner ones."""
@@ -149,15 +113,3 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     with suppress(OSError):
         return entry.is_dir()
     return False
-
-
-def _short_name(model: ModelFile) -> str:
-    name = _slug(model.name)
-    if model.role is Role.WHISPER:
-        name = re.sub(r"^ggml-|-ggml$", "", name)
-        return name if "whisper" in name else f"whisper-{name}"
-    return name
-
-
-def _slug(name: str) -> str:
-    return re.sub(r"[^\w.]+", "-", name.lower()).strip("-.") or "model"
