@@ -1,8 +1,8 @@
 """`llama-supervisor`: from a command line to a config, and from that to the daemon."""
 
 import os
-import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -14,9 +14,10 @@ from supervisor.cli.common import FAILED, USAGE, Version, command_line, fail
 from supervisor.cli.log import journal_prefix, set_up_log
 from supervisor.cli.serve import serve
 from supervisor.config.reader import load_config
-from supervisor.config.standalone import folders_config, standalone_config
+from supervisor.config.standalone import folders_config, names_a_folder, standalone_config
 from supervisor.config.tables import ConfigError
 from supervisor.core.spec import Config
+from supervisor.host.blocking import SLOW_DISK, HungError, in_thread
 from supervisor.host.heap import use_one_heap
 from supervisor.runtime.reloader import ConfigSource
 
@@ -65,17 +66,13 @@ def run(
 
 
 def _are_folders(words: list[str]) -> bool:
-    """A command that has no flags needs no --. A path that is not there may be on a disk that is mounted later."""
-    first = words[0]
-    if "--" in sys.argv:
-        return False
-    if os.path.isdir(first):  # noqa: PTH112  (never raises)
+    """A command that has no flags can do without the --."""
+    try:
+        return "--" not in sys.argv and anyio.run(in_thread, words[0], partial(names_a_folder, words[0]), SLOW_DISK)
+    except HungError:
         return True
-    if " " in first or "=" in first or shutil.which(first):
-        return False
-    if os.sep not in first or os.path.exists(first):  # noqa: PTH110  (never raises)
-        fail(f"{first} is not a folder; give a folder of models, --config PATH, or a command after --", USAGE)
-    return True
+    except ValueError as error:
+        fail(f"{error}; give a folder of models, --config PATH, or a command after --", USAGE)
 
 
 def _fail_in_the_log(errors: ExceptionGroup[Exception], status: int) -> NoReturn:

@@ -1,6 +1,7 @@
 """The configs for `llama-supervisor FOLDER` and `llama-supervisor -- COMMAND`, which have no file."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,17 @@ from supervisor.host.paths import default_state_dir, is_used_by_another_daemon
 
 OLD_DEFAULT_PORT = 8080
 """llama-server's default before 1.0. Also used for a script or a container, whose port is not known."""
+
+
+def names_a_folder(word: str) -> bool:
+    """As against the start of a command. Raises ValueError if it is neither. Blocks."""
+    if os.path.isdir(word):  # noqa: PTH112  (never raises)
+        return True
+    if " " in word or "=" in word or shutil.which(word):
+        return False
+    if os.sep not in word or os.path.exists(word):  # noqa: PTH110  (never raises)
+        raise ValueError(f"{word} is not a folder")
+    return True  # its disk may be mounted later
 
 
 def folders_config(folders: Sequence[str], listen: str | None = None) -> Config:
