@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -18,11 +19,17 @@ from supervisor.runtime.bus import Bus
 from supervisor.runtime.feed import Signal
 from supervisor.runtime.unit_files import with_files_of
 
-LOOK_EVERY, AT_LEAST_EVERY = 2.0, 60.0
+SHORTEST_PAUSE, LONGEST_PAUSE = 2.0, 60.0
 HANGS_AFTER = 5.0
 """Seconds in which a look gets no further."""
 MOST_OF_A_CORE = 0.02
 """A large tree is looked at less often, so that it takes no more than this."""
+
+
+class _Completed(NamedTuple):
+    written: Config | None
+    listings: list[Listing]
+    config: Config
 
 
 class _Watched:
@@ -70,30 +77,30 @@ class ModelFolders:
         self._names = self._read_names()
         self._files_of: dict[str, set[Path]] = {}
         """By configured unit, as last known."""
-        self._last: tuple[Config | None, list[Listing], Config] = (None, [], Config({}))
-        """What `complete` was last given, what it found, and what it made of those."""
+        self._last = _Completed(None, [], Config({}))
 
     async def until_next_look(self) -> None:
         if not self._watched:
             await self._has_folders.wait()
         affordable = sum(each.cost for each in self._watched.values()) / MOST_OF_A_CORE
-        await anyio.sleep(min(max(LOOK_EVERY, affordable), AT_LEAST_EVERY))
+        await anyio.sleep(min(max(SHORTEST_PAUSE, affordable), LONGEST_PAUSE))
 
     async def complete(self, written: Config, *, let_settle: bool = False) -> Config:
         """Adds the units that the folders give now, and warns of each note that is new. Raises HungError."""
         listings = await self._look(written.server.models_dir, let_settle)
-        last_written, last_listings, last = self._last
-        if written is last_written and listings == last_listings:
-            return last
+        if written is self._last.written and listings == self._last.listings:
+            return self._last.config
         config = await self._with_units(written, listings) if listings else written
         for note in dict.fromkeys(config.notes):
-            if note not in last.notes:
+            if note not in self._last.config.notes:
                 self._bus.warn("models_dir", note)
-        self._last = written, listings, config
+        self._last = _Completed(written, listings, config)
         return config
 
     async def _look(self, paths: tuple[str, ...], let_settle: bool) -> list[Listing]:
         self._watched = {path: self._watched.get(path) or _Watched(path) for path in paths}
+        if paths:
+            self._has_folders.fire()
         listings = dict.fromkeys(paths, Listing())
 
         async def look(path: str) -> None:
@@ -101,7 +108,6 @@ class ModelFolders:
 
         async with anyio.create_task_group() as tasks:
             for path in listings:
-                self._has_folders.fire()
                 tasks.start_soon(look, path)
         return list(listings.values())
 

@@ -53,8 +53,9 @@ class Reloaded(Struct):
 class Reloader:
     def __init__(self, supervisor: Supervisor, source: ConfigSource, loaded_contents: str | None) -> None:
         self._supervisor, self._source, self._loaded_contents = supervisor, source, loaded_contents
-        self._started_with = self._written = supervisor.config
-        """As the owner last had it loaded, and so without the units of `models_dir`."""
+        self._started_with = supervisor.config
+        self._written = supervisor.config
+        """The config as the owner last had it loaded, and so without the units of `models_dir`."""
         self._folders = ModelFolders(supervisor.store.folder, supervisor.bus, supervisor.tasks)
         self._one_at_a_time = anyio.Lock()
 

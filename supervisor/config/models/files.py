@@ -48,7 +48,7 @@ def may_be_a_model(file_name: str) -> bool:
 
 def read_model_file(path: Path, title: str) -> ModelFile:
     """Raises OSError, CutShortError unless the file is whole, or another ValueError that says why it is of no use."""
-    if "${" in str(path) or re.search("[\ud800-\udfff]", str(path)):
+    if "${" in str(path) or re.search("[\ud800-\udfff]", f"{path}{title}"):
         raise ValueError("its name cannot be written in a config; rename it")
     file = partial(ModelFile, path, real_path := path.resolve(), title)
     if path.suffix.lower() == ".bin":

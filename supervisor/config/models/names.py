@@ -49,6 +49,8 @@ def read_names(state_dir: Path) -> dict[str, str]:
         return msgspec.json.decode((state_dir / FILE_NAME).read_bytes(), type=_NamesFile).names
     except FileNotFoundError:
         return {}
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def write_names(state_dir: Path, names: dict[str, str]) -> None:

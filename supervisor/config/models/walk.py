@@ -30,7 +30,7 @@ class Walk:
 
     def __init__(self, note: Note, on_step: Callable[[], None]) -> None:
         self._note, self._on_step = note, on_step
-        self._visited: set[tuple[int, int]] = set()
+        self._visited: set[str] = set()
 
     def shelves(self, root: Path) -> Iterator[Shelf]:
         for folder, inner, names in self._folders(root):
@@ -61,9 +61,8 @@ class Walk:
         return repository
 
     def _ollama_models(self, store: Path) -> Iterator[OllamaModel]:
-        for manifest in (
-            folder / name for folder, _, names in self._folders(store / "manifests") for name in sorted(names)
-        ):
+        folders = self._folders(store / "manifests")
+        for manifest in (folder / name for folder, _, names in folders for name in sorted(names)):
             try:
                 layers = ollama.read_layers(store, manifest) if manifest.is_file() else {}
             except (OSError, ValueError) as error:
@@ -78,7 +77,7 @@ class Walk:
             yield OllamaModel(manifest, name, [layers[kind] for kind in ("model", "projector") if kind in layers])
 
     def _folders(self, top: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
-        """As `os.walk`, which recurses and so fails on a deep tree. The caller may shorten the list of inner ones."""
+        """As `os.walk`, but with no recursion for a deep tree to exhaust. The caller may shorten `inner`."""
         waiting = [top]
         while waiting:
             self._on_step()
@@ -94,9 +93,9 @@ class Walk:
         """The names of its folders and of its files; none on a second visit."""
         inner: list[str] = []
         names: list[str] = []
-        if (identity := ((stat := folder.stat()).st_dev, stat.st_ino)) in self._visited:
+        if (real := os.path.realpath(folder)) in self._visited:
             return inner, names
-        self._visited.add(identity)
+        self._visited.add(real)
         if len(self._visited) > MAX_FOLDERS:
             raise ValueError(f"it has more than {MAX_FOLDERS} folders; name the one with the models")
         with os.scandir(folder) as entries:
