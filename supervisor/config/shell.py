@@ -1,45 +1,19 @@
-"""Reads a command as written in a shell script, without running a shell."""
+"""Reads a command as written in a shell script or a systemd service, without running a shell."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from supervisor.config.tables import UnsetVariableError
-from supervisor.core.spec import PORT, PROFILE_ARGS
+from supervisor.config.shell_expansion import assigned_value, expand
+from supervisor.config.shell_expansion import expand_home as expand_home
+from supervisor.config.shell_words import ASSIGNMENT, Word, statements, without_detaching
+from supervisor.core.spec import PORT
 
-_IN_BRACES = r"(?:[^{}\n]|\{[^{}\n]*\})*"
-_PIECE = re.compile(
-    rf"""
-      (?P<continuation> \\[ \t]*\n | (?<=\s)\\[ \t]+\#[^\n]*\n )
-    | (?P<end>          \n | ; | && | \|\|[ \t]*exit\b[ \t\d]* )
-    | (?P<space>        [^\S\n]+ )
-    | '(?P<single>      [^']* )'
-    | "(?P<double>      (?:[^"\\]|\\.)* )"
-    | \\(?P<escaped>    . )
-    | (?P<bare>         (?:\$\{{{_IN_BRACES}\}} | [^\s'"\\;&] | &(?!&))+ )
-    | (?P<unclosed>     ['"] )
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_EXPANSION = re.compile(
-    rf"""
-      \\(?P<escaped>    [$`"\\\n] )
-    | (?P<substitution> \$\( | ` )
-    | \$(?P<plain>      [A-Za-z_]\w* | [@*\d] )
-    | \$\{{(?P<braced>  {_IN_BRACES} )\}}
-    """,
-    re.VERBOSE,
-)
-_PARAMETER = re.compile(r"(env\..*|\w+)(?:(:?[-+])(.*))?")
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_OPERATOR = re.compile(r"[|&]$|\||\d?>|&>|<(?![|\w/]+>)")
-_SCRIPT_ARGUMENTS = ("$@", '"$@"', "$*", '"${@}"')
-_IGNORED_COMMANDS = ("set", "echo", "clear")
-_SEARCH_PATHS = ("PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
-"""Scripts append to these variables, so an unset one is not an error."""
-_WORD_BREAK = "\0"
+_IGNORED_COMMANDS = ("set", "echo", "clear", "wait", "disown", "[Service]")
+_NEED_A_SHELL = ("source", ".", "if", "for", "while", "ulimit")
+_SYSTEMD_SETTINGS = {"ExecStart": "exec", "Environment": "export", "WorkingDirectory": "cd"}
+_OWN_PATH = ("0", "BASH_SOURCE", "BASH_SOURCE[0]")
 
 
 @dataclass
@@ -50,39 +24,54 @@ class Script:
 
 
 def read_script(text: str, environ: Mapping[str, str]) -> Script:
-    """Raises ValueError for whatever only a shell could do. `${PORT}`, `${PROFILE_ARGS}` and `${env.X}` are kept."""
-    script, variables = Script(), dict(environ)
-    for line, statement in _statements(text):
-        if statement[0] in _IGNORED_COMMANDS:
+    """Raises ValueError for whatever only a shell could do. `${PORT}`, `${PROFILE_ARGS}` and `${env.X}` are kept.
+
+    The script is taken to lie in the folder where it starts.
+    """
+    script = Script()
+    variables = dict(environ) | dict.fromkeys(_OWN_PATH, str(Path(environ.get("PWD", "."), "script")))
+    for statement in statements(text):
+        first = statement[0]
+        if first.source in _IGNORED_COMMANDS:
             continue
-        if script.argv and not statement[0].startswith("-"):
+        if script.argv and not first.source.startswith("-"):
             raise ValueError(
-                f"there is a second command on its line {line}; end the line before it with a backslash, "
+                f"there is a second command on its line {first.line}; end the line before it with a backslash, "
                 "or put the commands in a script of their own"
             )
-        _run(statement, script, variables, environ)
+        _run(_in_shell_words(without_detaching(statement)), script, variables, environ)
     if not script.argv:
         raise ValueError("there is no command in it")
     return script
 
 
 def read_words(text: str, environ: Mapping[str, str]) -> list[str]:
-    return [word for _, statement in _statements(text) for source in statement for word in _expand(source, environ)]
+    return [each for statement in statements(text) for word in statement for each in expand(word, environ)]
 
 
-def _run(statement: list[str], script: Script, variables: dict[str, str], environ: Mapping[str, str]) -> None:
-    exported = statement[0] == "export"
-    assigned: dict[str, str] = {}
-    while statement and not script.argv:
-        if _ASSIGNMENT.match(statement[0]):
-            name, _, source = statement[0].partition("=")
-            if source.startswith("("):
-                raise ValueError(f"the array {name} needs a shell; write its words in the command itself")
-            assigned[name] = _unquote(source, variables | assigned, tilde=r"(?:^|(?<=:))~[^/:]*")
-        elif statement[0] not in ("export", "exec") and not _is_plain_env(statement):
-            break
-        statement = statement[1:]
-    words = [word for source in statement for word in _expand(source, variables)]
+def detaches(text: str) -> bool:
+    """Whether `read_script` leaves out a redirection or a `&`."""
+    commands = (statement for statement in statements(text) if statement[0].source not in _IGNORED_COMMANDS)
+    return any(without_detaching(command) != command for command in commands)
+
+
+def _in_shell_words(statement: Sequence[Word]) -> Sequence[Word]:
+    """A line of a systemd service becomes the shell command that does the same."""
+    (source, line), *rest = statement
+    setting, equals, value = source.partition("=")
+    if setting == "EnvironmentFile":
+        raise ValueError(f"EnvironmentFile on its line {line} is not read; give its variables in the key `env`")
+    if not (equals and setting in _SYSTEMD_SETTINGS):
+        return statement
+    return [*(Word(each, line) for each in (_SYSTEMD_SETTINGS[setting], value) if each), *rest]
+
+
+def _run(statement: Sequence[Word], script: Script, variables: dict[str, str], environ: Mapping[str, str]) -> None:
+    exported = statement[0].source == "export"
+    if script.argv:
+        assigned, words = {}, [each for word in statement for each in expand(word, variables)]
+    else:
+        assigned, words = _assignments_and_command(statement, variables)
     if exported or not words:
         inherited = {name: value for name, value in assigned.items() if exported or name in {*environ, *script.env}}
         script.env |= inherited | {name: variables[name] for name in words if name in variables}
@@ -90,104 +79,29 @@ def _run(statement: list[str], script: Script, variables: dict[str, str], enviro
     elif words[0] == "cd" and len(words) == 2:
         script.cwd = Path(script.cwd or ".", words[1])
         variables["PWD"] = os.path.normpath(Path(variables.get("PWD", "."), words[1]))
-    elif words[0] in ("source", ".", "if", "for", "while", "ulimit"):
+    elif words[0] in _NEED_A_SHELL:
         raise ValueError(f"{words[0]!r} needs a shell; put the lines in a script and give that script {PORT}")
     else:
         script.env |= assigned
         script.argv += words
 
 
-def _is_plain_env(statement: list[str]) -> bool:
-    return statement[0] == "env" and len(statement) > 1 and not statement[1].startswith("-")
-
-
-def _statements(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Yields each statement's line number and still-quoted words. Errors quote no word, which may be a secret."""
-    if _WORD_BREAK in text:
-        raise ValueError("it holds a NUL character")
-    words: list[str] = []
-    word, at, continued, line, first_line = "", 0, False, 1, 1
-    text += "\n\n"
-    while at < len(text):
-        if not word and text[at] == "#":
-            # A flag that is commented out between two continued lines does not end the command.
-            at = text.index("\n", at) + continued
-            line += continued
-            continue
-        piece = _PIECE.match(text, at)
-        assert piece
-        kind, at = piece.lastgroup, piece.end()
-        if kind == "unclosed":
-            raise ValueError(f"a quote on its line {line} is never closed")
-        if piece.group() == ";" and word and words and words[-1].startswith("--") and not text[at].isspace():
-            kind = "bare"  # as in `--samplers top_k;top_p`
-        first_line = first_line if words or word else line
-        line += piece.group().count("\n")
-        if kind in ("end", "space"):
-            words += [word] if word else []
-            word = ""
-        elif kind != "continuation":
-            word += piece.group()
-        continued = kind == "continuation" or (continued and kind == "space")
-        if words and kind == "end":
-            yield first_line, words
-            words = []
-
-
-def _expand(source: str, variables: Mapping[str, str]) -> list[str]:
-    if source in _SCRIPT_ARGUMENTS:
-        return []
-    if operator := _OPERATOR.match(source):
-        raise ValueError(
-            f"{operator.group()!r} needs a shell; leave out redirections, pipes and '&', "
-            "since the supervisor runs the command and keeps its output (`supervisorctl logs`)"
-        )
-    if source[0] in "“‘–—":  # noqa: RUF001  (what web pages and word processors make of quotes and dashes)
-        raise ValueError(f"{source[0]!r} is a typographic quote or dash; type a plain one")
-    words = _unquote(source, variables, split=True).split(_WORD_BREAK)
-    return words if words == [""] and source[-1] in "'\"" else [word for word in words if word]
-
-
-def _unquote(source: str, variables: Mapping[str, str], *, split: bool = False, tilde: str = r"^~[^/]*") -> str:
-    """With `split`, the blanks in an unquoted variable's value become word breaks."""
-
-    def unquoted_value(match: re.Match[str]) -> str:
-        value = _value(match, variables)
-        return re.sub(r"\s+", _WORD_BREAK, value) if split else value
-
-    text = ""
-    for piece in _PIECE.finditer(source):
-        content = piece[piece.lastgroup or 0]
-        if piece.lastgroup == "bare":
-            if content.endswith("$") and source.startswith("'", piece.end()):
-                raise ValueError("$'...' needs a shell; use plain quotes")
-            if piece.start() == 0:
-                content = re.sub(tilde, lambda home: expand_home(home.group()), content)
-            content = _EXPANSION.sub(unquoted_value, content)
-        elif piece.lastgroup == "double":
-            content = _EXPANSION.sub(lambda match: _value(match, variables), content)
-        text += content
-    return text
-
-
-def _value(match: re.Match[str], variables: Mapping[str, str]) -> str:
-    if match["escaped"]:
-        return match["escaped"].strip("\n")
-    if match["substitution"]:
-        raise ValueError(f"{match['substitution']!r} would run a command; write its result instead")
-    if not (parameter := _PARAMETER.fullmatch(match["plain"] or match["braced"])):
-        raise ValueError("of ${...}, only ${NAME}, ${NAME:-default} and ${NAME:+text} work without a shell")
-    name, operator, alternative = parameter.groups()
-    placeholder = "${" + name + "}"
-    if placeholder in (PORT, PROFILE_ARGS) or name.startswith("env."):
-        return placeholder
-    if operator:
-        is_set = bool(variables.get(name)) if ":" in operator else name in variables
-        return _unquote(alternative, variables) if is_set == ("+" in operator) else variables.get(name, "")
-    if name not in variables and name not in _SEARCH_PATHS:
-        raise UnsetVariableError(f"the variable ${name} is not set", name)
-    return variables.get(name, "")
-
-
-def expand_home(path: str) -> str:
-    return os.path.expanduser(path)  # noqa: PTH111  (a Path would rewrite a word that is not a path)
+def _assignments_and_command(statement: Sequence[Word], variables: dict[str, str]) -> tuple[dict[str, str], list[str]]:
+    """`env` and `export` get their words without the quotes, so to them 'NAME=a b' is an assignment too."""
+    assigned: dict[str, str] = {}
+    command: list[str] = []
+    takes_quoted = False
+    for word, following in zip(statement, [*statement[1:], None], strict=True):
+        is_plain_env = word.source == "env" and following and not following.source.startswith("-")
+        if command:
+            command += expand(word, variables)
+        elif ASSIGNMENT.match(word.source):
+            assigned[word.source.partition("=")[0]] = assigned_value(word, variables | assigned)
+        elif is_plain_env or word.source in ("export", "exec"):
+            takes_quoted = word.source != "exec"
+        else:
+            command = expand(word, variables)
+            while takes_quoted and command and ASSIGNMENT.match(command[0]):
+                name, _, value = command.pop(0).partition("=")
+                assigned[name] = value
+    return assigned, command

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from supervisor.config.shell import Script, expand_home, read_script, read_words
+from supervisor.config.shell import Script, read_script, read_words
+from supervisor.config.shell_expansion import expand_home
 from supervisor.config.tables import as_text, convert, errors_in, expect_table, keys_of, reject_unknown
 from supervisor.core.spec import ANY_ANSWER, PORT, Params, UnitSpec
 from supervisor.engines.registry import ENGINES, engine_for

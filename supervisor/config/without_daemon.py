@@ -4,9 +4,12 @@ import os
 import re
 from pathlib import Path
 
+import tomli
+
 from supervisor.config.env_file import read_env_file, secrets_file
 from supervisor.config.models.units import with_models_dir
-from supervisor.config.reader import load_config
+from supervisor.config.reader import config_files, load_config
+from supervisor.config.shell import detaches
 from supervisor.config.tables import ConfigError, UnsetVariableError
 from supervisor.core.spec import Config
 
@@ -36,6 +39,14 @@ def notes_on_secrets(path: Path, unchecked: list[str]) -> list[str]:
         return [f"{file} cannot be read, so these were not checked: {', '.join(unchecked)}"]
     commented = (name for name, value in _readable_secrets(path).items() if re.search(r"\s#|#\s", value))
     return [f"{file}: systemd takes the # after {name} as part of its value" for name in commented]
+
+
+def notes_on_commands(path: Path) -> dict[str, list[str]]:
+    """What was left out of each unit's command as written. For a config that has loaded."""
+    note = "its redirection or & is left out: the supervisor runs it, and keeps its output (`supervisorctl logs`)"
+    documents = (tomli.loads(file.read_text(encoding="utf-8-sig")) for file in config_files(path))
+    commands = {name: keys.get("command") for each in documents for name, keys in each.get("units", {}).items()}
+    return {name: [note] for name, command in commands.items() if isinstance(command, str) and detaches(command)}
 
 
 def _readable_secrets(path: Path) -> dict[str, str]:

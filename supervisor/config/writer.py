@@ -12,6 +12,7 @@ import msgspec
 import tomli_w
 
 from supervisor.config.secrets import secrets_of, with_references
+from supervisor.config.shell_words import ASSIGNMENT
 from supervisor.config.tables import keys_of, map_strings
 from supervisor.core.quantities import MIB, Duration, Size
 from supervisor.core.spec import UnitSpec
@@ -49,7 +50,7 @@ def _as_written(value: object, hint: object) -> Any:
 def _command(words: Sequence[str]) -> str:
     lines = [""]
     for word in words:
-        quoted = word if _NEEDS_NO_QUOTES.fullmatch(word) else shlex.quote(word)
+        quoted = _quoted(word)
         if word.startswith("-") and len(lines[-1]) + len(quoted) > LINE_WIDTH - 20:
             lines.append(" ")
         lines[-1] += f" {quoted}" if lines[-1] else quoted
@@ -59,9 +60,16 @@ def _command(words: Sequence[str]) -> str:
     return f"'''\n{script}\n'''"
 
 
+def _quoted(word: str) -> str:
+    """In NAME=value the name stays outside the quotes, or the word would no longer set a variable."""
+    name = found[0] if (found := ASSIGNMENT.match(word)) else ""
+    return word if _NEEDS_NO_QUOTES.fullmatch(word) else name + shlex.quote(word.removeprefix(name))
+
+
 def _inline(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_key(key)} = {_inline(item)}" for key, item in value.items()) + "}"
+        entries = (f"{_key(key)} = {_inline(item)}" for key, item in value.items() if item is not None)
+        return "{" + ", ".join(entries) + "}"
     if isinstance(value, list | tuple):
         items = list(map(_inline, value))
         if sum(map(len, items)) < LINE_WIDTH:

@@ -2,10 +2,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from supervisor.config.shell import read_script
+from supervisor.config.shell import Script, detaches, read_script, read_words
 
 REPORTER = f"""#!{sys.executable} -IS
 import json, os, sys
@@ -31,6 +32,13 @@ PASTED = [
     "set -e;export A=1;export B=2;cd sub;server 'a;b' c\\;d",
     "server 'two\nlines' \"a\\\nb\" c\\\nd 'it'\\''s' \"\\$5\" e\\ f",
     "server -c 1 \\\n  # -b 2",
+    """env 'A=a b' "B={\\"c\\": 1}" server 'C=d e'""",
+    'V="A=1 B=2"\nexec env $V server',
+    'export "A=a b" B=1\nserver',
+    'HERE="$(cd "$(dirname "$0")" && pwd)"\nserver -m "$HERE/a b.gguf"',
+    'D=$( cd -- "$( dirname -- "${BASH_SOURCE[0]:-$0}" )/sub/.." &> /dev/null && pwd -P )\nserver $D/m',
+    'cd "$(dirname "$(readlink -f "$0")")/sub" || exit\nserver "$(pwd)" $(realpath ../m)',
+    "N=4\nserver -t $(nproc) -c $(( 32*1024 )) $((2**15)) \"$(( ($N + N) / 3 - $(nproc) ))\" '$(nproc)'",
 ]
 
 
@@ -40,7 +48,10 @@ def test_a_pasted_command_means_what_it_means_to_bash(text, tmp_path):
     (tmp_path / "server").write_text(REPORTER)
     (tmp_path / "server").chmod(0o755)
     environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": os.environ["HOME"], "PWD": str(tmp_path)}
-    output = subprocess.check_output(["bash", "-c", text], env=environ, cwd=tmp_path, stdin=subprocess.DEVNULL)
+    (tmp_path / "start.sh").write_text(text)
+    output = subprocess.check_output(
+        ["bash", tmp_path / "start.sh"], env=environ, cwd=tmp_path, stdin=subprocess.DEVNULL
+    )
     args, env, cwd = json.loads(output)
 
     script = read_script(text, environ)
@@ -64,12 +75,50 @@ def test_slips_between_lines_lose_no_flag(between):
 
 
 @pytest.mark.parametrize(
+    "ending",
+    [
+        " \\\n > /tmp/a.log 2>&1 &",
+        "&",
+        " &>>$(date).log </dev/null & disown",
+        " 2>&1 | tee -a log",
+        " |& tee log\nwait",
+    ],
+)
+def test_an_ending_that_only_detaches_the_server_is_left_out(ending):
+    assert read_script(f"server -c 1{ending}", {}).argv == ["server", "-c", "1"]
+    assert detaches(f"server -c 1{ending}")
+
+
+def test_an_operator_in_quotes_or_in_a_skipped_line_detaches_nothing():
+    text = "echo starting > log\nserver -r '>' -r \\& http://host?a&b"
+    assert (read_script(text, {}).argv, detaches(text)) == (["server", "-r", ">", "-r", "&", "http://host?a&b"], False)
+
+
+def test_other_commands_keep_their_refusal_of_a_redirection():
+    with pytest.raises(ValueError, match="needs a shell"):
+        read_words("cat >> log", {})
+
+
+def test_the_lines_of_a_systemd_service():
+    text = '[Service]\nUser=ai\nEnvironment="A=a b" B=1\nWorkingDirectory=/srv\nExecStart=/opt/server \\\n -c 1'
+    assert read_script(text, {}) == Script(["/opt/server", "-c", "1"], {"A": "a b", "B": "1"}, Path("/srv"))
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("server -m $MODEL_PATH", "$MODEL_PATH is not set"),
-        ("server -t $(nproc)", "would run a command"),
-        ("server 2>&1 | tee log", "'2>' needs a shell"),
-        ("server &", "'&' needs a shell"),
+        ('server \\\n --api-key "$(cat secret)"', "on its line 2, $(cat ...) would run a command"),
+        ("A=1\nB=`hostname`\nserver", "on its line 2, '`' would run a command"),
+        ("server -c $(( 1 / 0 ))", "only whole numbers"),
+        ("server -c $(( 9 ** 9 ** 9 ))", "only whole numbers"),
+        ("server -c $(( 1.5 * 2 ))", "only whole numbers"),
+        ("server -c $(( N * 2 ))", "$N is not set"),
+        ("server 2>&1 | grep secret", "'2>' needs a shell"),
+        ("server > log -c 1", "'>' needs a shell"),
+        ("server & other", "'&' needs a shell"),
+        ("server -c 1 &\nother", "second command on its line 2"),
+        ("EnvironmentFile=/etc/secret\nExecStart=server", "EnvironmentFile on its line 1"),
         ("source env.sh\nserver", "'source' needs a shell"),
         ("ARGS=(-c 1)\nserver", "the array ARGS"),
         ("server ${M%.gguf}", "only ${NAME}"),
