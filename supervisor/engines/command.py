@@ -1,9 +1,11 @@
 """A unit's command line: where its server's flags begin, and how its placeholders are filled in."""
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from supervisor.core.profile import Profile
@@ -16,18 +18,25 @@ from supervisor.host.systemd import PRIVATE_VARIABLES
 NO_DEBUGGER = Path(__file__).with_name("no_debugger")
 """Holds a `gdb` that lets a ggml program log why it aborts, and debugs nothing."""
 _NOT_INHERITED = {*PRIVATE_VARIABLES, "LLAMA_SUPERVISOR_KEY", "GGML_NO_BACKTRACE"}
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 CONTAINER_RUNTIMES = {"docker", "podman"}
 ENCLOSURES = {"bash", "sh", *CONTAINER_RUNTIMES}
 """Flags that we add to these would not reach the server, or its address would not reach us."""
 EXEC_WRAPPERS = {"chrt", "env", "ionice", "nice", "nohup", "numactl", "prlimit", "setarch", "stdbuf", "taskset"}
 SUBCOMMANDS = {("llama", "serve"): "llama-server", ("llama", "server"): "llama-server"}
 """Other ways to run a server."""
+ASK_FOR_A_PASSWORD = {"doas", "pkexec", "su", "sudo"}
 
 
 class ServerCommand:
     def __init__(self, spec: UnitSpec, program: str | None) -> None:
-        """`program` is the name of the server's own binary, to which we can add flags if the command runs it."""
+        """`program` is the name of the server's own binary, to which we can add flags if the command runs it.
+
+        Raises ValueError for a command that has a part missing, or one too many.
+        """
         self._spec = spec
+        if spec.command and spec.command[0].startswith("-"):
+            raise ValueError(f"it starts with a flag; put the program before that, such as {program or 'python'}")
         self.env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | spec.env
         if spec.gpus == ():
             self.hide_gpus()
@@ -40,6 +49,10 @@ class ServerCommand:
         self.args = spec.command[len(self.launcher) :]
         self.process_names = {program, *(name for (name, _), server in SUBCOMMANDS.items() if server == program)}
         """What the server's own process can be called."""
+        self.assigned = dict(word.split("=", 1) for word in self.launcher if ASSIGNMENT.match(word))
+        """The variables that the command sets, as in `nice env HF_HOME=/srv llama-server`."""
+        if program and not (self.launcher or spec.url or self.mentions(PORT)):
+            _refuse_what_hides_the_server(spec.command, program)
 
     def hide_gpus(self) -> None:
         """Even with nothing to place there, a CUDA program takes memory on every GPU that it can see."""
@@ -47,13 +60,13 @@ class ServerCommand:
 
     def visible_gpus(self, **set_by_server: str) -> Visible:
         """The unit's `gpus` takes the place of the daemon's variables, but not of the unit's own."""
-        spec = self._spec
+        spec, set_later = self._spec, self.assigned | set_by_server
         if not spec.gpus:
-            return visible_with(self.env | set_by_server) if spec.gpus is None else ()
+            return visible_with(self.env | set_later) if spec.gpus is None else ()
         if self.is_container:
             return spec.gpus
         inherited = {name: value for name, value in self.env.items() if name not in (VISIBLE_DEVICES, ROCR_DEVICES)}
-        env = inherited | spec.env | set_by_server
+        env = inherited | spec.env | set_later
         return visible_with(env, among=None if VISIBLE_DEVICES in env else spec.gpus)
 
     @property
@@ -110,6 +123,17 @@ def find_program(argv: Sequence[str], name: str) -> int | None:
         if name in program.name and program.suffix not in (".sh", ".py") and "=" not in word:
             return index
     return None
+
+
+def _refuse_what_hides_the_server(argv: Sequence[str], name: str) -> None:
+    """Such as `sudo`, `time`, `screen` or a copied prompt. Adding ${PORT} would be the wrong cure for these."""
+    first = Path(argv[0]).name
+    if first in ASK_FOR_A_PASSWORD:
+        cure = "leave it out, and give the daemon's account the rights (for a GPU, the groups render and video)"
+        raise ValueError(f"{first} would wait for a password; {cure}")
+    before_any_shell = list(takewhile(lambda word: Path(word).name not in ENCLOSURES, argv))
+    if any(find_program(before_any_shell[at : at + 2], name) == 0 for at in range(len(before_any_shell))):
+        raise ValueError(f"we cannot add flags to {name} behind {first!r}; leave that out, or add --port {PORT}")
 
 
 def subcommand_at(argv: Sequence[str], index: int) -> str | None:

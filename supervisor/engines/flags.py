@@ -19,6 +19,15 @@ class Flag:
     def name(self) -> str:
         return self.spellings[0]
 
+    @property
+    def config_keys(self) -> tuple[str, ...]:
+        """How a config file sets it."""
+        return (*(spelling.lstrip("-") for spelling in self.spellings), *self.variables)
+
+    @property
+    def negating_config_keys(self) -> tuple[str, ...]:
+        return tuple(negation.lstrip("-") for negation in self.negations)
+
 
 def flag(spellings: str, variables: str = "", *, takes_value: bool = True) -> Flag:
     return Flag(tuple(spellings.split()), tuple(variables.split()), takes_value)
@@ -52,9 +61,8 @@ class Flags:
         return [self.env[name] for name in flag.variables if name in self.env]
 
     def in_config(self, flag: Flag) -> list[str]:
-        negated = (self.configured[key] for each in flag.negations if (key := each.lstrip("-")) in self.configured)
-        keys = (*(spelling.lstrip("-") for spelling in flag.spellings), *flag.variables)
-        given = [self.configured[key] for key in keys if key in self.configured]
+        given = [self.configured[key] for key in flag.config_keys if key in self.configured]
+        negated = [self.configured[key] for key in flag.negating_config_keys if key in self.configured]
         return given + ["on" if value in OFF else "off" for value in negated]
 
     def value(self, flag: Flag) -> str | None:

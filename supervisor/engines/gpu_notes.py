@@ -13,6 +13,8 @@ _CHOOSES_GPUS = re.compile(
     | (-e|--env)[= ]?["']?\w+_VISIBLE_DEVICES(?!=all) | --env-host | (-dev|--device)[ ](CUDA|ROCm|Vulkan)\d""",
     re.VERBOSE,
 )
+_OTHER_BACKENDS_VARIABLES = ("GGML_VK_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK")
+"""Each numbers the GPUs in an order of its own."""
 
 
 def gpu_notes(spec: UnitSpec, traits: Traits) -> list[str]:
@@ -20,6 +22,10 @@ def gpu_notes(spec: UnitSpec, traits: Traits) -> list[str]:
     unknown = [str(name) for name in names if not is_index_or_uuid(name)]
     if beyond := [name for name in unknown if name.startswith(OUT_OF_SIGHT)]:
         return [f"it asks for GPU {beyond[0]}, but the GPUs that it is kept to are numbered anew, from 0"]
+    if spec.gpus is None and traits.gpus is None:
+        unknown += [name for name in _OTHER_BACKENDS_VARIABLES if spec.env.get(name)]
+        if traits.is_wrapped and _CHOOSES_GPUS.search(" ".join(spec.command)):
+            unknown.append("the flags of its script or container")
     if not spec.gpus:
         return [f"the command does not show which GPU is meant by {', '.join(unknown)}; add `gpus`"] if unknown else []
     if others := [str(name) for name in names if isinstance(name, int) and name not in spec.gpus]:

@@ -104,6 +104,8 @@ def test_proportions_and_what_lies_beside_the_model(line, split, side_gpus):
     [
         ("llama", "-dev Vulkan1", None, "Vulkan1; add `gpus`"),
         ("llama", "-dev Vulkan1", (0,), None),
+        ("llama", "GGML_VK_VISIBLE_DEVICES=1", None, "GGML_VK_VISIBLE_DEVICES; add `gpus`"),
+        ("llama", "GGML_VK_VISIBLE_DEVICES=1", (0,), None),
         ("llama", "-dev CUDA1", None, None),
         ("llama", "-dev CUDA1", (1,), "numbered anew"),
         ("rpc", "-d Vulkan0", None, "add `gpus`"),
@@ -134,3 +136,14 @@ def test_a_container_is_told_how_to_keep_to_its_gpus(command, gpus, flag):
     read = engine_for(UnitSpec("u", "llama", (*shlex.split(command), "--port", "${PORT}"), gpus=gpus))
     flags = [note.partition(" with ")[2] for note in read.notes() if "`gpus`" in note]
     assert (flags, read.traits.gpus) == ([flag] if flag else [], gpus)
+
+
+def test_a_variable_that_a_wrapper_sets_counts_as_the_units_own():
+    command = ("nice", "env", "CUDA_VISIBLE_DEVICES=2,1", "llama-server", "-dev", "CUDA1")
+    assert engine_for(UnitSpec("u", command=command)).traits.gpus == (1,)
+
+
+def test_a_container_that_chooses_its_gpus_is_asked_to_name_them():
+    spec = UnitSpec("u", command=("docker", "run", "--gpus", "device=1", "-p", "${PORT}:80", "image"))
+    (note,) = gpu_notes(spec, engine_for(spec).traits)
+    assert note.endswith("script or container; add `gpus`")

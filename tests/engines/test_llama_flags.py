@@ -65,6 +65,49 @@ def test_a_flag_that_help_lists_as_removed_is_not_accepted():
     assert read_help(text).flags == {"-c", "--ctx-size"}
 
 
+INDENTED_HELP = """usage: llama-server [options]
+
+general:
+
+  -c,    --ctx-size N             how long
+  -cram, --cache-ram N            how much
+  -ckpt N, --ctx-checkpoints N    how many
+         --fit                    a switch, unlike
+                                  --fit-target, which it lacks
+         --port PORT              where (default: 8080)
+"""
+
+
+def test_the_indented_help_of_a_fork_is_read_but_not_taken_for_complete():
+    build = read_help(INDENTED_HELP)
+    assert build.flags - build.flags_with_values == {"--fit"}
+    assert build.flags_with_values == {
+        "-c",
+        "--ctx-size",
+        "-cram",
+        "--cache-ram",
+        "-ckpt",
+        "--ctx-checkpoints",
+        "--port",
+    }
+    assert (build.default_port, build.can_fit, build.refuses_by_its_flags) == (8080, False, False)
+    assert list(build.rejected(["--alias", "a"])) == []
+
+
+@pytest.mark.parametrize(
+    ("row", "negations"),
+    [
+        ("-kvo,  --kv-offload, -nkvo, --no-kv-offload", ("-nkvo", "--no-kv-offload")),
+        ("--ui,  --webui, --no-ui, --no-webui", ("--no-ui", "--no-webui")),
+        ("-nkvo, --no-kv-offload", ()),
+        ("--spec-draft-cpu-moe, -cmoed, --cpu-moe-draft", ()),
+    ],
+)
+def test_help_tells_which_spellings_turn_a_switch_off(row, negations):
+    (option,) = read_help(f"{row}\n{'':40}what it does\n{'':40}(env: LLAMA_ARG_IT)").options
+    assert (option.negations, option.variables, option.takes_value) == (negations, ("LLAMA_ARG_IT",), False)
+
+
 @pytest.mark.parametrize(
     ("text", "tokens"),
     [

@@ -1,14 +1,13 @@
 """The config.ini files from which llama.cpp 1.0 takes its defaults. No flag turns them off."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from supervisor.engines.llama.ini import FOR_ALL, UNNAMED, read_ini
+
 SYSTEM_FILE = Path("/etc/llama.cpp/config.ini")
-_SECTION = re.compile(r"\[\s*(.*?)\s*\]")
-_COMMENT = re.compile(r"[;#].*")
 
 
 def existing_config_files(env: Mapping[str, str]) -> list[Path]:
@@ -22,18 +21,7 @@ def read_config_files(files: Iterable[Path]) -> dict[str, str]:
     """The entries that apply to every model. A file that is unreadable or malformed is the server's to report."""
     entries: dict[str, str] = {}
     for file in files:
-        with suppress(OSError):
-            entries |= _entries(file.read_text(errors="replace"))
+        with suppress(OSError, ValueError):
+            sections = read_ini(file.read_text(errors="replace"))
+            entries |= sections.get(FOR_ALL, {}) | sections[UNNAMED]
     return entries
-
-
-def _entries(text: str) -> dict[str, str]:
-    sections: dict[str, dict[str, str]] = {"*": {}, "default": {}}
-    section = sections["default"]
-    for line in text.splitlines():
-        key, equals, value = _COMMENT.sub("", line).partition("=")
-        if header := _SECTION.match(line):
-            section = sections[header[1]] = {}
-        elif equals:
-            section[key.strip()] = value.strip()
-    return sections["*"] | sections["default"]

@@ -47,6 +47,7 @@ SET_BY_US = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
 OTHER_FILES = (f.API_KEY_FILE, f.LORA, flag("--control-vector"), flag("--chat-template-file"))
 """Besides the models, the files without which the server exits."""
 NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
+IS_A_ROUTER = "with no model of its own, llama-server is a router, whose models need a unit each"
 SLOT_COUNTERS = ("id_task", "next_token", "n_prompt_tokens_processed")
 SLOWEST_PREFILL = 4.0
 """Tokens a second, until a speed has been seen."""
@@ -68,8 +69,7 @@ class LlamaEngine(Engine):
         if self._config_files and not self._reads_config_files():
             self._config_files = []
         self.flags = LlamaFlags(self.command.args, self.command.env, read_config_files(self._config_files))
-        assigned = dict(word.split("=", 1) for word in self.launcher if "=" in word)
-        self.effective_flags = replace(self.flags, env={**self.flags.env, **assigned})
+        self.effective_flags = replace(self.flags, env={**self.flags.env, **self.command.assigned})
         """With the variables that the command sets, as in `env HF_HOME=/srv llama-server`."""
         self.downloads = Downloads(self.command, self.effective_flags if self.launcher else LlamaFlags([]))
         self.to_download = self.downloads.names
@@ -102,7 +102,18 @@ class LlamaEngine(Engine):
             notes.append(f"{', '.join(ignored)}: ignored, since clients reach the unit at [server] listen")
         if self.flags.has(f.API_KEY) or self.flags.has(f.API_KEY_FILE):
             notes.append("--api-key guards only the server's private address; clients are checked by [server] api_keys")
+        known = (self.spec.name, self.spec.model, *self.spec.aliases)
+        if unknown := [name for name in self.flags.items(f.ALIAS) if name not in known]:
+            notes.append(f"clients cannot ask for {', '.join(unknown)}, which only --alias has; add it to `aliases`")
+        if self._is_router and (preset := self.flags.value(f.MODELS_PRESET)):
+            notes.append(f"{IS_A_ROUTER}; `supervisorctl import {shlex.quote(preset)}` writes them")
+        elif self._is_router and not self.is_a_script():
+            notes.append(IS_A_ROUTER)
         return notes
+
+    @property
+    def _is_router(self) -> bool:
+        return not (self.to_download or self.effective_flags.has(f.MODEL))
 
     def offers_unguarded_tools(self) -> bool:
         """Whether the command turns on tools, such as a shell, that must not face the network without a key."""
@@ -175,8 +186,8 @@ class LlamaEngine(Engine):
         if not self.main_model() or self.downloads.has_settings_from_hub():
             raise ValueError("its model has not been downloaded, or is chosen by a preset")
         server = replace(self._bare_server(), env=self.effective_flags.env)
-        if "--fit" not in probe(server).flags:
-            raise ValueError("its build is too old to have a dry run")
+        if not probe(server).can_fit:
+            raise ValueError("its build has no dry run")
         return plan_dry_run(server, self.downloads.as_local_files())
 
     def flags_for(self, profile: Profile) -> str:
@@ -195,7 +206,7 @@ class LlamaEngine(Engine):
         """A build that says nothing of itself if the program cannot be run."""
         with suppress(OSError):
             return probe(self._bare_server())
-        return Build(frozenset(), has_unix_sockets=False)
+        return Build()
 
     def _reads_config_files(self) -> bool:
         """Every unit waits for this. So a program on a slow disk is taken to, and is asked again before its start."""
@@ -217,7 +228,7 @@ class LlamaEngine(Engine):
             raise ValueError(NO_TUNNEL)
         build, observed, keeper = probe(self._bare_server()), log.observed, CacheKeeper()
         honoured = replace(flags, env={name: value for name, value in flags.env.items() if name in build.variables})
-        observed.can_fit = "--fit" in build.flags
+        observed.can_fit = build.can_fit
         observed.has_cache_ram = "--cache-ram" in build.flags and flags.number(f.CACHE_RAM) != 0
         hides_slots = _hides_slots(flags) or (build.hides_slots and not flags.has(f.SLOTS))
         capabilities = _capabilities(honoured, hides_slots=hides_slots, metrics_wake=not build.is_1_0_or_later)
@@ -260,10 +271,9 @@ class LlamaEngine(Engine):
 
     def may_serve_more(self) -> bool:
         flags, model = self.effective_flags, self.main_model()
-        is_router = not (self.to_download or flags.has(f.MODEL))
         may_have_preset = flags.has(f.HF_REPO) and (not model or self.downloads.has_settings_from_hub())
         turns_embeddings_on = bool(model and b".decision.type" in head_of(model))
-        is_decided_elsewhere = is_router or may_have_preset or turns_embeddings_on or self.is_a_script()
+        is_decided_elsewhere = self._is_router or may_have_preset or turns_embeddings_on or self.is_a_script()
         return is_decided_elsewhere or not self.build().refuses_by_its_flags
 
     def runs_the_model(self, path: str) -> bool:

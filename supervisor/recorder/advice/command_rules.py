@@ -1,12 +1,11 @@
 """Rules that need only the command and the machine."""
 
 import re
-from difflib import get_close_matches
 
 from supervisor.core.quantities import format_size
 from supervisor.engines.flags import OFF
 from supervisor.engines.llama import flags as f
-from supervisor.engines.llama.build import Build
+from supervisor.engines.llama.replacements import replacement
 from supervisor.recorder.advice.facts import Advice, Facts
 
 BYTES_PER_FLOAT = 4
@@ -18,14 +17,6 @@ NONEXISTENT_FLAGS = {
 }
 NONEXISTENT_VARIABLES = {"LLAMA_SET_ROPE": "--rope-scaling and --rope-scale"}
 NONEXISTENT_CACHE_TYPES = ("turbo3", "iso3")
-LOAD_MODES = {
-    "--mmap": "mmap",
-    "--no-mmap": "none",
-    "--mlock": "mmap+mlock",
-    **dict.fromkeys(("-dio", "--direct-io"), "dio"),
-    **dict.fromkeys(("-ndio", "--no-direct-io"), "auto"),
-}
-"""Flags that --load-mode replaced. --help no longer lists them."""
 
 
 def too_many_threads(facts: Facts) -> Advice | None:
@@ -112,7 +103,7 @@ def rejected_flags(facts: Facts) -> Advice | None:
     if not (build := facts.build):
         return None
     rejected = build.rejected(facts.flags.args)
-    fixes = {name: _replacement(name, build) for name in rejected if name not in NONEXISTENT_FLAGS}
+    fixes = {name: replacement(name, build) for name in rejected if name not in NONEXISTENT_FLAGS}
     if {"--no-mmap", "--mlock"} <= fixes.keys() and "--load-mode" in build.flags:
         del fixes["--no-mmap"], fixes["--mlock"]
         fixes["--no-mmap, --mlock"] = "In place of --no-mmap and --mlock, use --load-mode mlock."
@@ -139,23 +130,6 @@ def mythical_flags(facts: Facts) -> Advice | None:
         ", ".join(real),
         " ".join(f"In place of {name}, use {instead}." for name, instead in real.items()),
     )
-
-
-def _replacement(name: str, build: Build) -> str:
-    if name.endswith("=") and name[:-1] in build.flags:
-        return f"Write {name[:-1]} and its value with a space between."
-    if name in LOAD_MODES and "--load-mode" in build.flags:
-        return f"In place of {name}, use --load-mode {LOAD_MODES[name]}."
-    meant = build.successors.get(name) or _misspelt(name, build.flags)
-    return f"In place of {name}, try {meant}." if meant else f"Remove {name}."
-
-
-def _misspelt(name: str, known: frozenset[str]) -> str | None:
-    """The known flag closest to `name`. Shared dashes and a shared "no-" do not count as similarity."""
-    prefix = "--no-" if name.startswith("--no-") else ""
-    stems = {flag.removeprefix(prefix).lstrip("-"): flag for flag in sorted(known) if flag.startswith(prefix)}
-    stem = name.removeprefix(prefix).lstrip("-")
-    return next((stems[close] for close in get_close_matches(stem, stems, 1, 0.85)), None)
 
 
 def _compute_bytes_per_token(facts: Facts) -> int:
