@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -18,14 +17,17 @@ from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.show import event_line, print_json, printable
 from supervisor.config.discover import discover
 from supervisor.config.generated import GeneratedConfig
+from supervisor.config.importing import import_config
 from supervisor.config.tables import ConfigError
-from supervisor.config.without_daemon import STAND_IN, load_with_secrets, notes_on_secrets
+from supervisor.config.without_daemon import STAND_IN, load_with_secrets, notes_on_commands, notes_on_secrets
 from supervisor.core.events import Event
 from supervisor.core.fallback import describe_remedy
 from supervisor.core.notify_policy import Notice
 from supervisor.core.spec import Config, NotifySpec, UnitSpec
 from supervisor.engines.llama.explain import explain as read
 from supervisor.engines.registry import engine_for
+from supervisor.recorder.advice.command_rules import mythical_flags, rejected_flags
+from supervisor.recorder.advice.gather import examine_commands
 from supervisor.runtime.notify_command import NO_PROGRAM, deliver, program_name, without_arguments
 from supervisor.runtime.planning import plan_without_daemon
 
@@ -47,10 +49,7 @@ def check(
     def about_real_values(notes: Iterable[str]) -> list[str]:
         return [note for note in notes if not (unchecked and STAND_IN in note)]
 
-    unit_notes = {name: about_real_values(engine_for(spec).notes()) for name, spec in config.units.items()}
-    for unit in anyio.run(partial(plan_without_daemon, config, for_advice=True)).units:
-        if unit.problem:
-            unit_notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags}" if unit.flags else ""))
+    unit_notes = {name: about_real_values(notes) for name, notes in _notes_on_units(config, path).items()}
     missing = (rule for rule in config.notify if not shutil.which(rule.command[0]))
     notes = about_real_values(f"[[notify]] {program_name(rule)}: {NO_PROGRAM}" for rule in missing)
     notes += [*config.notes, *notes_on_secrets(path, unchecked)]
@@ -63,6 +62,19 @@ def check(
     for note in (*notes, *(f"{name}: {note}" for name in unit_notes for note in unit_notes[name])):
         print(f"note: {note}")
     print(f"ok: {', '.join(config.units)}")
+
+
+def _notes_on_units(config: Config, path: Path) -> dict[str, list[str]]:
+    as_written = notes_on_commands(path)
+    notes = {name: as_written.get(name, []) + engine_for(spec).notes() for name, spec in config.units.items()}
+    plan = anyio.run(partial(plan_without_daemon, config, for_advice=True))
+    for finding in anyio.run(examine_commands, list(config.units.values()), plan):
+        if finding.unit and finding.rule in (rejected_flags.__name__, mythical_flags.__name__):
+            notes[finding.unit].append(f"{finding.evidence}: {finding.message} {finding.fix}")
+    for unit in plan.units:
+        if unit.problem:
+            notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags}" if unit.flags else ""))
+    return notes
 
 
 class _TestEvent(Event, tag="test"):
@@ -84,14 +96,13 @@ async def _send_test_messages(rules: Sequence[NotifySpec]) -> None:
 
 
 @app.command("import")
-def import_(file: Annotated[Path, typer.Argument(help="llama-swap's config.yaml.")], as_json: AsJson = False) -> None:
-    """Print the TOML config that matches one of llama-swap."""
-    if not find_spec("yaml"):
-        extra = "install llama-supervisor with its extra, as in `pipx install '.[import]'`"
-        fail(f"reading YAML needs PyYAML; {extra}", FAILED)
-    from supervisor.config.swap.importer import import_config
-
-    _print_config(import_config, file, as_json)
+def import_(
+    file: Annotated[Path, typer.Argument(help="llama-swap's config.yaml, or the preset INI of llama-server's router.")],
+    server: Annotated[str, typer.Option(help="For a preset: the llama-server that its units run.")] = "llama-server",
+    as_json: AsJson = False,
+) -> None:
+    """Print the TOML config that matches one of llama-swap, or a preset of llama-server."""
+    _print_config(partial(import_config, server=server), file, as_json)
 
 
 @app.command()
@@ -109,7 +120,7 @@ def _print_config(make: Callable[[Path], GeneratedConfig], source: Path, as_json
     for warning in config.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
-        print_json({"ok": True, "toml": config.as_toml(), "units": [*config.units], "warnings": [*config.warnings]})
+        print_json({"ok": True, "toml": config.as_toml(), "units": [*config.units], "warnings": config.warnings})
     else:
         sys.stdout.buffer.write(config.as_toml().encode())  # TOML is UTF-8 in any locale
 

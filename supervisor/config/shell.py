@@ -7,8 +7,9 @@ from pathlib import Path
 
 from supervisor.config.shell_expansion import assigned_value, expand
 from supervisor.config.shell_expansion import expand_home as expand_home
-from supervisor.config.shell_words import ASSIGNMENT, Word, statements, without_detaching
+from supervisor.config.shell_words import Word, statements, without_detaching
 from supervisor.core.spec import PORT
+from supervisor.engines.command import ASSIGNMENT
 
 _IGNORED_COMMANDS = ("set", "echo", "clear", "wait", "disown", "[Service]")
 _NEED_A_SHELL = ("source", ".", "if", "for", "while", "ulimit")
@@ -68,8 +69,9 @@ def _in_shell_words(statement: Sequence[Word]) -> Sequence[Word]:
 
 def _run(statement: Sequence[Word], script: Script, variables: dict[str, str], environ: Mapping[str, str]) -> None:
     exported = statement[0].source == "export"
+    assigned: dict[str, str] = {}
     if script.argv:
-        assigned, words = {}, [each for word in statement for each in expand(word, variables)]
+        words = [each for word in statement for each in expand(word, variables)]
     else:
         assigned, words = _assignments_and_command(statement, variables)
     if exported or not words:

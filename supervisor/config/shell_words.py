@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 WORD_BREAK = "\0"
-ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 IN_BRACES = r"(?:[^{}\n]|\{[^{}\n]*\})*"
 
 

@@ -15,7 +15,10 @@ from supervisor.core.quantities import Duration, Size, parse_duration, parse_siz
 
 VARIABLE = re.compile(r"\$\{env\.\w+\}")
 _ENV_REFERENCE = re.compile(r"\$\{env\.([^}]*)\}")
-_SYNONYMS = {"cmd": "command", "ttl": "idle", "models": "units", "port": "listen", "host": "listen"}
+_SYNONYMS = {
+    "cmd": "command", "ttl": "idle", "models": "units", "port": "listen", "host": "listen",
+    "in": "input", "out": "output", "includeAliasesInList": "list_aliases",
+}  # fmt: skip
 _TOML_WORDS = {"str": "text in quotes", "int": "a whole number", "bool": "true or false", "object": "a table"}
 
 

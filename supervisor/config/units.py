@@ -1,5 +1,6 @@
 """From a unit's table to its spec."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 from supervisor.config.shell import Script, read_script, read_words
 from supervisor.config.shell_expansion import expand_home
 from supervisor.config.tables import as_text, convert, errors_in, expect_table, keys_of, reject_unknown
-from supervisor.core.spec import ANY_ANSWER, PORT, Params, UnitSpec
+from supervisor.core.spec import ANY_ANSWER, PORT, CapabilitiesSpec, Params, UnitSpec
 from supervisor.engines.registry import ENGINES, engine_for
 
 _HOST = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\da-fA-F:.]+\]"
@@ -38,6 +39,7 @@ def read_unit_keys(table: object, defaults: dict[str, Any], place: str, folder: 
             if key == "command":
                 script = read_script(value, environ) if isinstance(value, str) else Script(words_of(value, environ))
                 value = script.argv
+            _check_value(key, value)
             fields[key] = convert(_normalise(key, value, environ), hints[key])
     with errors_in(f"{place} command"):
         fields["env"] = fields.get("env", {}) | convert(script.env, hints["env"])
@@ -85,17 +87,12 @@ def _check_command_and_url(spec: UnitSpec) -> None:
 
 
 def _normalise(key: str, value: Any, environ: dict[str, str]) -> Any:
-    if key == "kind":
-        reject_unknown([_text(value)], list(ENGINES), "kind")
     if key == "stop_command":
         return words_of(value, environ)
     if key == "env":
         if not all(name and name.isprintable() and "=" not in name for name in expect_table(value)):
             raise ValueError('write each variable as NAME = "value"')
         return {name: expand_home(_text(item)) for name, item in value.items()}
-    if key in ("params", "alias_params"):
-        for params in [value] if key == "params" else expect_table(value).values():
-            _check_params(expect_table(params))
     if key == "fallbacks" and isinstance(value, list):
         for fallback in value:
             reject_unknown(expect_table(fallback), ("name", "args"))
@@ -103,10 +100,34 @@ def _normalise(key: str, value: Any, environ: dict[str, str]) -> Any:
     return value
 
 
+def _check_value(key: str, value: Any) -> None:
+    """For what the key's type does not say."""
+    if key == "kind":
+        reject_unknown([_text(value)], list(ENGINES), "kind")
+    if key in ("params", "alias_params"):
+        for params in [value] if key == "params" else expect_table(value).values():
+            _check_params(expect_table(params))
+    if key == "capabilities":
+        reject_unknown(expect_table(value), keys_of(CapabilitiesSpec))
+    if key == "metadata":
+        _check_that_json_carries(expect_table(value))
+
+
 def _check_params(params: dict[str, Any]) -> None:
     reject_unknown(params, keys_of(Params))
     if any(isinstance(fields, dict | list) and "stream" in fields for fields in params.values()):
         raise ValueError('"stream" is the client\'s to choose, since it has to read the reply')
+
+
+def _check_that_json_carries(value: object, key: str = "") -> None:
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            _check_that_json_carries(item, inner)
+    elif isinstance(value, list):
+        for item in value:
+            _check_that_json_carries(item, key)
+    elif not (isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
+        raise ValueError(f'JSON has no dates, times, inf or nan; put the value of "{key}" in quotes')
 
 
 def words_of(value: object, environ: dict[str, str]) -> list[str]:

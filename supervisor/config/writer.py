@@ -12,10 +12,10 @@ import msgspec
 import tomli_w
 
 from supervisor.config.secrets import secrets_of, with_references
-from supervisor.config.shell_words import ASSIGNMENT
 from supervisor.config.tables import keys_of, map_strings
 from supervisor.core.quantities import MIB, Duration, Size
 from supervisor.core.spec import UnitSpec
+from supervisor.engines.command import ASSIGNMENT
 
 LINE_WIDTH = 100
 _NEEDS_NO_QUOTES = re.compile(r"(?:[\w@%+=:,./-]|\$\{(?:PORT|PROFILE_ARGS|env\.\w+)\})+", re.ASCII)

@@ -1,16 +1,15 @@
 import json
 import math
-import os
 import tomllib
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from supervisor.config.importing import import_config
 from supervisor.config.reader import load_config
-from supervisor.config.swap.importer import import_config
 from supervisor.config.tables import ConfigError
-from supervisor.core.spec import Params
+from supervisor.core.spec import CapabilitiesSpec, Params
 from tests.support import tools
 from tests.support.daemon import chat_body, ctl, free_port
 
@@ -87,7 +86,17 @@ def test_every_form_arrives_and_every_loss_is_told(tmp_path, monkeypatch):
     assert (ears.idle, ears.stop_command) == (math.inf, ())
     assert (big.name, big.model, big.aliases, big.api_key) == ("far/big", "big", ("big",), "hush-hush")
     assert far_boxed.aliases == ()
-    losses = ["null", "out model", "cmdStop", "alias boxed", "nobody", "x-shared", "other.colour", "portless"]
+    losses = [
+        "null",
+        "out model",
+        "cmdStop",
+        "other.cmd, models.portless.cmd",
+        "alias boxed",
+        "nobody",
+        "x-shared",
+        "other.colour",
+        "portless",
+    ]
     for loss, warning in zip(losses, draft.warnings, strict=True):
         assert loss in warning
         assert f"# Warning: {warning}\n" in draft.as_toml()
@@ -107,6 +116,68 @@ def test_every_form_arrives_and_every_loss_is_told(tmp_path, monkeypatch):
 def test_a_check_that_would_pass_too_early_or_never_gives_way_to_ours(tmp_path, command, path, health):
     _, config = imported(tmp_path, json.dumps({"models": {"a": {"cmd": command, "checkEndpoint": path}}}))
     assert config.units["a"].health == health
+
+
+@pytest.mark.parametrize("start", ["env ", ""])
+def test_a_variable_with_blanks_or_quotes_is_set_for_the_program(tmp_path, start):
+    command = f"""{start}A='-t 1' B='{{"it":"$is"}}' llama-server --override-kv 'k=str:a b'"""
+    _, config = imported(tmp_path, json.dumps({"models": {"a": {"cmd": command}}}))
+    unit = config.units["a"]
+    assert (unit.kind, unit.command) == ("llama", ("llama-server", "--override-kv", "k=str:a b"))
+    assert unit.env == {"A": "-t 1", "B": '{"it":"$is"}'}
+
+
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        ("bash -c 'source /opt/vars.sh && exec /opt/llama-server -m /models/a.gguf'", "llama"),
+        ("sh -c 'cd /opt;llama serve -m /models/a.gguf'", "llama"),
+        ("sh -c '/opt/whisper-server -m /models/a.bin'", "whisper"),
+        ("sh -c 'python /opt/ComfyUI/main.py --output-directory /srv/out'", "comfyui"),
+        ("docker run example/llama-cpp-arm:latest -m /models/a.gguf", "llama"),
+        ("podman run localhost:5000/llamacpp -m /models/a.gguf", "llama"),
+        ("docker run example/ik_llama:cuda -m /models/a.gguf", "llama"),
+        ("docker run -v cache:/root/.cache/llama.cpp example/whisper.cpp:main", "whisper"),
+        ("docker run example/llama-cpp-python", "generic"),
+        ("docker run -v /opt/llama.cpp:/x example/vllm --model /models/llama-cpp", "generic"),
+        ("python -m llama_cpp.server", "generic"),
+        ("./start.sh", "generic"),
+    ],
+)
+def test_the_kind_is_recognised_or_a_warning_says_that_it_is_not(tmp_path, command, kind):
+    draft, config = imported(tmp_path, json.dumps({"models": {"a": {"cmd": command + " ${PORT}"}}}))
+    assert config.units["a"].kind == kind
+    assert ['set kind = "llama"' in warning for warning in draft.warnings] == ([True] if kind == "generic" else [])
+
+
+def test_what_the_model_list_shows_is_kept(tmp_path):
+    draft, config = imported(
+        tmp_path,
+        """
+        includeAliasesInList: true
+        macros: {size: 7}
+        models:
+          eyes:
+            cmd: llama-server
+            capabilities: {in: [text, image], out: [text], tools: false}
+            metadata: {size: "${size}", since: 2026-01-02, parts: [{name: "${MODEL_ID}"}, 1.5]}
+          plain: {cmd: llama-server, capabilities: {}}
+        """,
+    )
+    eyes, plain = config.units.values()
+    assert (config.server.list_aliases, draft.warnings) == (True, [])
+    assert eyes.capabilities == CapabilitiesSpec(("text", "image"), ("text",), tools=False)
+    assert eyes.metadata == {"size": 7, "since": "2026-01-02", "parts": [{"name": "eyes"}, 1.5]}
+    assert (plain.capabilities, plain.metadata) == (None, {})
+
+
+def test_a_key_of_many_models_gets_one_warning(tmp_path):
+    model = "{cmd: llama-server, cmdStop: 'kill ${PID}', colour: red, shade: 1, capabilities: {context: 512}}"
+    draft, _ = imported(tmp_path, FIVE.replace("{cmd: llama-server}", model))
+    assert [warning.partition(": ")[0] for warning in draft.warnings] == [
+        f"models.a.{key}, models.b.{key}, models.c.{key} and 2 more"
+        for key in ("cmdStop", "colour", "shade", "capabilities.context")
+    ]
 
 
 def test_a_filters_key_with_dots_is_a_path(tmp_path):
@@ -170,6 +241,8 @@ REFUSED = {
     "models: expected keys": "models: [a]",
     "models.a.ttl: expected a whole number": "models: {a: {ttl: soon}}",
     "never closed": "models: {a: {cmd: x 'y}}",
+    "an Ollama Modelfile": '# mine\nfrom ./a.gguf\nPARAMETER num_ctx 512\nSYSTEM """Be: brief."""',
+    "a config of llama-supervisor already": '[units.a]\ncommand = "llama-server"',
     "no unit that could run": "models: {a: {}}",
 }
 
@@ -192,13 +265,6 @@ def test_text_stays_text(tmp_path_factory, pieces):
     assert config.units.keys() <= {"plain", "odd", text}
     if "\0" not in text:
         assert (config.units["odd"].description, config.units["odd"].params.set) == (text, {text: text})
-
-
-def test_without_pyyaml_it_says_what_to_install(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['yaml'] = None")
-    result = ctl("import", "config.yaml", env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "[import]" in result.stderr
 
 
 def test_an_imported_config_serves(tmp_path, new_daemon):

@@ -4,6 +4,8 @@ import pytest
 
 from supervisor.config.reader import load_config
 from supervisor.config.tables import ConfigError
+from supervisor.config.writer import unit_as_toml
+from supervisor.core.spec import CapabilitiesSpec
 
 UNIT = "[units.chat]\ncommand = '''\nA=1 taskset -c 0 llama-server \\\n  -m ~/m.gguf\n'''\n"
 
@@ -50,6 +52,16 @@ def test_a_unit_is_not_its_own_alias(load):
     assert (unit.aliases, list(unit.alias_params)) == (("other",), ["chat", "other"])
 
 
+def test_sudo_may_start_a_command_that_has_its_port(load):
+    assert load('units.a.command = "sudo -n docker run -p ${PORT}:80 image"').units["a"].command[0] == "sudo"
+
+
+def test_a_unit_is_written_as_it_was_read(load):
+    unit = load(UNIT + 'capabilities.tools = false\nmetadata = {a = [1, {b = "c"}]}').units["chat"]
+    assert unit.capabilities == CapabilitiesSpec(tools=False)
+    assert load(unit_as_toml(unit)).units["chat"] == unit
+
+
 def test_yaml_is_sent_to_the_importer(tmp_path):
     (tmp_path / "config.yaml").write_text("models: {}")
     with pytest.raises(ConfigError, match="supervisorctl import"):
@@ -90,6 +102,22 @@ def test_a_value_from_the_environment_stays_one_word(load, monkeypatch):
         ('[units.qwen3.5]\ncommand = "llama-server"', "needs quotes"),
         ('[units.b]\ncommand = [""]', "missing or empty"),
         ('[units.b]\ncommand = "run.sh --api-key secret"', "${PORT}"),
+        ('[units.b]\ncommand = "--model a.gguf --port ${PORT}"', "starts with a flag; put the program before"),
+        ('[units.b]\ncommand = "Exec=/opt/llama-server -m a.gguf"', "starts with a flag"),
+        ('[units.b]\ncommand = "sudo A=secret ./llama-server"', "sudo would wait for a password"),
+        ('[units.b]\ncommand = "screen -dmS ai llama serve"', "llama-server behind 'screen'; leave that out"),
+        ('[units.b]\ncommand = "$ llama-server -m a.gguf"', "behind '$'"),
+        ('[units.b]\ncommand = "docker run image llama-server"', "it needs ${PORT}"),
+        ('capabilities = {in = ["text"]}', 'capabilities: unknown key "in"; the nearest valid one is "input"'),
+        ('capabilities = {input = "text"}', "capabilities: expected a [list] - at `$.input`"),
+        ('capabilities = ["tools"]', "capabilities: this must be a table"),
+        (
+            "metadata = {a = {since = [2026-01-02]}}",
+            'metadata: JSON has no dates, times, inf or nan; put the value of "since"',
+        ),
+        ("metadata = {score = nan}", 'the value of "score"'),
+        ('metadata = "mine"', "metadata: this must be a table"),
+        ('[server]\nlist_aliases = "all"', "list_aliases: expected true or false"),
         ('[units.b]\ncommand = "llama-server -ot a\\.b"', "triple single quotes"),
         ('[server]\napi_keys = "secret"', "api_keys: expected a [list]"),
         ('[server]\nadmin_keys = ["secret\\n"]', "admin_keys: no client can send"),

@@ -1,12 +1,10 @@
 """Reads YAML into plain values, with size limits that also hold when anchors are expanded."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-LARGEST_FILE = 512 << 10
 LARGEST_EXPANSION = 4 << 20
 """In characters, once every anchor or macro is written out."""
 MAX_DEPTH = 32
@@ -26,13 +24,9 @@ class ExpansionBudget:
             raise ValueError(f"its {self._source} expand to more than {LARGEST_EXPANSION >> 20} MiB")
 
 
-def read_document(path: Path) -> Any:
+def read_document(content: bytes) -> Any:
     """Raises ValueError, which gives a line's number but not its text, since that may be a secret."""
     try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-        if len(content) > LARGEST_FILE:
-            raise ValueError(f"it is larger than {LARGEST_FILE >> 10} KiB, so it is not a config file")
         root = yaml.compose(content, yaml.BaseLoader)
         return root and _to_python(root, ExpansionBudget("anchors"))
     except yaml.MarkedYAMLError as error:

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from supervisor.config.generated import GeneratedConfig, Keys
 from supervisor.config.secrets import problem_with_keys
 from supervisor.config.swap.document import ExpansionBudget, read_document
 from supervisor.config.swap.models import model_keys, peer_units
 from supervisor.config.swap.section import Macros, Section
-from supervisor.config.tables import errors_in
 
 FindUnits = Callable[[list[str], str], list[Keys]]
 
@@ -25,33 +23,33 @@ _UNSUPPORTED_KEYS = {
     "logLevel logTimeFormat logToStdout logRequests": "the log has no settings in the config",
     "store metricsMaxInMemory captureBuffer performance ui": "see history_age and history_size",
     "upstream compat": "a unit's kind decides which requests wake it",
-    "includeAliasesInList metadata capabilities": "/v1/models takes only title, description and unlisted",
+    "context reranker": "the unit's command decides that",
 }
 _REASONS = {key: f"it has no equivalent; {why}" for keys, why in _UNSUPPORTED_KEYS.items() for key in keys.split()}
 _REASONS["groups"] = "the matrix is in use"
 
 
-def import_config(path: Path) -> GeneratedConfig:
-    """Raises ConfigError, which names the file and the key."""
-    with errors_in(str(path)):
-        document = read_document(path)
-        if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
-            raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')
-        source, config = Section(document, "", Macros({}, ExpansionBudget("macros"))), GeneratedConfig()
-        source.define_macros()
-        if api_keys := source.texts("apiKeys"):
-            if problem := problem_with_keys(api_keys):
-                raise ValueError(f"apiKeys: {problem}")
-            config.server["admin_keys"] = api_keys
-        _add_units(source, config)
-        units, routing = partial(_find, _resolve_aliases(config), config), source.section("routing")
-        _apply_preload(source, units)
-        _apply_priorities(routing.section("scheduler"), units, config)
-        _apply_groups(source, routing.section("router"), units, config)
-        for place, key in source.unread_keys():
-            config.warn(f"{place}: left out, since {_REASONS.get(key, 'the key is unknown')}")
-        config.comment_out_invalid_units()
-        return config
+def import_swap(content: bytes) -> GeneratedConfig:
+    """Raises ValueError, which names the key."""
+    document = read_document(content)
+    if not (isinstance(document, dict) and (document.get("models") or document.get("peers"))):
+        raise ValueError('it has neither "models" nor "peers", so it is not a llama-swap config')
+    source, config = Section(document, "", Macros({}, ExpansionBudget("macros"))), GeneratedConfig()
+    source.define_macros()
+    if api_keys := source.texts("apiKeys"):
+        if problem := problem_with_keys(api_keys):
+            raise ValueError(f"apiKeys: {problem}")
+        config.server["admin_keys"] = api_keys
+    if source.flag("includeAliasesInList"):
+        config.server["list_aliases"] = True
+    _add_units(source, config)
+    units, routing = partial(_find, config.resolve_aliases(), config), source.section("routing")
+    _apply_preload(source, units)
+    _apply_priorities(routing.section("scheduler"), units, config)
+    _apply_groups(source, routing.section("router"), units, config)
+    for place, key in source.unread_keys():
+        config.warn(f"left out, since {_REASONS.get(key, 'the key is unknown')}", place)
+    return config
 
 
 def _add_units(source: Section, config: GeneratedConfig) -> None:
@@ -61,28 +59,13 @@ def _add_units(source: Section, config: GeneratedConfig) -> None:
     for peer_name, peer in source.sections("peers").items():
         for name, keys in peer_units(peer_name, peer, config.warn):
             if config.units.setdefault(name, keys) is not keys:
-                config.warn(f"{peer.place}: left out {name}, since a model has that name")
-
-
-def _resolve_aliases(config: GeneratedConfig) -> dict[str, Keys]:
-    """Maps every name and alias to its unit's keys. If two units have the same alias, the first keeps it."""
-    unit_of = {name: name for name in config.units}
-    for name, keys in config.units.items():
-        claimed = (*keys.get("aliases", ()), *keys.get("alias_params", ()))
-        for alias in claimed:
-            if unit_of.setdefault(alias, name) != name:
-                config.warn(f"{name}: left out the alias {alias}, which already names {unit_of[alias]}")
-        if aliases := [alias for alias in keys.pop("aliases", ()) if unit_of[alias] == name]:
-            keys["aliases"] = aliases
-        if params := {alias: item for alias, item in keys.pop("alias_params", {}).items() if unit_of[alias] == name}:
-            keys["alias_params"] = params
-    return {alias: config.units[name] for alias, name in unit_of.items()}
+                config.warn(f"left out {name}, since a model has that name", peer.place)
 
 
 def _find(named: dict[str, Keys], config: GeneratedConfig, names: list[str], place: str) -> list[Keys]:
     for name in names:
         if name not in named:
-            config.warn(f"{place}: left out {name}, since no model has that name")
+            config.warn(f"left out {name}, since no model has that name", place)
     return [named[name] for name in names if name in named]
 
 
@@ -99,7 +82,7 @@ def _apply_priorities(scheduler: Section, units: FindUnits, config: GeneratedCon
         priority = priorities.number(name)
         for keys in units([name], priorities.place):
             keys["priority"] = priority
-            config.warn(f"{priorities.place}: priority now orders evictions, and does not order the queue")
+            config.warn("priority now orders evictions, and does not order the queue", priorities.place)
 
 
 def _apply_groups(source: Section, router: Section, units: FindUnits, config: GeneratedConfig) -> None:
@@ -113,7 +96,7 @@ def _apply_groups(source: Section, router: Section, units: FindUnits, config: Ge
     for name, group in groups.items():
         _apply_group(name, group, members[name], config)
         if group.flag("exclusive", default=True) and (others or len(groups) > 1):
-            config.warn(f"{group.place}: it is no longer exclusive; other units stay loaded if there is room")
+            config.warn("it is no longer exclusive; other units stay loaded if there is room", group.place)
     if len(others) > 1:
         for keys in others:
             keys["group"] = DEFAULT_GROUP
@@ -128,6 +111,6 @@ def _apply_group(name: str, group: Section, members: list[Keys], config: Generat
             keys["group"] = name
         if persists and (swaps or keys.get("idle") != "never"):
             keys.setdefault("priority", 1)
-            config.warn(f"{group.place}: a pinned unit would neither swap nor idle, so persistent became a priority")
+            config.warn("a pinned unit would neither swap nor idle, so persistent became a priority", group.place)
         elif persists:
             keys["pinned"] = True

@@ -2,25 +2,28 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from supervisor.config.generated import Keys
 from supervisor.config.swap.document import MAX_DEPTH
+from supervisor.config.swap.kinds import kind_of
 from supervisor.config.swap.section import Section
 from supervisor.config.tables import VARIABLE
 from supervisor.core.spec import ANY_ANSWER
 from supervisor.engines.command import find_program
 
-Warn = Callable[[str], None]
+Warn = Callable[[str, str], None]
+"""Takes a message and its place."""
 
 _USUAL_PROXY = re.compile(r"http://(?:localhost|127\.0\.0\.1):\$\{PORT\}/?")
-_KIND_PATTERNS: dict[str, re.Pattern[str]] = {
-    "llama": re.compile(r"llama[-_]server[^/]*$|llama\.cpp:(?!/)"),
-    "whisper": re.compile(r"whisper[-_]server[^/]*$|whisper\.cpp:(?!/)"),
-    "comfyui": re.compile(r"comfy[^/]*(?:/main\.py)?$", re.IGNORECASE),
-}
 _CLIENT_ONLY_FIELDS = ("model", "stream")
+_NO_KNOWN_SERVER = (
+    'its kind is "generic", since it names no server that we know; if it runs llama-server, set kind = "llama", '
+    "or its crashes are not explained and its stalls not noticed"
+)
+_NULL = "left out a null, which TOML lacks"
 _PREFIX_FLAGS = {"--api-prefix", "--request-path"}
 
 
@@ -29,8 +32,10 @@ def model_keys(name: str, model: Section, global_ttl: int, warn: Warn) -> Keys:
     command, proxy = model.words("cmd"), model.text("proxy")
     for before, word in pairwise(command):
         if VARIABLE.fullmatch(word) and not before.startswith("-"):
-            warn(f"{model.place}.cmd: {word} stays one word; if it holds several, write it as ${word[6:-1]}")
-    kind, ttl = _kind(name, command), model.number("ttl", -1)
+            warn(f"{word} stays one word; if it holds several, write it as ${word[6:-1]}", f"{model.place}.cmd")
+    kind, ttl = kind_of(name, command), model.number("ttl", -1)
+    if kind == "generic":
+        warn(_NO_KNOWN_SERVER, f"{model.place}.cmd")
     ttl = global_ttl if ttl < 0 else ttl
     keys = {
         "kind": kind != "llama" and kind,
@@ -44,6 +49,8 @@ def model_keys(name: str, model: Section, global_ttl: int, warn: Warn) -> Keys:
         "title": model.text("name"),
         "description": model.text("description"),
         "unlisted": model.flag("unlisted"),
+        "capabilities": _capabilities(model.section("capabilities")),
+        "metadata": _without_nulls(model.mapping("metadata"), partial(warn, _NULL, f"{model.place}.metadata")),
         "idle": f"{ttl}s" if ttl > 0 else "never",
         "max_requests": max(model.number("concurrencyLimit"), 0),
     }
@@ -54,18 +61,15 @@ def peer_units(name: str, peer: Section, warn: Warn) -> Iterator[tuple[str, Keys
     shared = {"kind": "remote", "url": peer.text("proxy"), "api_key": peer.text("apiKey")}
     filters = _filters(peer.section("filters"), warn)
     if not (models := peer.texts("models")):
-        warn(f"{peer.place}: left out, since it lists no models")
+        warn("left out, since it lists no models", peer.place)
     for model in dict.fromkeys(models):
         peer.macros.budget.spend(repr((shared, filters)))
         yield f"{name}/{model}", _without_empty(shared | {"model": model, "aliases": [model]} | filters)
 
 
-def _kind(name: str, command: list[str]) -> str:
-    is_comfy = name == "comfyui_auto" or ("comfy" in name.lower() and any(w.endswith("main.py") for w in command))
-    if command and find_program(command, "llama-server") is not None and not is_comfy:
-        return "llama"
-    signs = (kind for word in command for kind, sign in _KIND_PATTERNS.items() if sign.search(word[-255:]))
-    return "comfyui" if is_comfy else next(signs, "generic")
+def _capabilities(declared: Section) -> Keys:
+    tools = {"tools": declared.flag("tools")} if "tools" in declared.names() else {}
+    return _without_empty({"input": declared.texts("in"), "output": declared.texts("out")}) | tools
 
 
 def _health_override(path: str, kind: str, command: list[str]) -> str:
@@ -77,7 +81,7 @@ def _health_override(path: str, kind: str, command: list[str]) -> str:
 def _stop_command(model: Section, warn: Warn) -> list[str]:
     words = model.words("cmdStop")
     if any("${PID}" in word for word in words):
-        warn(f"{model.place}.cmdStop: left out, since there is no ${{PID}}; the supervisor ends the process itself")
+        warn("left out, since there is no ${PID}; the supervisor ends the process itself", f"{model.place}.cmdStop")
         return []
     return words
 
@@ -85,7 +89,7 @@ def _stop_command(model: Section, warn: Warn) -> list[str]:
 def _environment(model: Section, warn: Warn) -> dict[str, str]:
     entries = [entry.partition("=") for entry in model.texts("env")]
     if not all(equals for _, equals, _ in entries):
-        warn(f"{model.place}.env: left out an entry that is not NAME=value")
+        warn("left out an entry that is not NAME=value", f"{model.place}.env")
     return {name: value for name, equals, value in entries if equals}
 
 
@@ -93,13 +97,13 @@ def _filters(filters: Section, warn: Warn) -> Keys:
     def params(fields: object, strip: list[str]) -> Keys:
         if not isinstance(fields, dict | None):
             raise ValueError(f"{filters.place}.setParamsByID: expected keys with values under each name")
-        fields = _without_nulls(fields or {}, lambda: warn(f"{filters.place}: left out a null, which TOML lacks"))
+        fields = _without_nulls(fields or {}, partial(warn, _NULL, filters.place))
         for key in (*fields, *strip):
             if key.removesuffix("?") in _CLIENT_ONLY_FIELDS:
-                warn(f"{filters.place}: left out {key}, which is the client's to choose")
+                warn(f"left out {key}, which is the client's to choose", filters.place)
         fields = {key: value for key, value in fields.items() if key.removesuffix("?") not in _CLIENT_ONLY_FIELDS}
         for key in (key for key in strip if "." in key):
-            warn(f"{filters.place}: {key} will not be stripped, since only a top-level field can be")
+            warn(f"{key} will not be stripped, since only a top-level field can be", filters.place)
         stripped = [key for key in strip if key not in _CLIENT_ONLY_FIELDS]
         defaults = {key[:-1]: value for key, value in fields.items() if key.endswith("?")}
         forced = {key: value for key, value in fields.items() if not key.endswith("?")}
