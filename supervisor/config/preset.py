@@ -83,6 +83,8 @@ def _settings(entries: dict[str, str], build: Build, config: GeneratedConfig) ->
         if reason := _why_not_for_a_unit(option.spellings[-1].lstrip("-") if option else key):
             config.warn(f"left out, since {reason}", key)
         elif option and option.takes_value:
+            if value.startswith(("'", '"')):
+                config.warn("its quotes are part of the value, as they are in the router", key)
             yield option, value
         elif option:
             if value not in ON + OFF:

@@ -235,6 +235,7 @@ REFUSED = {
     "nested too deeply": "models:\n" + "- " * 5000,
     "larger than": "#" * 600_000,
     "line 2 is not valid YAML": "models:\n\ta: b",
+    "line 2 has a no-break space": "models:\n  a:\xa0\n    cmd: x",
     "repeats the key 'a'": "models: {a: {}, a: {}}",
     "not UTF-8": r'models: {a: {cmd: "\ud800"}}',
     "not a llama-swap config": "",

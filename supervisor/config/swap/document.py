@@ -31,11 +31,18 @@ def read_document(content: bytes) -> Any:
         return root and _to_python(root, ExpansionBudget("anchors"))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"line {line} is not valid YAML: {error.problem}") from None
+        raise ValueError(f"line {line} is not valid YAML: {error.problem}{_hint(content)}") from None
     except (yaml.YAMLError, UnicodeError):
         raise ValueError("it is not UTF-8 text, or holds a control character") from None
     except RecursionError:
         raise ValueError("it is nested too deeply, or an anchor contains itself") from None
+
+
+def _hint(content: bytes) -> str:
+    """A no-break space looks like a plain one, and the parser stumbles only on a later line."""
+    before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f"; line {line} has a no-break space, as web pages have; type a plain one" if found else ""
 
 
 def _to_python(node: yaml.Node, budget: ExpansionBudget, depth: int = 0) -> Any:
