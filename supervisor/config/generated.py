@@ -46,9 +46,8 @@ class GeneratedConfig:
                     self.warn(f"{name}: left out the alias {alias}, which already names {unit_of[alias]}")
             if aliases := [alias for alias in keys.pop("aliases", ()) if unit_of[alias] == name]:
                 keys["aliases"] = aliases
-            if params := {
-                alias: item for alias, item in keys.pop("alias_params", {}).items() if unit_of[alias] == name
-            }:
+            params = {alias: item for alias, item in keys.pop("alias_params", {}).items() if unit_of[alias] == name}
+            if params:
                 keys["alias_params"] = params
         return {alias: self.units[name] for alias, name in unit_of.items()}
 

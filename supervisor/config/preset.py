@@ -20,8 +20,6 @@ from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.ini import FOR_ALL, UNNAMED, read_ini
 from supervisor.engines.llama.replacements import LOAD_MODES, replacement
 
-Settings = dict[Flag, str]
-
 _PRELOAD = "load-on-startup"
 _SLEEP_WHEN_IDLE = flag("--sleep-idle-seconds")
 _NOT_FOR_A_UNIT = {
@@ -54,9 +52,9 @@ def import_preset(content: bytes, server: str) -> GeneratedConfig:
         flags = LlamaFlags([word for option, value in settings.items() for word in _as_words(option, value)])
         if not _names_a_model(flags) and _HUB_NAME.fullmatch(name):
             flags = flags.setting(f.HF_REPO, name)  # the router finds such a name in its download cache
-        keys = _unit_keys(name, launcher, flags) | (
-            {"preload": True} if (for_all | entries).get(_PRELOAD) in ON else {}
-        )
+        keys = _unit_keys(name, launcher, flags)
+        if (for_all | entries).get(_PRELOAD) in ON:
+            keys["preload"] = True
         if _names_a_model(flags):
             config.units[name] = keys
         else:
@@ -111,15 +109,14 @@ def _names_a_model(flags: LlamaFlags) -> bool:
 
 
 def _unit_keys(name: str, launcher: list[str], flags: LlamaFlags) -> Keys:
+    """With --alias, replies carry the section's name, as the router's do."""
     aliases = [alias for alias in dict.fromkeys([*flags.items(f.ALIAS), _as_the_router_lists(name)]) if alias != name]
     idle = flags.number(_SLEEP_WHEN_IDLE) or 0
-    flags = flags.without(f.HOST, f.PORT, _SLEEP_WHEN_IDLE, f.ALIAS).plus(
-        "--alias", name
-    )  # replies then carry the name
+    flags = flags.without(f.HOST, f.PORT, _SLEEP_WHEN_IDLE, f.ALIAS).plus("--alias", name)
     return {"command": [*launcher, *flags.args], "idle": f"{idle}s" if idle > 0 else "never", "aliases": aliases}
 
 
 def _as_the_router_lists(name: str) -> str:
     """It takes what follows a colon for a quantization, so `org/model:ud-q4_k_xl` becomes `org/model:Q4_K_XL`."""
     model, colon, tag = name.rpartition(":")
-    return f"{model}:{re.sub(r'.*[-.](?=.)', '', tag).upper()}" if colon else name
+    return f"{model}:{re.split('[-.]', tag)[-1].upper()}" if colon else name

@@ -44,7 +44,7 @@ def notes_on_secrets(path: Path, unchecked: list[str]) -> list[str]:
 def notes_on_commands(path: Path) -> dict[str, list[str]]:
     """What was left out of each unit's command as written. For a config that has loaded."""
     note = "its redirection or & is left out: the supervisor runs it, and keeps its output (`supervisorctl logs`)"
-    documents = (tomli.loads(file.read_text(encoding="utf-8-sig")) for file in config_files(path))
+    documents = (tomli.loads(file.read_text(encoding="utf-8-sig")) for file in config_files(path) if file.is_file())
     commands = {name: keys.get("command") for each in documents for name, keys in each.get("units", {}).items()}
     return {name: [note] for name, command in commands.items() if isinstance(command, str) and detaches(command)}
 

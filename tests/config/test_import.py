@@ -134,7 +134,7 @@ def test_a_variable_with_blanks_or_quotes_is_set_for_the_program(tmp_path, start
         ("sh -c 'cd /opt;llama serve -m /models/a.gguf'", "llama"),
         ("sh -c '/opt/whisper-server -m /models/a.bin'", "whisper"),
         ("sh -c 'python /opt/ComfyUI/main.py --output-directory /srv/out'", "comfyui"),
-        ("docker run example/llama-cpp-arm:latest -m /models/a.gguf", "llama"),
+        ("docker run example/llama-cpp-arm:latest -m /models/comfy.gguf", "llama"),
         ("podman run localhost:5000/llamacpp -m /models/a.gguf", "llama"),
         ("docker run example/ik_llama:cuda -m /models/a.gguf", "llama"),
         ("docker run -v cache:/root/.cache/llama.cpp example/whisper.cpp:main", "whisper"),

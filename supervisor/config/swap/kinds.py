@@ -11,7 +11,7 @@ _PROGRAMS = {
     "comfyui": re.compile(r"comfy[^/]*(?:/main\.py)?$", re.IGNORECASE),
 }
 _IMAGES = {
-    "llama": re.compile(r"(?<!o)llama[-_.]?cpp(?![-_]python)[^/]*$|ik[-_]llama[^/]*$", re.IGNORECASE),
+    "llama": re.compile(r"llama[-_.]?cpp(?![-_]python)[^/]*$|ik[-_]llama[^/]*$", re.IGNORECASE),
     "whisper": re.compile(r"whisper[-_.]?cpp[^/]*$", re.IGNORECASE),
 }
 _LONGEST_NAME = 255
@@ -21,14 +21,14 @@ def kind_of(name: str, command: list[str]) -> str:
     words = re.findall(r"""[^\s;&|'"]+""", " ".join(command))  # a shell takes its whole script as one word
     if name == "comfyui_auto" or ("comfy" in name.lower() and any(word.endswith("main.py") for word in words)):
         return "comfyui"
-    if command and find_program(command, "llama-server") is not None:
+    runs_it_directly = command and find_program(command, "llama-server") is not None
+    if runs_it_directly or any(subcommand_at(words, at) for at in range(len(words))):
         return "llama"
-    if any(subcommand_at(words, at) for at in range(len(words))):
-        return "llama"
-    in_container = CONTAINER_RUNTIMES & {Path(word).name for word in words}
-    images = [word for word in words if in_container and ":/" not in word and not word.startswith("/")]
-    return _first_named(words, _PROGRAMS) or _first_named(images, _IMAGES) or "generic"
+    has_container = not CONTAINER_RUNTIMES.isdisjoint(Path(word).name for word in words)
+    return next((kind for word in words for kind in _named_by(word, has_container)), "generic")
 
 
-def _first_named(words: list[str], signs: dict[str, re.Pattern[str]]) -> str | None:
-    return next((kind for word in words for kind, sign in signs.items() if sign.search(word[-_LONGEST_NAME:])), None)
+def _named_by(word: str, has_container: bool) -> list[str]:
+    may_be_an_image = has_container and not word.startswith("/") and ":/" not in word
+    signs = [*_PROGRAMS.items(), *(_IMAGES.items() if may_be_an_image else ())]
+    return [kind for kind, sign in signs if sign.search(word[-_LONGEST_NAME:])]
