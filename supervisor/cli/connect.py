@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Annotated
 from urllib.parse import quote
 
@@ -10,8 +11,8 @@ import typer
 
 from supervisor.cli.client import Client
 from supervisor.cli.client_settings import CLIENTS, KEY_VARIABLE, Connection, KnownClient
-from supervisor.cli.common import NOT_FOUND, USAGE, fail
-from supervisor.cli.show import Json
+from supervisor.cli.common import NOT_FOUND, USAGE, AsJson, fail
+from supervisor.cli.show import Json, print_json
 
 app = typer.Typer()
 
@@ -21,6 +22,7 @@ def connect(
     context: typer.Context,
     client: Annotated[str, typer.Argument(help=f"One of: {', '.join(CLIENTS)}.")],
     unit: Annotated[str | None, typer.Argument(help="A unit, an alias or a pool.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Print a client's settings, with this daemon's address and the context that the unit has."""
     if not (known := CLIENTS.get(client)):
@@ -38,9 +40,13 @@ def connect(
         model = daemon.get(path)
     url, takes_images = daemon.web_address or status["url"], model["capabilities"]["vision"]
     connection = Connection(url, status["needs_key"], name, model["context_length"], takes_images)
-    print(known.settings(connection), end="", flush=True)
-    for note in (known.how_to_use.format(shlex.quote(name)), *_warnings(client, known, connection, model)):
-        _say(note)
+    settings = known.settings(connection)
+    notes = [known.how_to_use.format(shlex.quote(name)), *_warnings(client, known, connection, model)]
+    if as_json:
+        print_json(asdict(connection) | {"settings": settings, "notes": notes})
+    else:
+        print(settings, end="", flush=True)
+        _say("\n".join(notes))
 
 
 def _chats(model: Json) -> bool:

@@ -107,7 +107,7 @@ def import_(
 
 @app.command()
 def init(
-    models_dir: Annotated[Path, typer.Argument(help="A folder with GGUF files in or under it.")],
+    models_dir: Annotated[Path, typer.Argument(help="A folder with models in or under it.")],
     as_json: AsJson = False,
 ) -> None:
     """Print a TOML config with a unit for each model in a folder."""

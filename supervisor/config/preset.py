@@ -62,7 +62,7 @@ def import_preset(content: bytes, server: str) -> GeneratedConfig:
             config.warn("commented out until you add -m: the router finds the file in --models-dir", f"[{name}].model")
     config.resolve_aliases()
     if not config.units:
-        raise ValueError("no section has a model; for those of the router's --models-dir, use `supervisorctl init DIR`")
+        raise ValueError("no section has a model; for those of the router's --models-dir, set [server] models_dir")
     return config
 
 

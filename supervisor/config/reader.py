@@ -14,7 +14,7 @@ from supervisor.config.env_file import secrets_file
 from supervisor.config.notify import read_notify
 from supervisor.config.pools import build_pool, check_default_model
 from supervisor.config.secrets import problem_with_keys
-from supervisor.config.shell import expand_home
+from supervisor.config.shell_expansion import expand_home
 from supervisor.config.tables import (
     ConfigError,
     UnsetVariableError,
@@ -173,8 +173,10 @@ def _parse(file: Path) -> dict[str, Any]:
     except RecursionError:
         raise ValueError("its lists or tables are nested too deeply") from None
     except tomli.TOMLDecodeError as error:
-        if file.suffix in (".yaml", ".yml"):
-            raise ValueError("it is not TOML; `supervisorctl import` converts llama-swap's YAML") from None
+        if file.suffix in (".yaml", ".yml", ".ini"):
+            raise ValueError(
+                "it is not TOML; `supervisorctl import` converts llama-swap's YAML and router presets"
+            ) from None
         raise ValueError(f"{error}{_syntax_hint(error)}") from None
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from supervisor.config.shell_expansion import assigned_value, expand
-from supervisor.config.shell_expansion import expand_home as expand_home
 from supervisor.config.shell_words import Word, statements, without_detaching
 from supervisor.core.spec import PORT
 from supervisor.engines.command import ASSIGNMENT

@@ -62,7 +62,7 @@ class Gateway:
                 return models[0]
         if unit := self._supervisor.find(model):
             return unit
-        names = ", ".join(self._names())
+        names = ", ".join(self._names()) or "none yet"
         if not model:
             raise ApiError(400, "model_missing", f'the request needs a "model"; the valid names are: {names}')
         raise ApiError(404, "model_not_found", f"there is no model {model[:200]!r}; the valid names are: {names}")

@@ -32,7 +32,8 @@ class Header:
     """The bytes of each, by name."""
     texts: dict[str, str]
     """Each string value by its key, up to `LONGEST_TEXT` bytes."""
-    is_whole: bool = True
+    parameters: int
+    is_whole: bool
     """Whether the file reaches to the end of its last tensor."""
 
     def figure(self, name: str) -> int:
@@ -70,10 +71,10 @@ def read_header(path: Path) -> Header:
                 raise ValueError(f"{path} is not a GGUF file")
             _version, tensors, keys = take(file, "IQQ")
             figures, texts = _metadata(file, min(keys, MAX_KEYS))
-            starts, end = _tensor_starts(file, min(tensors, MAX_TENSORS))
+            starts, end, parameters = _tensor_starts(file, min(tensors, MAX_TENSORS))
             after_header = os.fstat(file.fileno()).st_size - file.tell()
             padding = -file.tell() % (figures.get("general.alignment") or DEFAULT_ALIGNMENT) if starts else 0
-            return Header(figures, _sizes(starts, after_header), texts, is_whole=padding + end <= after_header)
+            return Header(figures, _sizes(starts, after_header), texts, parameters, padding + end <= after_header)
         except CutShortError:
             raise CutShortError(f"{path} ends inside its header") from None
         except (KeyError, OverflowError) as error:
@@ -109,14 +110,15 @@ def _metadata(file: BinaryIO, count: int) -> tuple[dict[str, int], dict[str, str
     return figures, texts
 
 
-def _tensor_starts(file: BinaryIO, count: int) -> tuple[dict[str, int], int]:
-    """Where each tensor's data starts, and where the last ends, from the start of the first."""
-    starts, end = {}, 0
+def _tensor_starts(file: BinaryIO, count: int) -> tuple[dict[str, int], int, int]:
+    """Where each tensor's data starts and where the last ends, from the start of the first; and their parameters."""
+    starts, end, parameters = {}, 0, 0
     for _ in range(count):
         name, (dimensions,) = _take_name(file), take(file, "I")
         *shape, kind, starts[name] = take(file, f"{min(dimensions, MAX_DIMENSIONS)}QIQ")
         end = max(end, starts[name] + least_bytes(kind, math.prod(shape)))
-    return starts, end
+        parameters += math.prod(shape)
+    return starts, end, parameters
 
 
 def _sizes(starts: dict[str, int], end: int) -> dict[str, int]:

@@ -44,7 +44,7 @@ def read_facts(flags: LlamaFlags, model: Path, resolve: Callable[[str], Path]) -
         infills=bool(_INFILL_TOKENS & header.figures.keys()),
         architecture=header.texts.get("general.architecture", ""),
         quantization=_QUANTIZATIONS.get(header.figures.get("general.file_type", -1), ""),
-        parameters=0 * len(others),
+        parameters=sum(each.parameters for each in (header, *others)),
         trained_context=header.figure("context_length"),
         embedding_length=header.figure("embedding_length"),
         vocabulary=header.figures.get("tokenizer.ggml.tokens", 0),
