@@ -122,11 +122,14 @@ def _key_error(granted: Level) -> ApiError:
     return ApiError(401, "invalid_api_key", "send a valid key, as `Authorization: Bearer KEY`", challenge)
 
 
+def is_in_allowed_origins(origin: str, server: ServerSpec) -> bool:
+    return any(allowed.lower().rstrip("/") in (origin.lower(), "*") for allowed in server.allowed_origins)
+
+
 def _is_welcome(origin: str, request: web.Request, server: ServerSpec) -> bool:
     scheme, _, host = origin.lower().partition("://")
-    allowed = {allowed.lower().rstrip("/") for allowed in server.allowed_origins}
     is_desktop_app = scheme not in ("http", "https", "null")
-    return is_desktop_app or host == request.headers.get("Host", "").lower() or bool({origin.lower(), "*"} & allowed)
+    return is_desktop_app or host == request.headers.get("Host", "").lower() or is_in_allowed_origins(origin, server)
 
 
 def _refuse_foreign_page(request: web.Request, server: ServerSpec) -> None:

@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from supervisor.core.claim import Priority
 from supervisor.core.spec import ServerSpec
 from supervisor.core.unit import Unit
+from supervisor.gateway.auth import is_in_allowed_origins
 from supervisor.gateway.request import PRIORITY, ClientRequest
 from supervisor.runtime.run import Run
 
@@ -17,7 +18,8 @@ _OF_ONE_HOP = frozenset(
     | {"content-length", "transfer-encoding", "expect"}
 )
 _CREDENTIALS = frozenset({"authorization", "x-api-key"})
-_OF_THIS_SITE = frozenset({"host", "cookie", "origin", "referer", "sec-fetch-site", "api-key"})
+_OF_THE_PAGE = frozenset({"origin", "sec-fetch-site"})
+_OF_THIS_SITE = _OF_THE_PAGE | {"host", "cookie", "referer", "api-key"}
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -26,6 +28,9 @@ def for_server(request: ClientRequest, server: ServerSpec, run: Run) -> CIMultiD
     server_checks_key = not server.has_keys and run.upstream.has_key and (engine.has_hidden_key or request.uses_tools)
     if engine.is_remote:
         dropped |= _CREDENTIALS | _OF_THIS_SITE
+    # The server would refuse a page that the owner has allowed. Whether it may run tools stays up to the server.
+    if is_in_allowed_origins(request.http.headers.get("Origin", "*"), server) and not request.uses_tools:
+        dropped |= _OF_THE_PAGE
     if engine.has_resumable_streams:
         dropped |= {CONVERSATION_ID}  # or the server would work on after we hang up
     if server.has_keys:

@@ -129,3 +129,11 @@ def test_a_units_own_key_still_guards_its_tools(serve):
     daemon = serve({"m": llama("--api-key own --tools read_file")})
     assert daemon.chat("m").status == 200
     assert [daemon.get("/upstream/m/tools", headers).status for headers in ({}, bearer("own"))] == [401, 200]
+
+
+@needs_llama_1_0
+def test_an_allowed_page_may_chat_with_a_server_that_has_tools_but_not_run_them(serve):
+    page = {"Origin": "https://chat.example", "Sec-Fetch-Site": "cross-site"}
+    daemon = serve({"m": llama("--tools read_file")}, server={"allowed_origins": [page["Origin"]]})
+    assert daemon.post(CHAT, chat_body("m"), page).status == 200
+    assert [daemon.get("/upstream/m/tools", headers).status for headers in ({}, page)] == [200, 403]
