@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -64,6 +64,14 @@ class Place(NamedTuple):
         return Priority(-self.rank)
 
 
+class Purpose(Enum):
+    WORK = auto()
+    LIGHT_USE = auto()
+    """Such as saving a workflow: needs the process, and evicts for that, but needs no room for a job and no turn."""
+    PAGE_LOAD = auto()
+    """Opens the server's web page: as `LIGHT_USE`, but evicts nothing and resets no idle timer."""
+
+
 ALL_SLOTS = 1 << 30
 
 
@@ -77,10 +85,9 @@ class Claim:
     """Called only after a crash, because it reads the whole request."""
     urgent: bool = False
     """Made by an operator, and so does not wait out `max_wait`."""
-    page_load: bool = False
-    """Opens the server's web page: may start the unit, but evicts nothing and resets no idle timer."""
     is_session: bool = False
     """Over a WebSocket, where the server may be waiting for its client."""
+    purpose: Purpose = Purpose.WORK
     priority: Priority = Priority.NORMAL
     slots: int = 0
     """How many of the server's slots it takes. With more than there are, it takes all."""
@@ -100,6 +107,14 @@ class Claim:
     is_paused: bool = False
     interruptions: tuple[Interruption, ...] = ()
     refusal: Refusal | None = None
+
+    @property
+    def is_work(self) -> bool:
+        return self.purpose is Purpose.WORK
+
+    @property
+    def is_page_load(self) -> bool:
+        return self.purpose is Purpose.PAGE_LOAD
 
     @property
     def place(self) -> Place:

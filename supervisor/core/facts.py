@@ -31,15 +31,16 @@ def clearing_leftovers(step: Step, *, under_way: bool) -> None:
 
 def request_arrived(step: Step, claim: Claim) -> None:
     unit = step.world.units.get(claim.unit)
-    if step.world.closing:
+    may_end_a_render = unit and unit.jobs is JobState.HAS_JOBS and not claim.is_work
+    if step.world.closing and not may_end_a_render:
         claim.refusal = SHUTTING_DOWN
     elif unit is None or unit.target.removed:
         claim.refusal = unit_removed(claim.unit)
-    elif len(unit.requests.claims) >= unit.spec.max_requests and not (claim.urgent or claim.page_load):
+    elif claim.is_work and not claim.urgent and _is_full(unit):
         message = f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)"
         claim.refusal = Refusal("queue_full", message)
     else:
-        if not (claim.urgent or claim.page_load):
+        if claim.is_work and not claim.urgent:
             gaps = gaps_after_arrival(step.world, unit, step.now)
             unit.requests = replace(unit.requests, gaps=gaps, last_asked=step.now)
         step.enqueue(unit, (claim,))
@@ -52,9 +53,10 @@ def request_arrived(step: Step, claim: Claim) -> None:
 def request_ended(step: Step, claim: Claim, *, failed: bool = False) -> None:
     if not (unit := step.world.units.get(claim.unit)):
         return
-    if claim in unit.requests.running and not claim.page_load:
+    is_use = claim.is_work or (unit.state is State.READY and not claim.is_page_load)
+    if claim in unit.requests.running and is_use:
         unit.requests = replace(unit.requests, last_used=step.now, last_priority=claim.priority)
-        if unit.traits.elastic:
+        if unit.traits.elastic and claim.is_work:
             step.update_process(unit, jobs=JobState.HAS_JOBS)  # until its queue is seen to be empty
         if unit.traits.keeps_failed_options and failed:
             commands.restart(step, unit)
@@ -114,6 +116,15 @@ def process_ready(step: Step, unit: Unit) -> None:
         step.effects.append(WarningEvent("reduced", message, unit=unit.name))
 
 
+def process_restarting(step: Step, unit: Unit) -> None:
+    """The server is replacing its own program, in the same process. Its jobs are gone, and its requests wait again."""
+    if unit.state in SERVING:
+        jobs = JobState.MEMORY_RELEASED if unit.has_released_memory else JobState.NO_JOBS
+        step.update_process(unit, jobs=jobs, launched_at=step.now, advanced_at=step.now, ready_at=math.inf)
+        step.enqueue(unit, unit.requests.running)
+        step.move(unit, Move.START_OVER, Why(Reason.RESTART, "it is restarting itself"))
+
+
 def peer_returned(step: Step, unit: Unit) -> None:
     """The other machine or RPC worker whose absence made the unit fail answers again."""
     if unit.state is State.FAILED:
@@ -137,6 +148,10 @@ def gpus_read(step: Step, readings: Sequence[Reading], pids: Mapping[Holder, fro
     """`readings` is empty if the GPUs cannot be read."""
     step.effects += step.ledger.record(readings, pids, began, step.now)
     follow_programs(step, readings, pids)
+
+
+def _is_full(unit: Unit) -> bool:
+    return sum(claim.is_work for claim in unit.requests.claims) >= unit.spec.max_requests
 
 
 def _readmit_neighbours(unit: Unit) -> None:

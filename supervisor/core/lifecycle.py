@@ -18,6 +18,7 @@ class State(StrEnum):
 class Move(Enum):
     LAUNCH = auto()
     BECOME_READY = auto()
+    START_OVER = auto()
     DRAIN = auto()
     STOP_DRAINING = auto()
     TERMINATE = auto()
@@ -35,6 +36,7 @@ DOWN = frozenset(State) - ALIVE
 MOVES: dict[Move, tuple[frozenset[State], State]] = {
     Move.LAUNCH: (DOWN - {State.STOPPED}, State.STARTING),
     Move.BECOME_READY: (frozenset({State.STARTING}), State.READY),
+    Move.START_OVER: (SERVING, State.STARTING),
     Move.DRAIN: (frozenset({State.READY}), State.DRAINING),
     Move.STOP_DRAINING: (frozenset({State.DRAINING}), State.READY),
     Move.TERMINATE: (RUNNING, State.STOPPING),

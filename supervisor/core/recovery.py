@@ -100,7 +100,7 @@ def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
         step.resize(unit, replace(unit.sizing, profile=remedy.profile, pressure=pressure), why.text)
     restart = unit.target.restart if unit.target.state else RestartPolicy.NOW
     unit.target = replace(unit.target, restart=None if fails else restart)
-    ran_alone = sum(not claim.page_load for claim in unit.requests.running) <= 1  # page loads run beside anything
+    ran_alone = sum(claim.is_work for claim in unit.requests.running) <= 1  # the others run beside anything
     _requeue(step, unit, Interruption(crash, remedy.text, remedy.is_new, ran_alone, wait))
     step.move(unit, Move.GIVE_UP if fails else Move.CRASH, why)
 

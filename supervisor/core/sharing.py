@@ -27,8 +27,8 @@ from supervisor.core.step import Decision, Refuse
 from supervisor.core.unit import JobState, RestartPolicy, Unit
 from supervisor.core.world import Holder, Lease, World
 
-RESULTS_GRACE = 3.0
-"""Seconds that an elastic unit outlives its last job, because its results are gone with the process."""
+LAST_MESSAGES_TAKE = 0.5
+"""Seconds that an elastic unit outlives its last job. It tells the job's client after its queue has emptied."""
 REGROW_AFTER_IDLE = 2.0
 
 
@@ -39,7 +39,7 @@ def sharing_deadlines(world: World, unit: Unit) -> Iterator[float]:
         yield _end_of_max_wait(world, unit)
         yield from (lingers_until(world, other, unit) for other in world.units.values())
     if unit.traits.elastic:
-        yield unit.requests.last_used + RESULTS_GRACE
+        yield unit.requests.last_used + LAST_MESSAGES_TAKE
     if _could_regrow(unit):
         yield unit.requests.last_used + REGROW_AFTER_IDLE
 
@@ -103,7 +103,7 @@ class GpuSharing:
     def _serve(self, asker: Holder) -> Decision | None:
         if isinstance(asker, Unit) and asker.state in DOWN and self.now < asker.crashes.retry_at:
             if self.now >= asker.crashes.retry_at - SHORT_BACKOFF:
-                self._reserve(room.unit_demand(self.world, asker, without_jobs=_only_page_loads(asker)), asker.name)
+                self._reserve(room.unit_demand(self.world, asker, without_jobs=_has_no_work(asker)), asker.name)
             elif decision := self._send_elsewhere(asker, "its next try"):
                 return decision
             return _explain_wait(asker, f"its next try after {asker.crashes.last_error}")
@@ -112,10 +112,11 @@ class GpuSharing:
         return self._serve_lease(asker) if isinstance(asker, Lease) else self._serve_unit(asker)
 
     def _serve_unit(self, unit: Unit) -> Decision | None:
-        waiting, only_page_loads = unit.requests.waiting, _only_page_loads(unit)
+        waiting, without_jobs = unit.requests.waiting, _has_no_work(unit)
+        only_page_loads = all(claim.is_page_load for claim in waiting)
         if decision := self._try_full_profile(unit, may_evict=not only_page_loads):
             return decision
-        demand = room.unit_demand(self.world, unit, without_jobs=only_page_loads)
+        demand = room.unit_demand(self.world, unit, without_jobs=without_jobs)
         plan = room.plan_eviction(self.world, demand, self.now)
         if only_page_loads and (holder := self._earlier_demand(demand) or plan.obstacle or _names(plan.victims)):
             advice = f"reload later, or run `supervisorctl swap {unit.name}`"
@@ -126,7 +127,7 @@ class GpuSharing:
         if plan.obstacle and (decision := self._send_elsewhere(unit, plan.obstacle)):
             return decision
         asked_for = Why(Reason.REQUESTED, "asked for")
-        start = do.AllowJobs(unit) if unit.process else do.Launch(unit, asked_for, without_jobs=only_page_loads)
+        start = do.AllowJobs(unit) if unit.process else do.Launch(unit, asked_for, without_jobs=without_jobs)
         return self._make_room(unit, demand, plan, start, self._drain_at(unit, plan.victims))
 
     def _send_elsewhere(self, unit: Unit, obstacle: str) -> Decision | None:
@@ -213,7 +214,7 @@ class GpuSharing:
             may_suffice = self.world.has_readings and demand.memory is not None and not unit.has_released_memory
             if may_suffice and unit not in room.conflicting_units(self.world, demand.unit):
                 return do.ReleaseMemory(unit)
-            if self.now < unit.requests.last_used + RESULTS_GRACE:
+            if self.now < unit.requests.last_used + LAST_MESSAGES_TAKE:
                 return None
         return do.Terminate(unit, why, unit.restart_after_eviction)
 
@@ -293,8 +294,8 @@ def _needs_room(unit: Unit) -> bool:
     return has_no_room and bool(unit.requests.waiting)
 
 
-def _only_page_loads(unit: Unit) -> bool:
-    return all(claim.page_load for claim in unit.requests.waiting)
+def _has_no_work(unit: Unit) -> bool:
+    return not any(claim.is_work for claim in unit.requests.waiting)
 
 
 def _could_regrow(unit: Unit) -> bool:

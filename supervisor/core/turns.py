@@ -8,11 +8,13 @@ from supervisor.core.claim import Claim, Place, Priority
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.room import conflicting_units
 from supervisor.core.step import Decision
-from supervisor.core.unit import Unit
+from supervisor.core.unit import JobState, Unit
 from supervisor.core.world import World
 
 A_SLOT = "a free slot"
 ROOM_IN_THE_CACHE = "room in the KV cache that the slots share"
+LIGHT_USE_AFTER_WORK = 3.0
+"""Seconds for which a draining unit still takes light use, so that a page's last requests do not swap it back in."""
 
 
 def slots_of(unit: Unit) -> float:
@@ -52,9 +54,19 @@ def _rival(unit: Unit) -> Place | None:
 
 def _may_run(unit: Unit, claim: Claim) -> bool:
     """Whether it waits only for other requests."""
-    if unit.state not in SERVING or unit.has_released_memory:
+    if unit.state not in SERVING or (unit.has_released_memory and claim.is_work):
         return False
-    return unit.state is State.READY or (not _runs_alone(unit, claim) and _is_served_in_a_drain(unit, claim))
+    if unit.state is State.READY:
+        return True
+    if not claim.is_work:
+        return not _would_prolong_the_drain(unit, claim)
+    return not _runs_alone(unit, claim) and _is_served_in_a_drain(unit, claim)
+
+
+def _would_prolong_the_drain(unit: Unit, claim: Claim) -> bool:
+    """During a render it would not, and it may be the request to interrupt that render."""
+    is_late = claim.since >= max(unit.status.since, unit.requests.last_used) + LIGHT_USE_AFTER_WORK
+    return is_late and not (claim.is_page_load or unit.jobs is JobState.HAS_JOBS)
 
 
 def _is_served_in_a_drain(unit: Unit, claim: Claim) -> bool:
@@ -71,8 +83,8 @@ def _admit(unit: Unit) -> tuple[tuple[Claim, ...], Claim | None]:
     """The waiting requests that can start now, and the first that cannot."""
     running, admitted, blocked, is_line_held = list(unit.requests.running), list[Claim](), None, False
     for claim in unit.requests.waiting:
-        if claim.page_load:
-            admitted.append(claim)
+        if not claim.is_work:
+            admitted += [claim] if _may_run(unit, claim) else []
         elif _may_run(unit, claim) and not (is_line_held and (claim.slots or _runs_alone(unit, blocked or claim))):
             if not _obstacle(unit, claim, running):
                 admitted.append(claim)

@@ -185,7 +185,7 @@ class Requests(Struct, frozen=True):
     @property
     def first(self) -> Claim:
         """The waiting request that speaks for the unit in the queue for a GPU."""
-        return next((claim for claim in self.waiting if not claim.page_load), self.waiting[0])
+        return next((claim for claim in self.waiting if not claim.is_page_load), self.waiting[0])
 
     @property
     def claims(self) -> tuple[Claim, ...]:

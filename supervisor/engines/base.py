@@ -31,6 +31,8 @@ class Access(Enum):
     """What a request means for the unit that it goes to."""
 
     WORK = auto()
+    LIGHT_USE = auto()
+    """Starts the unit and resets its idle timer, but takes no room for a job."""
     PAGE_LOAD = auto()
     """May start the unit if there is room, but evicts nothing."""
     PASSIVE = auto()
@@ -58,6 +60,12 @@ class Unserved(NamedTuple):
     status: int
     code: str
     message: str
+
+
+class OwnRoute(NamedTuple):
+    path: str
+    form_fields: Mapping[str, str]
+    """Added to a form that does not have them."""
 
 
 class Engine:
@@ -211,6 +219,18 @@ class Engine:
     def access(self, method: str, path: str) -> Access:
         is_passive = path in (*PASSIVE_PATHS, self.spec.health) or path.endswith(PAGE_ASSETS)
         return Access.PASSIVE if is_passive and method in ("GET", "HEAD") else Access.WORK
+
+    def asks_for_restart(self, path: str) -> bool:
+        """Whether the server, instead of answering this route, replaces its own program."""
+        return False
+
+    def announces_restart(self, line: str) -> bool:
+        """Whether this line of its output comes just before it does so."""
+        return False
+
+    def own_route(self, path: str) -> OwnRoute | None:
+        """Set if the server does under another path what this one asks for."""
+        return None
 
     def why_unserved(self, path: str) -> Unserved | None:
         """For a POST, as far as the command tells; that of a script tells nothing. Reads no file."""

@@ -1,11 +1,11 @@
 """One start of a server: the command, how to reach it, what it can do, and the optional parts that attend it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Container
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from supervisor.core.conversations import Chain
 from supervisor.core.events import Event
@@ -96,11 +96,24 @@ class CacheKeeper:
         """Called once the server is gone."""
 
 
+class ResultPart(NamedTuple):
+    name: str
+    content: AsyncIterable[bytes]
+    headers: dict[str, str]
+    """To serve it with."""
+
+
 class JobQueue(Protocol):
     """The queue of a server that, like ComfyUI, runs jobs with no request open."""
 
     async def count_jobs(self, upstream: Upstream) -> int | None: ...
     async def release_memory(self, upstream: Upstream) -> None: ...
+
+    async def finished_jobs(self, upstream: Upstream, seen: Container[str]) -> dict[str, bytes]:
+        """The server's record of each job since those that have been seen, the oldest first."""
+
+    def result_parts(self, upstream: Upstream, job: str, record: bytes) -> AsyncGenerator[ResultPart, None]:
+        """All that the job's client may ask for."""
 
 
 class DryRun(Protocol):

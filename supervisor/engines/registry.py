@@ -2,7 +2,7 @@
 
 from supervisor.core.spec import UnitSpec
 from supervisor.engines.base import Engine
-from supervisor.engines.comfyui import ComfyEngine
+from supervisor.engines.comfyui.engine import ComfyEngine
 from supervisor.engines.llama.engine import LlamaEngine
 from supervisor.engines.remote import RemoteEngine
 from supervisor.engines.rpc import RpcEngine

@@ -19,6 +19,12 @@ from supervisor.runtime.run import Run
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
+class NoReplyError(ApiError):
+    def __init__(self, unit: str, failure: Exception) -> None:
+        super().__init__(503, "unavailable", f"{unit} went away: {in_plain_words(failure)}")
+        self.was_sent = not isinstance(failure, aiohttp.ClientConnectorError)
+
+
 async def relay_once(run: Run, request: ClientRequest, server: ServerSpec) -> web.StreamResponse:
     """For a request that is no work for the server. It is not tried again, and leaves no event."""
     refuse_if_private(run, request.path)
@@ -31,10 +37,21 @@ async def relay_once(run: Run, request: ClientRequest, server: ServerSpec) -> we
             return await relay_bytes(run, reply, client)
     except ClientLeftError:
         return web.Response(status=CLIENT_LEFT)
-    except Unreachable:
+    except Unreachable as failure:
         if client.response is None:
-            raise ApiError(503, "unavailable", f"{run.unit.name} went away") from None
+            raise NoReplyError(run.unit.name, failure) from None
         return client.cut()
+
+
+def in_plain_words(failure: Exception) -> str:
+    """What went wrong between us and a server. aiohttp's own words hold addresses and the reprs of exceptions."""
+    if isinstance(failure, aiohttp.ClientConnectorError):
+        return "it takes no connections"
+    if isinstance(failure, aiohttp.ClientResponseError):
+        return "its reply is not valid HTTP"
+    if isinstance(failure, TimeoutError):
+        return "it did not answer in time"
+    return "the connection closed early" if isinstance(failure, Unreachable) else str(failure)
 
 
 def refuse_if_private(run: Run, path: str) -> None:
@@ -56,10 +73,7 @@ async def relay_websocket(
     request: ClientRequest, upstream: Upstream, outgoing: Mapping[str, str]
 ) -> web.WebSocketResponse:
     offered = request.http.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
-    try:
-        server = await upstream.open_websocket(request.target, outgoing, offered)
-    except aiohttp.WSServerHandshakeError as error:
-        raise ApiError(max(error.status, 400), "upstream_error", "the server refused the WebSocket") from None
+    server = await open_websocket(upstream, request.target, outgoing, offered)
     agreed = [server.protocol] if server.protocol else []
     client = web.WebSocketResponse(protocols=agreed, max_msg_size=LARGEST_MESSAGE, compress=False)
     async with server:
@@ -71,11 +85,24 @@ async def relay_websocket(
     return client
 
 
+async def open_websocket(
+    upstream: Upstream, target: str, outgoing: Mapping[str, str], protocols: list[str]
+) -> aiohttp.ClientWebSocketResponse:
+    try:
+        return await upstream.open_websocket(target, outgoing, protocols)
+    except aiohttp.WSServerHandshakeError as error:
+        raise ApiError(max(error.status, 400), "upstream_error", "the server refused the WebSocket") from None
+
+
+async def pass_on(message: aiohttp.WSMessage, sink: Socket) -> None:
+    if message.type is aiohttp.WSMsgType.TEXT:
+        await sink.send_str(message.data)
+    elif message.type is aiohttp.WSMsgType.BINARY:
+        await sink.send_bytes(message.data)
+
+
 async def _copy(source: Socket, sink: Socket, both: anyio.CancelScope) -> None:
     with suppress(*Unreachable):
         async for message in source:
-            if message.type is aiohttp.WSMsgType.TEXT:
-                await sink.send_str(message.data)
-            elif message.type is aiohttp.WSMsgType.BINARY:
-                await sink.send_bytes(message.data)
+            await pass_on(message, sink)
     both.cancel()

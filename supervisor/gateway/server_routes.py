@@ -2,29 +2,30 @@
 
 from urllib.parse import unquote
 
-import anyio
 from aiohttp import web
 
-from supervisor.core.claim import Claim
-from supervisor.core.lifecycle import SERVING
+from supervisor.core.claim import Purpose
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Access
+from supervisor.engines.comfyui.engine import ComfyEngine
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.auth import Level, guard_tools, requires
+from supervisor.gateway.comfyui.routes import ComfyRoutes
 from supervisor.gateway.destination import Destination
 from supervisor.gateway.errors import ApiError
+from supervisor.gateway.light_use import relay_with_claim
 from supervisor.gateway.passthrough import relay_once
 from supervisor.gateway.request import normal_path
 from supervisor.gateway.routes import Gateway
 from supervisor.runtime.supervisor import Supervisor
 
-PAGE_LOAD_HOLDS_FOR = 3.0
-"""Seconds. No stall watch covers a page, so a server that never sends it must not hold up a sleep or a shutdown."""
+_PURPOSES = {Access.LIGHT_USE: Purpose.LIGHT_USE, Access.PAGE_LOAD: Purpose.PAGE_LOAD}
 
 
 class ServerRoutes:
     def __init__(self, supervisor: Supervisor, gateway: Gateway) -> None:
         self._supervisor, self._gateway = supervisor, gateway
+        self._comfyui_stats: dict[str, bytes] = {}
 
     def routes(self) -> list[web.RouteDef]:
         """To be added last: in the no-config form they take every path that is left."""
@@ -62,20 +63,21 @@ class ServerRoutes:
         if (access := engine.access(http.method, path)) is Access.FORBIDDEN:
             raise ApiError.forbidden_route(path, unit.name)
         request = await self._gateway.read(http, raw_path)
-        if path.startswith(engine.tool_paths):
+        if path.startswith(engine.tool_paths) or path.endswith(engine.tool_paths):  # a script may set a prefix
             guard_tools(http, server, may_be_open=engine.allows_open_tools)
             request.uses_tools = True
         if engine.has_resumable_streams and (handler := self._gateway.resumable.handlers.get((http.method, path))):
             return await handler(unit, request)
+        if isinstance(engine, ComfyEngine):
+            reply = await ComfyRoutes(supervisor, unit, request, self._comfyui_stats).answer()
+            if reply is not None:
+                return reply
         if access is Access.WORK:
             api = ROUTES.get(path) if http.method == "POST" else None
             return await self._gateway.answer(Destination([unit]), request.in_api(api) if api else request)
-        if access is Access.PAGE_LOAD:
-            with supervisor.holding(Claim(unit.name, anyio.current_time(), page_load=True)) as claim:
-                run = await supervisor.run_for(claim)
-                supervisor.tasks.start_soon(supervisor.end_after, claim, PAGE_LOAD_HOLDS_FOR)
-                return await relay_once(run, request, server)
-        if unit.state not in SERVING or not (run := supervisor.runs.get(unit.name)):
+        if purpose := _PURPOSES.get(access):
+            return await relay_with_claim(supervisor, unit, request, purpose)
+        if not (run := supervisor.serving_run(unit)):
             raise ApiError(503, "not_running", f"{unit.name} is {unit.state}, and this request does not wake it")
         if unit.observed.self_sleeping and path in run.capabilities.woken_by:
             raise ApiError(503, "not_running", f"{unit.name} is in its own sleep, from which {path} would wake it")

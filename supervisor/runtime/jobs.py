@@ -25,12 +25,18 @@ async def keep_counting_jobs(unit: Unit, queue: JobQueue, upstream: Upstream, te
     while True:
         await anyio.sleep(POLL_WHILE_BUSY)
         if unit.jobs in (JobState.HAS_JOBS, JobState.RELEASING_MEMORY) or current_time() - polled_at >= POLL_WHILE_IDLE:
-            polled_at, last_used, count = current_time(), unit.requests.last_used, None
+            polled_at, before, count = current_time(), _submissions(unit), None
             with anyio.move_on_after(ANSWERS_WITHIN):
                 count = await queue.count_jobs(upstream)
             # A count from before the latest submission would miss that job.
-            if count is not None and not unit.requests.running and unit.requests.last_used == last_used:
+            is_submitting = any(claim.is_work for claim in unit.requests.running)
+            if count is not None and not is_submitting and _submissions(unit) == before:
                 tell(facts.jobs_counted, unit, count)
+
+
+def _submissions(unit: Unit) -> object:
+    """Changes whenever one arrives or ends."""
+    return unit.requests.last_asked, {claim for claim in unit.requests.claims if claim.is_work}
 
 
 async def release_memory_when_asked(unit: Unit, queue: JobQueue, upstream: Upstream, tell: Tell, asked: Signal) -> None:

@@ -1,6 +1,6 @@
 """What is made ready before a server's process starts: its cache folder, its socket and its final command."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,10 +8,12 @@ from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine
 from supervisor.engines.plan import LaunchPlan
 from supervisor.host.cache_store import CacheStore
+from supervisor.host.result_store import ResultStore
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.confinement import confining_env
 from supervisor.runtime.feed import Feed
 from supervisor.runtime.gpu_sampler import GpuSampler
+from supervisor.runtime.run import Run
 from supervisor.runtime.store import Store
 from supervisor.runtime.unit_files import with_files_of
 
@@ -25,6 +27,9 @@ class Surroundings:
     socket: Callable[[], Path]
     """A private path that the server may listen on. Blocks."""
     caches: CacheStore
+    results: ResultStore
+    before_ready: Sequence[Callable[[Run], Awaitable[None]]]
+    """Called when the server answers, before any request is let in. More may be added at any time."""
 
 
 async def plan_launch(unit: Unit, engine: Engine, around: Surroundings) -> LaunchPlan:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from msgspec.structs import replace
 from supervisor.core import facts
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import is_unexplained
-from supervisor.core.events import Event, WarningEvent
+from supervisor.core.events import Event, JobEvent, WarningEvent
 from supervisor.core.fleet import Tell
+from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.quantities import format_duration
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine, UpstreamError
@@ -25,6 +27,7 @@ from supervisor.host.upstream import Upstream
 from supervisor.runtime.feed import Signal
 from supervisor.runtime.jobs import keep_counting_jobs, release_memory_when_asked
 from supervisor.runtime.launch import Surroundings, plan_launch
+from supervisor.runtime.results import ResultCollector
 from supervisor.runtime.run import Run
 from supervisor.runtime.stalls import StallWatch, report_loading
 from supervisor.runtime.unit_files import with_file_problems
@@ -36,6 +39,7 @@ DEATH_SHOWS_WITHIN = 3.0
 FAULTS_WHEN_BROKEN = 2
 ABORT_ENDS_WITHIN = 1.0
 EXIT_FOLLOWS_WITHIN = 1.0
+FORCED_STOP_COLLECTS_FOR = 1.0
 FIRST_LISTENING_CHECK, SLOWEST_LISTENING_CHECK = 0.5, 8.0
 
 
@@ -49,8 +53,9 @@ class ProcessRun(Run):
         self._hung_in_abort = False
         self._faults = 0
         self._ending_since = math.inf
-        self._preparing, self._saving = anyio.CancelScope(), anyio.CancelScope()
-        self._logged, self._release_asked = Signal(), Signal()
+        self._collector: ResultCollector | None = None
+        self._preparing, self._saving, self._collecting = anyio.CancelScope(), anyio.CancelScope(), anyio.CancelScope()
+        self._logged, self._release_asked, self._restarting = Signal(), Signal(), Signal()
 
     def stop(self, *, save_cache: bool) -> None:
         super().stop(save_cache=save_cache)
@@ -58,6 +63,7 @@ class ProcessRun(Run):
         self._preparing.cancel()
         if not save_cache:
             self._saving.cancel()
+            self._collecting.deadline = min(self._collecting.deadline, anyio.current_time() + FORCED_STOP_COLLECTS_FOR)
 
     def kill(self, reason: Crash) -> None:
         self.kill_reason = self.kill_reason or reason
@@ -82,9 +88,9 @@ class ProcessRun(Run):
             crash = await self._start_and_supervise()
         except (OSError, ValueError) as error:
             crash = Crash(Cause.CONFIG_ERROR, evidence=(str(error),))
-        except ExceptionGroup as errors:  # a bug of ours with one server must not end the others
+        except ExceptionGroup:  # a bug of ours with one server must not end the others
             logging.getLogger(__name__).exception("supervising %s", self.unit.name)
-            crash = Crash(Cause.CRASH_OTHER, evidence=(f"the supervisor failed it: {errors.exceptions[0]!r}",))
+            crash = Crash(Cause.CRASH_OTHER, evidence=("the supervisor failed it; the daemon's log has the details",))
         if crash.cause is Cause.CONFIG_ERROR and not self._told_to_stop.is_set():
             crash = await with_file_problems(crash, self.engine)
         if is_unexplained(crash) and not self._told_to_stop.is_set():
@@ -111,6 +117,9 @@ class ProcessRun(Run):
                 tasks.start_soon(self._read_output, child, log)
                 tasks.start_soon(self._flush_when_quiet, log)
                 tasks.start_soon(self.cache_keeper.attend, lambda: self.unit.spec.save_after)
+                if jobs := self.engine.jobs:
+                    self._collector = ResultCollector(self.unit.name, jobs, self.upstream, self._around.results)
+                    tasks.start_soon(self._collector.keep_collecting)
                 status = await self._until_exit(child, plan)
                 await child.drain_output()
                 tasks.cancel_scope.cancel()
@@ -140,8 +149,7 @@ class ProcessRun(Run):
 
     async def _until_exit(self, child: Child, plan: LaunchPlan) -> int:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._become_ready, child, plan, tasks)
-            tasks.start_soon(report_loading, self.unit, child, partial(self._tell, facts.load_advanced, self.unit))
+            tasks.start_soon(self._attend, child, plan, tasks)
             tasks.start_soon(self._kill_if_stalled, child, plan)
             tasks.start_soon(self._kill_if_abort_hangs, child, plan.log)
             tasks.start_soon(_cancel_on_exit, child, tasks)
@@ -150,12 +158,29 @@ class ProcessRun(Run):
         if self._told_to_stop.is_set():
             with self._saving:
                 await self.cache_keeper.save_before_stop()
+            if self._collector:
+                with self._collecting:
+                    await self._collector.finish()
             # llama-server ignores SIGTERM for as long as a request is open.
             await self.upstream.aclose()
             await child.terminate()
         return await child.wait()
 
+    async def _attend(self, child: Child, plan: LaunchPlan, tasks: TaskGroup) -> None:
+        await self._become_ready(child, plan, tasks)
+        if self.kill_reason:
+            return
+        tasks.start_soon(self._keep_checking_that_it_listens)
+        tasks.start_soon(self._workers.watch, self.kill)
+        if jobs := self.engine.jobs:
+            tasks.start_soon(keep_counting_jobs, self.unit, jobs, self.upstream, self._tell)
+            tasks.start_soon(release_memory_when_asked, self.unit, jobs, self.upstream, self._tell, self._release_asked)
+        while True:
+            await self._restarting.wait()
+            await self._become_ready(child, plan, tasks)
+
     async def _become_ready(self, child: Child, plan: LaunchPlan, tasks: TaskGroup) -> None:
+        tasks.start_soon(report_loading, self.unit, child, partial(self._tell, facts.load_advanced, self.unit))
         while not await self.engine.is_ready(self.upstream):
             # The delay that polling adds stays a small share of any load, without flooding a long one.
             await anyio.sleep(min(0.004 + (anyio.current_time() - self.launched_at) / 100, 0.25))
@@ -168,13 +193,18 @@ class ProcessRun(Run):
         self.ready_at = anyio.current_time()
         if self.unit.named_gpus != ():
             await self._around.gpu_sampler.read()
+        called: list[Callable[[Run], Awaitable[None]]] = []
+        while call := next((each for each in self._around.before_ready if each not in called), None):
+            called.append(call)
+            await call(self)
         self._tell(facts.process_ready, self.unit)
         tasks.start_soon(child.note_descendants)
-        tasks.start_soon(self._keep_checking_that_it_listens)
-        tasks.start_soon(self._workers.watch, self.kill)
-        if jobs := self.engine.jobs:
-            tasks.start_soon(keep_counting_jobs, self.unit, jobs, self.upstream, self._tell)
-            tasks.start_soon(release_memory_when_asked, self.unit, jobs, self.upstream, self._tell, self._release_asked)
+
+    def _start_over(self) -> None:
+        if self.unit.state in SERVING:
+            self.launched_at = self.recovering_since = anyio.current_time()
+            self._tell(facts.process_restarting, self.unit)
+            self._restarting.fire()
 
     async def _kill_if_stalled(self, child: Child, plan: LaunchPlan) -> None:
         if (stall := self.engine.stall) < math.inf:
@@ -202,12 +232,16 @@ class ProcessRun(Run):
             if is_silent:
                 await self._kill_if_not_listening()
 
+    @property
+    def _should_listen(self) -> bool:
+        return bool(self._child and self._child.is_alive) and not self.is_over and self.unit.state is not State.STARTING
+
     async def _kill_if_not_listening(self) -> None:
         """A busy llama-server that gets SIGTERM closes its socket, and then neither answers nor exits."""
         if await self.upstream.refuses_connections():
             with anyio.move_on_after(EXIT_FOLLOWS_WITHIN):  # one that is on its way out tells more by its own exit
                 await self._ended.wait()
-            if self._child and self._child.is_alive and not self.is_over and await self.upstream.refuses_connections():
+            if self._should_listen and await self.upstream.refuses_connections():
                 self.kill(Crash(Cause.KILLED, evidence=("it stopped listening but did not exit, as after a SIGTERM",)))
 
     async def _read_output(self, child: Child, log: Log) -> None:
@@ -215,6 +249,8 @@ class ProcessRun(Run):
             for number, line in enumerate(lines, 1):
                 self._around.output.append(strip_ansi(line))
                 self._publish(log.feed(line))
+                if self.engine.announces_restart(line):
+                    self._start_over()
                 if number % LINES_AT_A_TIME == 0:
                     await anyio.lowlevel.checkpoint()
             self._report(log, [])
@@ -242,6 +278,8 @@ class ProcessRun(Run):
     def _publish(self, events: list[Event]) -> None:
         has_no_gpu = self.unit.named_gpus == () or self._profile.on_cpu
         for event in events:
+            if self._collector and isinstance(event, JobEvent):
+                self._collector.note_job_ended()
             if not (isinstance(event, WarningEvent) and event.code == "cpu_fallback" and has_no_gpu):
                 self._around.bus.publish(event, self.unit.name)
 

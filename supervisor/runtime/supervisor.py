@@ -22,7 +22,7 @@ from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, RefusedError
 from supervisor.core.events import Event, PerfEvent, StateEvent
 from supervisor.core.fleet import Fleet, P
-from supervisor.core.lifecycle import State
+from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.spec import Config, ServerSpec
 from supervisor.core.step import Effect, Refuse, Step
 from supervisor.core.unit import Definition, Unit
@@ -31,6 +31,7 @@ from supervisor.engines.base import Engine
 from supervisor.host.blocking import in_thread
 from supervisor.host.cache_store import CacheStore
 from supervisor.host.readahead import read_ahead
+from supervisor.host.result_store import ResultStore
 from supervisor.runtime.bus import Bus
 from supervisor.runtime.estimates import Estimator
 from supervisor.runtime.feed import Feed, Signal
@@ -68,6 +69,8 @@ class Supervisor:
         """Set once the daemon has its address."""
         self._fleet = Fleet(self.world, random.random)
         self.caches = CacheStore(_cache_folder(config.server, store), lambda: self.config.server, bus.warn)
+        self.results = ResultStore(store.folder / "results", bus.warn)
+        self._before_ready: defaultdict[str, list[Callable[[Run], Awaitable[None]]]] = defaultdict(list)
         self._unfinished_runs = 0
         self.rechecker = Rechecker(tasks, self._files_rechecked)
         self.estimator = Estimator(self.world, self.engines, store.owner, self.tell, tasks)
@@ -79,6 +82,7 @@ class Supervisor:
         self._changed = Signal()
         bus.listen(self._note_speed)
         bus.listen(self.journal.append)
+        tasks.start_soon(self.results.keep_within_limits)
 
     def tell(self, change: Callable[Concatenate[Step, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
         """Give the fleet a fact or a command, with its arguments, and carry out all that follows from it."""
@@ -164,6 +168,18 @@ class Supervisor:
             self.tell(facts.request_ended, claim, failed=failed)
             del self._claims[claim], self._on_pause[claim]
 
+    def serving_run(self, unit: Unit) -> Run | None:
+        return self.runs.get(unit.name) if unit.state in SERVING else None
+
+    @contextmanager
+    def before_each_start(self, unit: Unit, call: Callable[[Run], Awaitable[None]]) -> Iterator[None]:
+        """Each process of the unit is ready only once `call` has returned, which must be soon and without an error."""
+        self._before_ready[unit.name].append(call)
+        try:
+            yield
+        finally:
+            self._before_ready[unit.name].remove(call)
+
     async def end_after(self, claim: Claim, seconds: float) -> None:
         await anyio.sleep(seconds)
         self.tell(facts.request_ended, claim)
@@ -231,7 +247,14 @@ class Supervisor:
             return RemoteRun(unit, engine, self.tell)
         socket_name, output = f"{next(self._run_numbers)}.sock", self.output[unit.name]
         around = Surroundings(
-            self.bus, self.store, self.gpu_sampler, output, lambda: self._socket_folder() / socket_name, self.caches
+            self.bus,
+            self.store,
+            self.gpu_sampler,
+            output,
+            lambda: self._socket_folder() / socket_name,
+            self.caches,
+            self.results,
+            self._before_ready[unit.name],
         )
         if unit.is_fetching:
             return FetchRun(unit, engine, self.tell, around, list(self.runs.values()))

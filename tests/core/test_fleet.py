@@ -14,11 +14,12 @@ from supervisor.core.quantities import MIB
 from supervisor.core.unit import Learned
 from tests.core.rig import LLAMA, Rig
 
+ENDINGS = {"TERMINATE": "stopping", "CRASH": "backoff", "GIVE_UP": "failed"}
 ALLOWED = {
     "asleep": {"LAUNCH": "starting", "SLEEP": "asleep", "DISABLE": "stopped"},
-    "starting": {"BECOME_READY": "ready", "TERMINATE": "stopping", "CRASH": "backoff", "GIVE_UP": "failed"},
-    "ready": {"DRAIN": "draining", "TERMINATE": "stopping", "CRASH": "backoff", "GIVE_UP": "failed"},
-    "draining": {"STOP_DRAINING": "ready", "TERMINATE": "stopping", "CRASH": "backoff", "GIVE_UP": "failed"},
+    "starting": {"BECOME_READY": "ready"} | ENDINGS,
+    "ready": {"DRAIN": "draining", "START_OVER": "starting"} | ENDINGS,
+    "draining": {"STOP_DRAINING": "ready", "START_OVER": "starting"} | ENDINGS,
     "stopping": {"SLEEP": "asleep", "DISABLE": "stopped"},
     "backoff": {"LAUNCH": "starting", "SLEEP": "asleep", "DISABLE": "stopped"},
     "failed": {"LAUNCH": "starting", "SLEEP": "asleep", "DISABLE": "stopped"},

@@ -375,7 +375,7 @@ def test_an_elastic_unit_finishes_its_jobs_and_is_stopped_only_if_it_still_holds
     rig.holdings[images] = {0: left}
     rig.measure()
     rig.tell(facts.memory_released, images)
-    rig.step(2.9)
+    rig.step(0.4)
     assert images.state is not State.STOPPING
     rig.step(0.2)
     rig.settle()

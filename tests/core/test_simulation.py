@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from supervisor.core import commands, facts
 from supervisor.core import decisions as do
-from supervisor.core.claim import Claim, Priority, Refusal
+from supervisor.core.claim import Claim, Priority, Purpose, Refusal
 from supervisor.core.crash import Cause
 from supervisor.core.events import LeaseEvent, WarningEvent
 from supervisor.core.lifecycle import RUNNING, State
@@ -257,13 +257,14 @@ class Machine(Rig):
         taken = sum(other.slots for other, worker in self.work.items() if worker is unit)
         assert not (claim.slots and taken) or taken + claim.slots <= (unit.spec.parallel or math.inf), "too few slots"
         self.work[claim] = unit
-        duration = PAGE_LOAD_TIME if claim.page_load else 0.01 if unit.traits.elastic else self.work_time
+        duration = PAGE_LOAD_TIME if not claim.is_work else 0.01 if unit.traits.elastic else self.work_time
         duration = self.work_left.get(claim, duration)
         self.attempts[claim] = attempt = {"ends_at": self.now + duration}
         self.later(duration, lambda: self.attempts[claim] is attempt and self.finish(unit, claim), unit)
 
-    def new_claim(self, unit, priority=Priority.NORMAL, slots=1, page_load=False):
-        claim = Claim(unit.name, self.now, page_load=page_load, priority=priority, slots=0 if page_load else slots)
+    def new_claim(self, unit, priority=Priority.NORMAL, slots=1, purpose=Purpose.WORK):
+        claim = Claim(unit.name, self.now, purpose=purpose if unit.traits.elastic else Purpose.WORK, priority=priority)
+        claim.slots = slots if claim.is_work else 0
         claim.can_pause = lambda: not (unit.traits.elastic or claim in self.in_tool_call)
         return claim
 
@@ -292,7 +293,7 @@ class Machine(Rig):
             self.die(unit, cause)
             return
         self.served.add(claim)
-        if unit.traits.elastic and not claim.page_load:
+        if unit.traits.elastic and claim.is_work:
             gpu = self.gpu_of(unit)
             self.holdings[unit][gpu] += max(min(GPU - self.used(gpu), 700 - self.holdings[unit][gpu]), 0)
             self.processes[unit]["rendering"] += 1
@@ -312,7 +313,7 @@ class Machine(Rig):
     def cancel(self, claim):
         self.claims.remove(claim)
         unit = self.work.pop(claim, None)
-        if unit and unit.traits.elastic and not claim.page_load:
+        if unit and unit.traits.elastic and claim.is_work:
             self.processes[unit]["rendering"] += 1
             self.later(0.1, lambda: self.rendered(unit), unit)
         self.tell(facts.request_ended, claim, failed=True)
@@ -326,6 +327,7 @@ NAMES = ("a", "b", SELF_FITTING, ELASTIC)
 VERBS = ("sleep", "stop", "remove", "swap", "hold", "start", "restart", "reset")
 names = st.sampled_from(NAMES)
 rarely = st.sampled_from([False, False, False, True])
+purposes = st.sampled_from([Purpose.WORK, *Purpose])
 picks = st.integers(0, 5)
 definitions = st.fixed_dictionaries(
     {
@@ -360,11 +362,11 @@ class Simulation(RuleBasedStateMachine):
             self.machine.define(name, **definition)
         self.machine.step()
 
-    @rule(asked=st.lists(names, min_size=1, max_size=3), page_load=rarely, then=st.sampled_from([0, 1, 6]))
-    def request(self, asked, page_load, then):
+    @rule(asked=st.lists(names, min_size=1, max_size=3), purpose=purposes, then=st.sampled_from([0, 1, 6]))
+    def request(self, asked, purpose, then):
         machine = self.machine
         for unit in filter(None, map(machine.world.units.get, asked)):
-            machine.claims.append(machine.send(machine.new_claim(unit, page_load=page_load and unit.traits.elastic)))
+            machine.claims.append(machine.send(machine.new_claim(unit, purpose=purpose)))
         self.wait(then)
 
     @rule(
@@ -383,8 +385,8 @@ class Simulation(RuleBasedStateMachine):
     @rule(name=names, others=st.integers(1, 3), high=names, then=st.sampled_from([0, 6]))
     def high_request_meets_lower_work(self, name, others, high, then):
         machine = self.machine
-        self.request([name], page_load=False, then=machine.load_time + 0.1)
-        self.request([name] * others, page_load=False, then=0)
+        self.request([name], purpose=Purpose.WORK, then=machine.load_time + 0.1)
+        self.request([name] * others, purpose=Purpose.WORK, then=0)
         self.request_with_a_priority(name if others == 2 else high, Priority.HIGH, slots=1, then=then)
 
     @rule(pick=picks)
@@ -420,11 +422,11 @@ class Simulation(RuleBasedStateMachine):
 
     # A long line of these, each with its restarts, would rightly use up the `queue_timeout` of those behind it.
     @precondition(lambda self: len(self.machine.crashes_server) < 3)
-    @rule(name=names, page_load=st.booleans(), cause=st.sampled_from([Cause.CRASH_OTHER, Cause.UNKNOWN, Cause.OOM_KV]))
-    def request_that_crashes_its_server(self, name, page_load, cause):
+    @rule(name=names, purpose=purposes, cause=st.sampled_from([Cause.CRASH_OTHER, Cause.UNKNOWN, Cause.OOM_KV]))
+    def request_that_crashes_its_server(self, name, purpose, cause):
         machine = self.machine
         if unit := machine.world.units.get(name):
-            claim = machine.new_claim(unit, page_load=page_load and unit.traits.elastic)
+            claim = machine.new_claim(unit, purpose=purpose)
             machine.crashes_server[claim] = cause
             machine.claims.append(machine.send(claim))
         self.wait(1)

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 
 from supervisor.core.spec import UnitSpec
-from supervisor.engines.comfyui import ComfyEngine, ComfyLog
+from supervisor.engines.comfyui.engine import ComfyEngine, ComfyLog
 from tests.support import tools
 from tests.support.daemon import free_port, llama, standin, wait_for
 
@@ -17,9 +17,9 @@ COMFY = "/upstream/comfy"
 
 
 @pytest.fixture
-def studio(serve, simgpu):
+def studio(serve, simgpu, tmp_path):
     def start(free="works", card_mib=240, server=None, **keys):
-        comfy = {"kind": "comfyui", "command": standin("comfyui", "--free", free)} | keys
+        comfy = {"kind": "comfyui", "command": standin("comfyui", "--free", free, "--folder", tmp_path)} | keys
         units = {"comfy": comfy, "llm": llama("-c 4096 -ngl 99", tools.tiny_model())}
         daemon = serve(units, simgpu(card_mib), server=server)
         assert daemon.chat("llm").status == 200  # so that its footprint is known
@@ -59,9 +59,7 @@ def test_a_render_is_never_cut_and_the_model_answers_after_it(studio, background
     assert answer.result().status == 200
     assert daemon.unit("comfy")["pid"] == (pid if survives else None)
     assert not daemon.events("crash")
-    if not survives:
-        (rendered,), (stopping,) = daemon.events("job"), daemon.events("state", unit="comfy", state="stopping")
-        assert stopping["time"] - rendered["time"] > 2.5, "clients need time to fetch their results"
+    assert outcome(daemon, render) == "success"
     assert outcome(daemon, submit(daemon)) == "success"
     assert daemon.unit("llm")["state"] == "asleep"
 
@@ -87,25 +85,32 @@ def test_steady_submissions_do_not_starve_the_model(studio, background):
     assert {outcome(daemon, render) for render in renders} == {"success"}
 
 
-def test_the_page_starts_it_but_an_open_tab_keeps_nothing_awake(studio):
-    daemon = studio(idle="1s")
-    assert [daemon.get(f"{COMFY}/{path}").status for path in ("api/prompt", "ws", "api/queue")] == [503] * 3
-    assert daemon.unit("comfy")["state"] == "asleep"
-    assert b"ComfyUI" in daemon.get(f"{COMFY}/").body
+def test_the_page_starts_it_beside_the_model_but_an_open_tab_keeps_nothing_awake(studio):
+    daemon = studio(idle="0.5s")
 
     async def tab():
-        async with (
-            asyncio.timeout(30),
-            aiohttp.ClientSession() as http,
-            http.ws_connect(f"{daemon.url}{COMFY}/ws") as ws,
-        ):
-            assert (await ws.receive_json())["type"] == "status"
-            await asyncio.to_thread(wait_for, lambda: daemon.get(f"{COMFY}/api/prompt").status == 503)
-            return (await ws.receive()).type
+        async with aiohttp.ClientSession() as http, http.ws_connect(f"{daemon.url}{COMFY}/ws"):
+            assert b"ComfyUI" in daemon.get(f"{COMFY}/").body
+            wait_for(lambda: poll_as_a_tab(daemon) and daemon.unit("comfy")["state"] == "asleep")
+            assert poll_as_a_tab(daemon)
 
-    assert asyncio.run(tab()) is aiohttp.WSMsgType.CLOSE
-    assert "idle" in daemon.until("comfy", state="asleep")["why"]
+    asyncio.run(tab())
+    assert "idle" in daemon.unit("comfy")["why"]
+    assert len(daemon.events("state", unit="comfy", state="starting")) == 1
     assert not daemon.events("state", unit="llm", state="stopping")
+
+
+def poll_as_a_tab(daemon):
+    paths = ("prompt", "history?max_items=64", "jobs?status=in_progress,pending&limit=200&offset=0")
+    daemon.get(f"{COMFY}/an-extension/status")
+    return all(daemon.get(f"{COMFY}/api/{path}").status == 200 for path in paths)
+
+
+def test_a_save_evicts_an_idle_model_if_it_must(studio, tmp_path):
+    daemon = studio(card_mib=90)
+    assert daemon.post(f"{COMFY}/api/userdata/mine.json", b"a workflow").status == 200
+    assert (tmp_path / "mine.json").read_text() == "a workflow"
+    assert daemon.unit("llm")["state"] == "asleep"
 
 
 def test_with_no_room_the_page_names_the_holder(studio):

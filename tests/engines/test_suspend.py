@@ -7,7 +7,7 @@ from supervisor.core.events import WarningEvent
 from supervisor.core.fallback import Action, CrashContext, choose_remedy, describe_remedy
 from supervisor.core.profile import FULL, Observed, Profile, Traits
 from supervisor.core.spec import Fallback, UnitSpec
-from supervisor.engines.comfyui import ComfyLog
+from supervisor.engines.comfyui.engine import ComfyLog
 from supervisor.engines.llama.explain import explain
 from supervisor.engines.llama.log import LlamaLog
 from supervisor.engines.whisper import WhisperLog

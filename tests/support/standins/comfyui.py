@@ -1,12 +1,16 @@
-"""Answers like ComfyUI 0.3.64, with its memory on the simulated GPU.
+"""Answers like ComfyUI 0.3.64 with its Manager, and with the /api/jobs of later releases. It has
+its memory on the simulated GPU, and what outlives its process in `--folder`. It does not start while "hold" is there.
 
-A job is one node of class "Lab". Its inputs are `seconds`, `until` (a file to wait for) and `oom`.
+A job is one node of class "Lab". Its inputs are `seconds`, `until` (a file to wait for), `oom`, and `image`,
+which is saved as the `kind` "output" or "temp".
 """
 
 import argparse
 import asyncio
+import math
 import os
 import sys
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -31,22 +35,30 @@ def log(line):
 @web.middleware
 async def same_origin_only(request, handler):
     origin = urlsplit(request.headers.get("Origin", "")).netloc
-    if origin and request.url.host in ("127.0.0.1", "localhost") and origin != request.host:
+    is_foreign = origin and request.url.host in ("127.0.0.1", "localhost") and origin != request.host
+    if is_foreign or request.headers.get("Sec-Fetch-Site") == "cross-site":
         return web.Response(status=403)
     return await handler(request)
 
 
 class Comfy:
-    def __init__(self, free):
-        self.on_free, self.frees = free, 0
-        self.sockets, self.history = {}, {}
+    def __init__(self, free, folder):
+        self.on_free, self.frees, self.folder = free, 0, folder
+        self.sockets, self.history, self.previews = {}, {}, {}
         self.remaining, self.turn, self.jobs = 0, asyncio.Lock(), []
 
     def routes(self):
         return [
             web.get("/prompt", self.count),
             web.post("/prompt", self.submit),
+            web.get("/history", self.results),
             web.get("/history/{id}", self.result),
+            web.post("/history", self.forget),
+            web.get("/view", self.view),
+            web.get("/object_info", self.nodes),
+            web.get("/system_stats", self.stats),
+            web.post("/userdata/{file}", self.save),
+            web.route("*", "/manager/reboot", self.reboot),
             web.post("/free", self.free),
             web.get("/ws", self.socket),
         ]
@@ -69,13 +81,72 @@ class Comfy:
         job = request.match_info["id"]
         return web.json_response({job: self.history[job]} if job in self.history else {})
 
+    async def results(self, request):
+        jobs, offset = list(self.history.items()), int(request.query.get("offset", -1))
+        count = int(request.query.get("max_items", len(jobs)))
+        return web.json_response(dict(jobs[offset:][:count] if offset >= 0 else jobs[-count:]))
+
+    async def forget(self, request):
+        asked = await request.json()
+        for job in list(self.history) if asked.get("clear") else asked.get("delete", []):
+            self.history.pop(job, None)
+        return web.Response()
+
+    def summary(self, job):
+        entry = self.history[job]
+        status = "completed" if entry["status"]["completed"] else "failed"
+        return {"id": job, "status": status, "create_time": entry["prompt"][3]["create_time"]}
+
+    async def list_jobs(self, request):
+        wanted = request.query.get("status") or "completed,failed"
+        jobs = [each for each in map(self.summary, reversed(self.history)) if each["status"] in wanted]
+        return web.json_response({"jobs": jobs, "pagination": {"total": len(jobs)}})
+
+    async def show_job(self, request):
+        if (job := request.match_info["id"]) not in self.history:
+            return web.json_response({"error": "Job not found"}, status=404)
+        return web.json_response(self.summary(job) | {"outputs": self.history[job]["outputs"]})
+
+    async def view(self, request):
+        name, headers = request.query["filename"], {"Content-Type": "image/png"}
+        if request.query.get("type", "output") == "output":
+            return web.FileResponse(self.folder / name, headers=headers)
+        return (
+            web.Response(body=self.previews[name], headers=headers)
+            if name in self.previews
+            else web.Response(status=404)
+        )
+
+    async def nodes(self, request):
+        return web.json_response({"Lab": {"output_node": True}})
+
+    async def stats(self, request):
+        return web.json_response({"system": {"comfyui_version": "0.3.64"}, "devices": []})
+
+    async def save(self, request):
+        (self.folder / request.match_info["file"]).write_bytes(await request.read())
+        return web.json_response(request.match_info["file"])
+
+    async def reboot(self, request):
+        print("\nRestarting... [Legacy Mode]\n\n", flush=True)
+        os.execv(sys.executable, sys.orig_argv)
+
+    def write(self, image, kind):
+        name = f"{uuid.uuid4().hex} é.png"
+        if kind == "temp":
+            self.previews[name] = image.encode()
+        else:
+            (self.folder / name).write_text(image)
+        return {"1": {"images": [{"filename": name, "subfolder": "", "type": kind}]}}
+
     async def socket(self, request):
         socket, client = web.WebSocketResponse(), request.query.get("clientId", uuid.uuid4().hex)
         await socket.prepare(request)
         self.sockets[client] = socket
         await self.tell("status", {"status": self.queue_info(), "sid": client}, client)
-        async for _ in socket:
-            pass
+        async for message in socket:
+            if message.json()["type"] == "feature_flags":
+                await self.tell("feature_flags", {"supports_preview_metadata": True}, client)
         return socket
 
     async def submit(self, request):
@@ -89,7 +160,7 @@ class Comfy:
         self.jobs.append(asyncio.create_task(self.render(job, body.get("client_id"), **body["prompt"]["1"]["inputs"])))
         return web.json_response({"prompt_id": job, "number": number, "node_errors": {}})
 
-    async def render(self, job, client, seconds=0.0, until="/", oom=False):
+    async def render(self, job, client, seconds=0.0, until="/", oom=False, image="", kind="output"):
         await self.tell("status", {"status": self.queue_info()}, *self.sockets)
         async with self.turn:
             await self.tell("execution_start", {"prompt_id": job}, client)
@@ -102,7 +173,11 @@ class Comfy:
                 log("Got an OOM, unloading all loaded models.")
                 hold(CONTEXT_MIB)
             await self.tell("execution_error" if oom else "execution_success", {"prompt_id": job}, client)
-            self.history[job] = {"status": {"status_str": "error" if oom else "success", "completed": not oom}}
+            self.history[job] = {
+                "prompt": [0, job, {"1": {"is_changed": [math.nan]}}, {"create_time": time.time_ns()}, ["1"]],
+                "outputs": self.write(image, kind) if image else {},
+                "status": {"status_str": "error" if oom else "success", "completed": not oom},
+            }
             self.remaining -= 1
             await self.tell("status", {"status": self.queue_info()}, *self.sockets)
             await self.tell("executing", {"node": None, "prompt_id": job}, client)
@@ -127,14 +202,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("port", type=int)
     parser.add_argument("--free", choices=("works", "unheard-once", "never", "hangs"), default="works")
+    parser.add_argument("--folder", type=Path)
     parser.add_argument("--cuda-device")
     parser.add_argument("--default-device")
     args = parser.parse_args()
     if chosen := args.cuda_device or args.default_device:
         os.environ["CUDA_VISIBLE_DEVICES"] = chosen
     hold(CONTEXT_MIB)
-    comfy, app = Comfy(args.free), web.Application(middlewares=[same_origin_only])
+    while args.folder and (args.folder / "hold").exists():
+        time.sleep(0.02)
+    comfy, app = Comfy(args.free, args.folder), web.Application(middlewares=[same_origin_only])
     app.add_routes([web.get("/", comfy.page), *comfy.routes()])
     app.add_routes(web.route(route.method, f"/api{route.path}", route.handler) for route in comfy.routes())
+    app.add_routes([web.get("/api/jobs", comfy.list_jobs), web.get("/api/jobs/{id}", comfy.show_job)])
     log(f"To see the GUI go to: http://127.0.0.1:{args.port}")
     web.run_app(app, host="127.0.0.1", port=args.port, handle_signals=False, print=None)

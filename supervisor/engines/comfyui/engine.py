@@ -1,7 +1,7 @@
 """ComfyUI. A submission returns at once and the work goes on in its queue, so the queue says when it is busy."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,18 +10,21 @@ from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.events import Event, JobEvent, WarningEvent
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
+from supervisor.engines.comfyui import history, routes
 from supervisor.engines.command import ENCLOSURES
 from supervisor.engines.crash_signs import cuda_broke_off
 from supervisor.engines.crashes import CrashReader
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import Log
 from supervisor.host.gpu.visible import HIP_DEVICES, VISIBLE_DEVICES, Visible
+from supervisor.host.result_store import MOST_RESULTS
 from supervisor.host.upstream import Upstream, dig
 
 CUDA_DEVICE, DEFAULT_DEVICE = flag("--cuda-device"), flag("--default-device")
 CPU = flag("--cpu", takes_value=False)
 
 _EXECUTED = re.compile(r"Prompt executed in (?:(\d+(?:\.\d+)?) seconds|(\d+):(\d\d):(\d\d))")
+_RESTARTING = ("Restarting... [Legacy Mode]", "Restarting...")
 
 
 class ComfyLog(Log):
@@ -49,6 +52,18 @@ class ComfyQueue:
 
     async def release_memory(self, upstream: Upstream) -> None:
         await upstream.ask("/free", {"unload_models": True, "free_memory": True})
+
+    async def finished_jobs(self, upstream: Upstream, seen: Container[str]) -> dict[str, bytes]:
+        """Its history has no cursor, so ever more of the latest are asked for."""
+        count, unseen = 2, {}
+        while latest := await history.fetch(upstream, f"/history?max_items={count}"):
+            unseen = {job: entry for job, entry in (await history.entries_in(latest)).items() if job not in seen}
+            if len(unseen) < count or count == MOST_RESULTS:
+                break
+            count = min(4 * count, MOST_RESULTS)
+        return unseen
+
+    result_parts = staticmethod(history.result_parts)
 
 
 class ComfyEngine(Engine):
@@ -81,9 +96,10 @@ class ComfyEngine(Engine):
         return (*self.spec.command, "--listen", "127.0.0.1", "--port", PORT)
 
     def access(self, method: str, path: str) -> Access:
-        """The method matters: an open tab polls GET /prompt, and must not wake anything."""
-        path = path.removeprefix("/api")
-        if method == "POST" and path == "/prompt":
-            return Access.WORK
-        opens = path in ("/", "/index.html") if method == "GET" else method == "POST" and path.startswith("/upload/")
-        return Access.PAGE_LOAD if opens else Access.PASSIVE
+        return routes.access_to(method, path)
+
+    def asks_for_restart(self, path: str) -> bool:
+        return routes.asks_for_restart(path)
+
+    def announces_restart(self, line: str) -> bool:
+        return line.strip() in _RESTARTING

@@ -1,0 +1,1 @@
+"""Stands in for a ComfyUI that sleeps, and for the processes before the one that runs."""
