@@ -137,13 +137,17 @@ def normal_path(raw_path: str) -> str:
     return "/" + posixpath.normpath(unquote(raw_path)).lstrip("/")
 
 
-def form_field(request: web.Request, body: Body, name: str) -> slice | None:
-    """Where the field's value is. Reads only each part's headers, so that a long upload is not copied."""
+def form_delimiter(request: web.Request) -> bytes:
     content_type = Message()
     content_type["Content-Type"] = request.headers.get("Content-Type", "")
     if not (boundary := content_type.get_boundary()):
         raise ApiError(400, "invalid_form", "this route takes multipart/form-data, with the fields `file` and `model`")
-    delimiter = b"--" + boundary.encode(errors="replace")
+    return b"--" + boundary.encode(errors="replace")
+
+
+def form_field(request: web.Request, body: Body, name: str) -> slice | None:
+    """Where the field's value is. Reads only each part's headers, so that a long upload is not copied."""
+    delimiter = form_delimiter(request)
     start = body.find(delimiter)
     for _ in range(MOST_FORM_PARTS):
         if start < 0 or (end := body.find(b"\r\n" + delimiter, start + 1)) < 0:

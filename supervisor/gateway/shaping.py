@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 
+from aiohttp import web
 from msgspec import Raw
 from yarl import URL
 
 from supervisor.core.spec import Params, UnitSpec
-from supervisor.engines.base import Engine
+from supervisor.engines.base import Engine, OwnRoute
 from supervisor.gateway.apis.base import Api, limit_in
 from supervisor.gateway.apis.usage import Json
-from supervisor.gateway.json_parts import encoded, opened, starts_with
-from supervisor.gateway.request import ClientRequest, as_bad_json, form_field
+from supervisor.gateway.json_parts import Piece, encoded, opened, starts_with
+from supervisor.gateway.request import ClientRequest, as_bad_json, form_delimiter, form_field, normal_path
 
 
 def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_paused: bool) -> ClientRequest:
-    api, body = request.api, request.body
+    api = request.api
     may_refuse_the_name = request.stand_in and engine.serves_any_api
     model = spec.model or (spec.name if engine.is_remote or may_refuse_the_name else None)
     if model and "model" in request.http.query:
@@ -22,10 +23,7 @@ def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_pau
     if api is None:
         return request
     if request.has_form_for(api):
-        if model and (place := form_field(request.http, body, "model")):
-            view = memoryview(body)
-            return replace(request, shaped_pieces=[view[: place.start], model.encode(), view[place.stop :]])
-        return request
+        return _shaped_form(request, model, engine.own_route(normal_path(request.path)))
     layers = [
         params
         for params in (spec.params, spec.alias_params.get(request.stand_in or request.head.model or ""))
@@ -39,6 +37,22 @@ def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_pau
         return request
     with as_bad_json():
         return _with_fields(request, api, spec, _with_params(request.fields(), layers), needs_stream=needs_stream)
+
+
+def _shaped_form(request: ClientRequest, model: str | None, route: OwnRoute | None) -> ClientRequest:
+    http, body, view = request.http, request.body, memoryview(request.body)
+    pieces: list[Piece] = [view]
+    if model and (place := form_field(http, body, "model")):
+        pieces = [view[: place.start], model.encode(), view[place.stop :]]
+    if route:
+        added = {name: value for name, value in route.form_fields.items() if not form_field(http, body, name)}
+        pieces = [*(_form_part(http, name, value) for name, value in added.items()), *pieces]
+        request = replace(request, target=route.path, client_path=request.path)
+    return replace(request, shaped_pieces=pieces)
+
+
+def _form_part(http: web.Request, name: str, value: str) -> bytes:
+    return form_delimiter(http) + f'\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{value}\r\n'.encode()
 
 
 def _with_fields(
