@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.events import Event, WarningEvent
+from supervisor.core.model_facts import ModelFacts
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, OwnRoute, Unserved, UpstreamError
 from supervisor.engines.flags import Flags, flag
@@ -52,6 +53,7 @@ class _Failure(msgspec.Struct):
 
 class WhisperEngine(Engine):
     program = "whisper-server"
+    facts = ModelFacts(inputs=("audio",))
     log_reader = WhisperLog
     serves_any_api = False
 

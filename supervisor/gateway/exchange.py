@@ -23,6 +23,7 @@ from supervisor.gateway.client_stream import CLIENT_LEFT, ClientLeftError, Clien
 from supervisor.gateway.continuation import CannotContinueError
 from supervisor.gateway.destination import Destination
 from supervisor.gateway.errors import ApiError
+from supervisor.gateway.passthrough import in_plain_words
 from supervisor.gateway.record import RequestRecord
 from supervisor.gateway.relay import PausedError, Relay
 from supervisor.gateway.request import ClientRequest
@@ -213,7 +214,9 @@ class Exchange:
             except (source.BrokenReplyError, *Unreachable) as failure:
                 if is_out_of_files(failure):
                     raise ApiError.busy("too_many_requests", "the daemon is out of open files") from None
-                broken = BrokenReply(str(failure), await run.has_died(), run is broken_run, relay.why_not_again())
+                broken = BrokenReply(
+                    in_plain_words(failure), await run.has_died(), run is broken_run, relay.why_not_again()
+                )
             self._record.end_attempt(is_lost=not relay.client_has_output)
             if refusal := why_not_retry(claim, broken):
                 raise RefusedError(refusal)

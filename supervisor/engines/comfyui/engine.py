@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.events import Event, JobEvent, WarningEvent
+from supervisor.core.model_facts import ModelFacts
 from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine
 from supervisor.engines.comfyui import history, routes
@@ -68,6 +69,7 @@ class ComfyQueue:
 
 class ComfyEngine(Engine):
     health = "/prompt"
+    facts = ModelFacts(inputs=("text", "image"), outputs=("image",))
     log_reader, jobs = ComfyLog, ComfyQueue()
     accepts_while_busy = True
     serves_any_api = False
