@@ -32,13 +32,6 @@ class Client:
     key: str | None = None
     _socket: socket.socket | None = field(default=None, init=False)
 
-    @property
-    def web_address(self) -> str | None:
-        """None on the Unix socket."""
-        if not self.url or self.url.startswith(_UNIX):
-            return None
-        return (self.url if "://" in self.url else f"http://{self.url}").rstrip("/").removesuffix("/v1")
-
     def get(self, path: str, **query: object) -> Any:
         return self.call("GET", with_query(path, **query))
 
@@ -90,6 +83,13 @@ class Client:
             raise DaemonError(f"no answer from the daemon at {self.url}: {error}", NOT_FOUND, "unreachable") from None
         except ValueError:
             raise DaemonError(f"{self.url!r} is not a usable URL, or the key is not plain text", USAGE) from None
+
+
+def web_address(url: str | None) -> str | None:
+    """As http://HOST:PORT, with any sub-path. None for a Unix socket."""
+    if not url or url.startswith(_UNIX):
+        return None
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
 def unit_path(unit: str, action: str) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import typer
 
-from supervisor.cli.client import Client
+from supervisor.cli.client import Client, web_address
 from supervisor.cli.client_settings import CLIENTS, KEY_VARIABLE, Connection, KnownClient
 from supervisor.cli.common import NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.show import Json, print_json
@@ -22,6 +22,9 @@ def connect(
     context: typer.Context,
     client: Annotated[str, typer.Argument(help=f"One of: {', '.join(CLIENTS)}.")],
     unit: Annotated[str | None, typer.Argument(help="A unit, an alias or a pool.")] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="URL", help="Where the client reaches the daemon, if it runs elsewhere.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a client's settings, with this daemon's address and the context that the unit has."""
@@ -38,7 +41,7 @@ def connect(
         _say(f"Loading {name}, since only its server can tell what context it gets.")
         daemon.get("/props", model=name, autoload="true")
         model = daemon.get(path)
-    url, takes_images = daemon.web_address or status["url"], model["capabilities"]["vision"]
+    url, takes_images = web_address(address or daemon.url) or status["url"], model["capabilities"]["vision"]
     connection = Connection(url, status["needs_key"], name, model["context_length"], takes_images)
     settings = known.settings(connection)
     notes = [known.how_to_use.format(shlex.quote(name)), *_warnings(client, known, connection, model)]
@@ -56,15 +59,17 @@ def _chats(model: Json) -> bool:
 
 
 def _a_chat_model(daemon: Client) -> str:
-    """One that is loaded comes first, and then one that takes tools."""
     if not (models := list(filter(_chats, daemon.get("/v1/models")["data"]))):
         fail("the daemon has no chat model", NOT_FOUND)
-    chosen = max(
-        models, key=lambda each: (each["status"]["value"] == "loaded", each["capabilities"]["function_calling"])
-    )
+    chosen = max(models, key=_preference)
     if others := [each["id"] for each in models if each is not chosen]:
         _say(f"These settings are for {chosen['id']}. For another, add its name: {', '.join(others)}.")
     return str(chosen["id"])
+
+
+def _preference(model: Json) -> tuple[bool, ...]:
+    """A remote unit is only taken to have tools, and always counts as loaded, so a model with a file comes first."""
+    return "size" in model["meta"], model["capabilities"]["function_calling"], model["status"]["value"] == "loaded"
 
 
 def _warnings(client: str, known: KnownClient, connection: Connection, model: Json) -> Iterator[str]:

@@ -26,8 +26,8 @@ def sleep(step: Step, unit: Unit, *, force: bool = False, why: Why = ASKED_TO_SL
 
 
 def why_client_cannot_unload(unit: Unit, now: float) -> Refusal | None:
-    if unit.spec.pinned or unit.target.held_until > now:
-        how = "pinned" if unit.spec.pinned else "held"
+    reasons = {"pinned": unit.spec.pinned, "held": unit.target.held_until > now, "a worker": unit.traits.worker_address}
+    if how := next((reason for reason, holds in reasons.items() if holds), None):
         return Refusal("conflict", f"{unit.name} is {how}, so only an operator can put it to sleep")
     return None
 

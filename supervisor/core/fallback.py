@@ -100,13 +100,17 @@ class CrashContext:
         full = self.traits.context or self.observed.trained_context or max(self.context, ASSUMED_CONTEXT)
         servable = (prompt.most_tokens for prompt in self.prompts if prompt.fewest_tokens <= full)
         prompt = (max(servable, default=0) // CONTEXT_STEP + 1) * CONTEXT_STEP  # a reply needs at least one token
-        return max(self.spec.min_context or max(full // 4, USABLE_CONTEXT), prompt)
+        return max(context_floor(self.spec, full), prompt)
 
     def reduce(self, text: str, **changes: object) -> Remedy:
         total, each = self.observed.total_context or 0, self.observed.context or 1
         if changes.get("context") and self.traits.is_wrapped and total > each:
             changes["context_shares"] = total // each
         return Remedy(Action.REDUCE, text, replace(self.profile, **changes))
+
+
+def context_floor(spec: UnitSpec, full_context: int) -> int:
+    return spec.min_context or max(full_context // 4, USABLE_CONTEXT)
 
 
 RemedyRule = Callable[[CrashContext], Remedy | None]

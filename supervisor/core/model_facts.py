@@ -19,7 +19,7 @@ class ModelFacts(Struct, frozen=True):
     inputs: tuple[str, ...] = ("text",)
     outputs: tuple[str, ...] = ("text",)
     chat_template: str | None = None
-    declares_tools: bool | None = None
+    declared: CapabilitiesSpec = CapabilitiesSpec()
     embeds: bool = False
     reranks: bool = False
     infills: bool = False
@@ -35,14 +35,20 @@ class ModelFacts(Struct, frozen=True):
     modified: float | None = None
 
     @property
+    def is_known(self) -> bool:
+        return self.chat_template is not None
+
+    @property
     def takes_tools(self) -> bool:
-        if self.declares_tools is not None:
-            return self.declares_tools
+        if self.declared.tools is not None:
+            return self.declared.tools
         return self.chats and (self.chat_template is None or bool(_TAKES_TOOLS.search(self.chat_template)))
 
     @property
     def thinks(self) -> bool | None:
-        return None if self.chat_template is None else bool(_THINKS.search(self.chat_template))
+        if self.declared.thinking is not None or self.chat_template is None:
+            return self.declared.thinking
+        return bool(_THINKS.search(self.chat_template))
 
     @property
     def chats(self) -> bool:
@@ -69,4 +75,5 @@ class ModelFacts(Struct, frozen=True):
         if not declared:
             return self
         inputs, outputs = declared.input or self.inputs, declared.output or self.outputs
-        return replace(self, inputs=inputs, outputs=outputs, declares_tools=declared.tools)
+        embeds = self.embeds if declared.embedding is None else declared.embedding
+        return replace(self, inputs=inputs, outputs=outputs, embeds=embeds, declared=declared)

@@ -76,6 +76,8 @@ class CapabilitiesSpec(Struct, frozen=True):
     input: tuple[Text, ...] | None = None
     output: tuple[Text, ...] | None = None
     tools: bool | None = None
+    thinking: bool | None = None
+    embedding: bool | None = None
 
 
 class UnitSpec(Struct, frozen=True):

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
@@ -13,6 +12,7 @@ from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine
 from supervisor.gateway.routes import Gateway
+from supervisor.runtime.run import Run
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import with_files_of
 
@@ -35,8 +35,8 @@ class Listing:
 
 @dataclass
 class _Reading:
-    of: tuple[str, str]
-    """The fingerprints of the unit's command and files, and of its downloads."""
+    run: Run | None
+    """The unit's at the time. While that lasts, a change in the files means nothing."""
     done: anyio.Event
     facts: ModelFacts
 
@@ -79,7 +79,7 @@ class Catalog:
 
     def _facts(self, unit: Unit) -> ModelFacts:
         facts = reading.facts if (reading := self._readings.get(unit.name)) else ModelFacts()
-        if unit.observed.props and (unit.state in SERVING or facts.chat_template is None):
+        if unit.observed.props and (unit.state in SERVING or not facts.is_known):
             facts = facts.with_props(unit.observed.props)
         return facts.as_declared(unit.spec.capabilities)
 
@@ -93,17 +93,19 @@ class Catalog:
                     await reading.done.wait()
 
     def _reading_of(self, unit: Unit, engine: Engine) -> _Reading:
-        definition, reading = unit.latest.definition, self._readings.get(unit.name)
-        if not reading or reading.of != (definition.identity, definition.downloaded):
-            reading = _Reading((definition.identity, definition.downloaded), anyio.Event(), engine.model_facts())
+        run, reading = self._supervisor.serving_run(unit), self._readings.get(unit.name)
+        if not reading or (reading.done.is_set() and not (run and reading.run is run)):
+            reading = _Reading(run, anyio.Event(), reading.facts if reading else engine.model_facts())
             self._readings[unit.name] = reading
             self._supervisor.tasks.start_soon(self._read, reading, engine)
         return reading
 
     async def _read(self, reading: _Reading, engine: Engine) -> None:
-        with suppress(OSError, ValueError):  # the unit's start meets it too, and says why
+        try:
             async with self._readers:
                 reading.facts = await with_files_of(engine.spec.name, engine.read_model_facts)
+        except (OSError, ValueError):  # the unit's start meets it too, and says why
+            reading.facts = engine.model_facts()
         reading.done.set()
 
 

@@ -39,6 +39,8 @@ class ClientStream:
         """Set once the status and headers have gone out, after which they cannot change."""
         self.is_raw = False
         """The server's bytes are being copied unread, so nothing of ours may be put among them."""
+        self.has_events = False
+        """Something of the server's stream has been written, and not only a keep-alive."""
         self.on_stall: Callable[[], None] = lambda: None
         """Called when the client has not taken a write for `STALLED_AFTER` seconds."""
         self._writes = 0
@@ -157,6 +159,7 @@ class StreamSink:
         return await self._write(self.api.end_for_client())
 
     async def _write(self, data: bytes) -> web.StreamResponse:
+        self.client.has_events |= bool(data)
         response = await self.client.open(200, self.headers, self.api.stream_type)
         if data:
             await self.client.write(data)

@@ -21,6 +21,7 @@ class Destination:
     pool: PoolSpec | None = None
     stand_ins: dict[str, str] = field(default_factory=dict)
     """By unit: the name or alias under which it was found, if the request does not give that very name."""
+    chosen: Unit | None = None
 
     @property
     def name(self) -> str:
@@ -31,10 +32,11 @@ class Destination:
         if not (present := [world.units[unit.name] for unit in self.units if unit.name in world.units]):
             raise RefusedError(unit_removed(self.units[0].name))
         if not self.pool:
-            self.units = present
-            return present[0]
-        self.units = pools.large_enough(present, prompt)
-        return pools.choose(world, self.units, prompt, current_time(), prefers_loaded=self.pool.prefer == "loaded")
+            self.units, self.chosen = present, present[0]
+        else:
+            self.units, prefers_loaded = pools.large_enough(present, prompt), self.pool.prefer == "loaded"
+            self.chosen = pools.choose(world, self.units, prompt, current_time(), prefers_loaded=prefers_loaded)
+        return self.chosen
 
     def left_after(self, unit: Unit, error: ApiError) -> list[Unit]:
         """The units that are worth a try, after this one has given that error. None are if the request is at fault."""

@@ -157,7 +157,7 @@ class Exchange:
 
     def _early_headers(self) -> dict[str, str] | None:
         """None while the prompt may be too long: agents compact their conversation only if that comes as a 400."""
-        if self._most_tokens < sure_context(self.unit) or self._relay.is_accepted:
+        if self._relay.is_accepted or self._most_tokens < min(map(sure_context, self._destination.units)):
             return headers.unit_and_profile(self.unit) | {"Content-Type": self._api.stream_type}
         return None
 

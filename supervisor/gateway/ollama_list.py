@@ -43,8 +43,10 @@ class OllamaList:
 
     @requires(Level.INFERENCE)
     async def loaded(self, request: web.Request) -> web.Response:
-        """An alias or a pool holds no memory of its own, and is left out."""
-        units = [each for each in await self._language_models() if each.name == each.unit.name]
+        """Aliases, pools and remote units hold no memory of their own here, and are left out."""
+        units = [
+            each for each in await self._language_models() if each.name == each.unit.name and each.unit.spec.command
+        ]
         return json_response(
             {"models": [_tag(each) | _in_memory(each) for each in units if each.unit.state in SERVING]}
         )
@@ -54,12 +56,12 @@ class OllamaList:
         body = (await self._gateway.read(http, http.path)).body
         with as_bad_json():
             model = read_request(body, Request).model
-        listing = await self._catalog.find(model or self._gateway.find_unit(None).name)
+        listing = await self._catalog.find(self._gateway.destination(model).name)
         facts = listing.facts
         architecture = facts.architecture or "unknown"
         info = {
             "general.architecture": architecture,
-            "general.basename": listing.unit.spec.title or listing.name.removesuffix(IMPLIED_TAG),
+            "general.basename": listing.unit.spec.title or (model or listing.name).removesuffix(IMPLIED_TAG),
             "general.parameter_count": facts.parameters,
             # Clients size their prompts by it, so it is what a request gets, where Ollama gives the trained context.
             f"{architecture}.context_length": listing.context or facts.trained_context,

@@ -18,8 +18,9 @@ from supervisor.gateway.apis.ollama.requests import (
 )
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.catalog import Catalog
+from supervisor.gateway.destination import Destination
 from supervisor.gateway.errors import ApiError, json_response
-from supervisor.gateway.request import as_bad_json
+from supervisor.gateway.request import ClientRequest, as_bad_json
 from supervisor.gateway.router_routes import refuse_to_manage_models
 from supervisor.gateway.routes import Gateway
 from supervisor.runtime import client_actions
@@ -49,30 +50,37 @@ class OllamaRoutes:
             with as_bad_json():
                 asked = read_request(request.body, kind)
                 is_empty = asked.is_empty
-            api, destination = api_for(asked), self._gateway.destination(asked.model)
-            units = list(destination.units)
+            api = api_for(asked)
             if is_empty and asked.asks_to_unload:
-                await client_actions.unload(self._supervisor, units)
+                await client_actions.unload(self._supervisor, self._gateway.units_named(asked.model))
                 return json_response(api.empty_reply("unload"))
+            destination = self._gateway.destination(asked.model)
             if is_empty:
                 unit = self._gateway.find_unit(destination.name)
                 await client_actions.load(self._supervisor, unit, request.with_priority().priority)
                 return json_response(api.empty_reply("load"))
-            request = request.in_api(api)
-            if isinstance(asked, ForText) and (asked.has_tools or asked.think):
-                _refuse_what_it_lacks(destination.name, (await self._catalog.find(destination.name)).facts, asked)
-            try:
-                return await self._gateway.answer(destination, request)
-            finally:
-                if asked.asks_to_unload:
-                    self._supervisor.tasks.start_soon(client_actions.unload_if_unused, self._supervisor, units)
+            return await self._answer(destination, request.in_api(api), asked)
 
         return web.post(path, handle)
 
+    async def _answer(self, destination: Destination, request: ClientRequest, asked: Request) -> web.StreamResponse:
+        if isinstance(asked, ForText) and ((has_images := request.has_media) or asked.has_tools or asked.think):
+            facts = (await self._catalog.find(destination.name)).facts
+            if lack := _what_it_lacks(facts, asked, has_images=has_images):
+                raise ApiError(400, "not_supported", f"{destination.name} does not support {lack}")
+        try:
+            return await self._gateway.answer(destination, request)
+        finally:
+            if asked.asks_to_unload and destination.chosen:
+                self._supervisor.tasks.start_soon(client_actions.unload_if_unused, self._supervisor, destination.chosen)
 
-def _refuse_what_it_lacks(name: str, facts: ModelFacts, asked: ForText) -> None:
-    """llama-server would answer as if it had not been asked. Clients look for Ollama's words, "does not support"."""
+
+def _what_it_lacks(facts: ModelFacts, asked: ForText, *, has_images: bool) -> str | None:
+    """llama-server would answer without tools or thinking, as if it had not been asked."""
     if asked.has_tools and not facts.takes_tools:
-        raise ApiError(400, "not_supported", f"{name} does not support tools: its chat template has no place for them")
+        return "tools: its chat template has no place for them"
     if asked.think and facts.thinks is False:
-        raise ApiError(400, "not_supported", f"{name} does not support thinking: its chat template has none")
+        return "thinking: its chat template has none"
+    if has_images and facts.is_known and "image" not in facts.inputs:
+        return "images: it has no projector for them"
+    return None

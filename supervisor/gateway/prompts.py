@@ -116,7 +116,6 @@ class _ChainWriter:
         if not is_whole:
             role = self._add_part(raw, depth=0)
         elif key in _PREAMBLES:
-            role = None if key == "tools" else "system"
             self._add_content(raw, depth=0)
         else:
             role = "user"

@@ -60,7 +60,7 @@ class Relay:
 
     @property
     def client_has_output(self) -> bool:
-        return self._client.is_raw or (bool(self.transcript.deltas) and not self.request.finish_whole_reply)
+        return self._client.is_raw or (bool(self.transcript.deltas) and self._client.has_events)
 
     @property
     def prefill_fraction(self) -> float | None:

@@ -31,7 +31,8 @@ def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_pau
     ]
     layers += [Params(set={"model": model})] if model and model != request.head.model else []
     # A reply that comes whole cannot be watched, and nothing of it can be had before its end.
-    needs_events = spec.has_stream_guard or (may_be_paused and engine.stops_on_hang_up)
+    # It also repeats the start of an answer that the client gave, which a translated API must not.
+    needs_events = api.is_translated or spec.has_stream_guard or (may_be_paused and engine.stops_on_hang_up)
     needs_stream = bool(api.builder) and needs_events and not request.is_streaming
     if not (layers or needs_stream or (api.builder and spec.max_tokens)):
         return request

@@ -36,7 +36,8 @@ async def as_the_template_takes_it(request: ClientRequest, run: Run) -> ClientRe
     layout, prompt = request.api and request.api.chat_layout, request.head.prompt
     if not (layout and prompt and run.capabilities.continues_answers):
         return request
-    if SYSTEM_ROLES.isdisjoint([message.role for message in prompt.messages if message.role][1:]):
+    roles = [message.role for message in prompt.messages if message.role]
+    if SYSTEM_ROLES.isdisjoint(roles if layout.system_key else roles[1:]):
         return request
     if run not in _known:
         _known[run] = await _ask_template(run)

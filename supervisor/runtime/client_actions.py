@@ -41,8 +41,7 @@ async def unload(supervisor: Supervisor, units: list[Unit]) -> None:
     await supervisor.until(lambda: not any(unit.target.state for unit in units if unit in present))
 
 
-async def unload_if_unused(supervisor: Supervisor, units: list[Unit]) -> None:
+async def unload_if_unused(supervisor: Supervisor, unit: Unit) -> None:
     await supervisor.gpu_sampler.read()
-    for unit in units:
-        if not unit.requests.claims:
-            supervisor.tell(commands.unload, unit)
+    if not unit.requests.claims:
+        supervisor.tell(commands.unload, unit)

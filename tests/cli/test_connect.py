@@ -58,7 +58,8 @@ def test_a_context_that_the_command_leaves_open_is_found_by_a_load(serve):
     printed = daemon.ctl("connect", "codex")
     assert tomllib.loads(printed.stdout)["model_context_window"] == 32768
     assert ("Loading m" in printed.stderr, "no place for tools" in printed.stderr) == (True, True)
-    other = json.loads(daemon.ctl("connect", "codex", "other", "--json").stdout)
+    other = json.loads(daemon.ctl("connect", "codex", "other", "--json", "--address", "box:1/v1/").stdout)
+    assert 'base_url = "http://box:1/v1"' in other["settings"]
     assert tomllib.loads(other["settings"])["model_context_window"] == other["context"] == 4096
     assert daemon.unit("other")["state"] == "asleep"
 

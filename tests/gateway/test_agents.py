@@ -89,6 +89,17 @@ def test_only_a_template_that_would_refuse_or_lose_them_has_them_moved(daemon, m
     assert prompt in daemon.post("/apply-template", {"model": model, "messages": messages}).json["prompt"]
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (RESPONSES, {"instructions": None, "input": [said("developer", "a"), said("user", "b")]}),
+        (MESSAGES, {"system": [], "messages": [said("system", "a"), said("user", "b")]}),
+    ],
+)
+def test_an_empty_system_prompt_counts_as_the_first(daemon, route, body):
+    assert daemon.post(route, body | {"model": "strict", "max_tokens": 1}).status == 200
+
+
 def test_tokens_are_counted_as_they_would_be_sent(daemon):
     body = turns_of_claude_code()[1] | {"model": "strict"}
     usage = daemon.post(MESSAGES, body).json["usage"]

@@ -112,6 +112,26 @@ def test_a_stop_string_ends_the_answer(client):
     assert (stopped.message.content.strip(), stopped.done_reason) == (first, "stop")
 
 
+def test_an_answer_that_the_client_began_is_not_repeated(client):
+    begun = [*HELLO, {"role": "assistant", "content": "Zebras"}]
+    streamed = "".join(piece.message.content for piece in client.chat("chat", begun, options=SHORT, stream=True))
+    assert client.chat("chat", begun, options=SHORT).message.content == streamed
+    assert "Zebras" not in streamed
+
+
+def test_what_ollama_takes_and_llama_server_would_refuse(daemon, client):
+    def add(a: int | str, b=None):
+        """Adds."""
+
+    options = {"num_predict": 1, "repeat_last_n": -1}
+    assert client.chat("agent", HELLO, tools=[add], options=options).eval_count == 1
+    bare = {"function": {"name": "a", "description": None, "parameters": {"type": "", "required": None}}}
+    assert (
+        daemon.post("/api/chat", {"model": "agent", "messages": HELLO, "tools": [bare], "options": options}).status
+        == 200
+    )
+
+
 def test_logprobs(client):
     (token,) = client.chat("chat", HELLO, options={"num_predict": 1}, logprobs=True, top_logprobs=2).logprobs
     assert (token.logprob <= 0, len(token.top_logprobs)) == (True, 2)
@@ -193,6 +213,8 @@ def test_embeddings(daemon, client):
         ("chat", {"messages": HELLO, "tools": [WEATHER]}, 400, "does not support tools"),
         ("chat", {"messages": HELLO, "think": True}, 400, "does not support thinking"),
         ("chat", {"messages": [{"role": "user", "content": "cat " * 600}]}, 400, "exceeds the available context"),
+        ("chat", {"messages": HELLO, "tools": [{"function": {}}]}, 400, "in `tools`"),
+        ("generate", {"prompt": "a", "images": ["AAAA"]}, 400, "does not support images"),
         ("generate", {"prompt": "a", "template": "{{ .Prompt }}"}, 400, "Go template"),
         ("generate", {"prompt": "a", "context": [1, 2]}, 400, "/api/chat"),
         ("embed", {"input": "a"}, 501, "--embeddings"),
@@ -244,6 +266,40 @@ def test_keep_alive_loads_and_unloads_but_never_pins(serve):
         assert state("pinned") == "ready"
     assert [daemon.get(path).status for path in ("/api/version", "/api/tags")] == [200, 401]
     assert daemon.post("/control/units/m/sleep", {}, {"x-api-key": "inference"}).status == 403
+
+
+def test_only_the_model_that_is_named_or_that_answered_is_unloaded(serve):
+    pools = {"any": {"units": ["first", "second"]}}
+    units = {name: {"command": llama(), "gpus": []} for name in ("first", "second")}
+    daemon = serve(units, server={"default_model": "second"}, pools=pools)
+    with ollama.Client(daemon.url) as client:
+        assert client.show("mistyped").capabilities == ["completion"]
+        client.chat("mistyped")
+        with pytest.raises(ollama.ResponseError, match="no model"):
+            client.chat("mistyped", keep_alive=0)
+        client.chat("any", HELLO, options=SHORT, keep_alive=0)
+    daemon.until("first", state="asleep")
+    assert daemon.unit("second")["state"] == "ready"
+
+
+def test_a_template_that_gains_tools_is_noticed_and_a_remote_unit_is_as_declared(serve, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{{ messages[0].content }}")
+    daemon = serve({"m": llama(f"--chat-template-file {template}")})
+    remote = {"kind": "remote", "url": daemon.url, "model": "m", "capabilities": {"embedding": True}}
+    with ollama.Client(daemon.url) as client, ollama.Client((front := serve({"far": remote})).url) as of_front:
+        assert client.show("m").capabilities == ["completion"]
+        template.write_text(tools.AGENT_TEMPLATE.read_text())
+        assert client.show("m").capabilities == ["completion", "tools", "thinking"]
+        front.until("far", state="ready")
+        assert (of_front.show("far").capabilities, of_front.ps().models) == (["embedding"], [])
+        assert of_front.chat("far", HELLO, options=SHORT).eval_count == 6
+
+
+def test_a_crash_in_a_tool_call_that_was_held_back_is_replayed(serve):
+    messages = [{"role": "user", "content": "die once in a tool call"}]
+    called, done = lines(serve({"m": standin("llama")}).post("/api/chat", {"model": "m", "messages": messages}))
+    assert called["message"]["tool_calls"][0]["function"] == {"index": 0, "name": "f", "arguments": {"a": 1}}
+    assert done["done"]
 
 
 def test_an_answer_goes_on_after_a_crash(serve):

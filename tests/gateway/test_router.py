@@ -104,12 +104,13 @@ def test_an_unload_with_an_inference_key_waits_for_running_work(new_daemon, back
 
 
 def test_a_client_overrides_no_operator(serve):
-    daemon = serve({"stopped": llama(), "held": llama()})
+    worker = {"kind": "rpc", "command": "rpc-server -p 1", "pinned": False, "preload": False}
+    daemon = serve({"stopped": llama(), "held": llama(), "worker": worker})
     daemon.act("stopped", "stop")
     daemon.act("held", "swap", hold="1h")
     assert daemon.post("/models/load", {"model": "stopped"}).error["code"] == "stopped"
     assert daemon.post("/models/unload", {"model": "stopped"}).status == 200
-    assert daemon.post("/models/unload", {"model": "held"}).error["code"] == "conflict"
+    assert {daemon.post("/models/unload", {"model": name}).status for name in ("held", "worker")} == {409}
     assert [daemon.unit(name)["state"] for name in ("stopped", "held")] == ["stopped", "ready"]
     assert daemon.post("/models/load", {"model": "nope"}).status == 404
     assert [daemon.request(method, "/models", {"model": "a/b"}).status for method in ("POST", "DELETE")] == [501, 501]

@@ -1,6 +1,7 @@
 """Reads what a llama unit's model can do from its command and its files, without loading it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from supervisor.engines.llama import flags as f
 from supervisor.engines.llama.flags import LlamaFlags
 from supervisor.engines.llama.unserved import embeds, reranks
 from supervisor.host.gguf import LONGEST_TEXT, Header, parts_of, read_header
-from supervisor.host.stamps import head_of
+from supervisor.host.stamps import Stamp, head_of, stamps
 
 TAGS = flag("--tags", "LLAMA_ARG_TAGS")
 TEMPLATE = flag("--chat-template", "LLAMA_ARG_CHAT_TEMPLATE")
@@ -27,17 +28,30 @@ _INFILL_TOKENS = {"tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_toke
 
 def facts_from_flags(flags: LlamaFlags) -> ModelFacts:
     inputs = ("text", "image") if flags.has(f.MMPROJ) or flags.has(f.MMPROJ_URL) else ("text",)
-    return ModelFacts(inputs, embeds=embeds(flags), reranks=reranks(flags), tags=tuple(flags.items(TAGS)))
+    return _with_flags(ModelFacts(inputs), flags)
 
 
 def read_facts(flags: LlamaFlags, model: Path, resolve: Callable[[str], Path]) -> ModelFacts:
     """`flags` name local files. Raises OSError or ValueError."""
-    parts = parts_of(model)
+    parts, projector = parts_of(model), [resolve(name)] if (name := flags.value(f.MMPROJ)) else []
+    facts = _in_headers(tuple(parts), tuple(projector), tuple(stamps([*parts, *projector])))
+    if name := flags.value(TEMPLATE_FILE):
+        facts = replace(facts, chat_template=head_of(resolve(name), LONGEST_TEXT).decode(errors="replace"))
+    elif template := flags.value(TEMPLATE):
+        facts = replace(facts, chat_template=template)
+    return _with_flags(facts, flags)
+
+
+def _with_flags(facts: ModelFacts, flags: LlamaFlags) -> ModelFacts:
+    return replace(facts, embeds=embeds(flags), reranks=reranks(flags), tags=tuple(flags.items(TAGS)))
+
+
+@lru_cache(maxsize=1024)
+def _in_headers(parts: tuple[Path, ...], projectors: tuple[Path, ...], _version: tuple[Stamp, ...]) -> ModelFacts:
     header, *others = map(read_header, parts)
-    projector = read_header(resolve(name)).figures if (name := flags.value(f.MMPROJ)) else {}
-    template = _chat_template(flags, header, resolve)
-    return replace(
-        facts_from_flags(flags),
+    projector = read_header(projectors[0]).figures if projectors else {}
+    template = header.texts.get("tokenizer.chat_template.tool_use") or header.texts.get("tokenizer.chat_template", "")
+    return ModelFacts(
         inputs=("text", *(modality for key, modality in _INPUTS.items() if projector.get(key))),
         outputs=_outputs(header, speaks=bool(projector.get("clip.has_gen_audio_encoder")), chats=bool(template)),
         chat_template=template,
@@ -49,15 +63,8 @@ def read_facts(flags: LlamaFlags, model: Path, resolve: Callable[[str], Path]) -
         embedding_length=header.figure("embedding_length"),
         vocabulary=header.figures.get("tokenizer.ggml.tokens", 0),
         size_bytes=sum(part.stat().st_size for part in parts),
-        modified=model.stat().st_mtime,
+        modified=parts[0].stat().st_mtime,
     )
-
-
-def _chat_template(flags: LlamaFlags, header: Header, resolve: Callable[[str], Path]) -> str:
-    if name := flags.value(TEMPLATE_FILE):
-        return head_of(resolve(name), LONGEST_TEXT).decode(errors="replace")
-    own = header.texts.get("tokenizer.chat_template.tool_use") or header.texts.get("tokenizer.chat_template", "")
-    return flags.value(TEMPLATE) or own
 
 
 def _outputs(header: Header, *, speaks: bool, chats: bool) -> tuple[str, ...]:

@@ -71,6 +71,8 @@ async def chat(request):
     ask_workers()
     if prompt.startswith("take "):
         await asyncio.sleep(float(prompt.split()[1]))
+    if prompt == "die once in a tool call":
+        return await call_a_tool(request, dies=is_first_time(prompt))
     if prompt in UNFINISHED:
         response = await open_stream(request)
         for delta in UNFINISHED[prompt]:
@@ -97,6 +99,22 @@ async def chat(request):
         await asyncio.Event().wait()
     message = {"role": "assistant", "content": "wrong" if "answer wrongly" in faults else "ok"}
     return web.json_response({"choices": [{"message": message, "finish_reason": "stop"}]})
+
+
+async def call_a_tool(request, dies):
+    response = await open_stream(request)
+
+    async def send(delta, finish_reason=None):
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        await response.write(b"data: %s\n\n" % json.dumps({"choices": [choice]}).encode())
+
+    await send({"role": "assistant", "content": None})
+    await send({"tool_calls": [{"index": 0, "id": "1", "function": {"name": "f", "arguments": '{"a'}}]})
+    if dies:
+        die()
+    await send({"tool_calls": [{"index": 0, "function": {"arguments": '": 1}'}}]})
+    await send({}, "tool_calls")
+    return response
 
 
 def ask_workers():

@@ -82,7 +82,12 @@ class _Text(Translation[ForText]):
             return _line({"error": _message_in(event.error or msgspec.json.encode(event.data))})
         with suppress(*ODD_SHAPE):
             self.read_usage(event.data, self._usage)
-            extend(self._unsent, {"tool_calls": dig(first_choice(event.data), "delta", "tool_calls")})
+            delta = first_choice(event.data).get("delta") or {}
+            if "role" in delta and not (
+                event.delta.is_output or event.delta.has_stop_reason
+            ):  # the answer begins, perhaps again
+                self._unsent.clear()
+            extend(self._unsent, {"tool_calls": delta.get("tool_calls")})
         if not (event.delta.answer or event.delta.thinking):
             return b""
         return _line(self._chunk(event.delta.answer, event.delta.thinking) | self._logprobs(event.data))

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from supervisor.gateway.apis.ollama.tools import tools_for_server
 from supervisor.gateway.apis.usage import Json
 from supervisor.gateway.json_parts import MOST_ELEMENTS, Body, check_utf8, first_elements, starts_with
 
@@ -42,6 +43,8 @@ class Options(Struct):
         given = {renamed.get(key, key): value for key, value in msgspec.structs.asdict(self).items()}
         if (self.num_predict or 0) <= 0:
             del given["max_tokens"]
+        if (self.repeat_last_n or 0) < 0:  # the whole context, which llama.cpp 1.0 has no word for
+            given["repeat_last_n"] = 1 << 17
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -139,7 +142,7 @@ class ChatRequest(ForText):
     def for_server(self) -> Json:
         add = _Conversation().add
         messages = [add(_decode(each, _Message, "a message")) for each in _list(self.messages, "messages")]
-        return self._as_chat(messages) | ({"tools": self.tools} if self.has_tools else {})
+        return self._as_chat(messages) | ({"tools": tools_for_server(self.tools)} if self.has_tools else {})
 
 
 class GenerateRequest(ForText):
