@@ -95,6 +95,45 @@ def test_files_that_serve_no_request_are_explained(tmp_path):
     assert all(cause in note for cause, note in zip(causes, notes, strict=True))
 
 
+def projectors_in(folder):
+    return {name: command.partition("--mmproj ")[2] for name, command in look(folder)[0].items()}
+
+
+@pytest.mark.parametrize(
+    ("models", "projector"),
+    [
+        (["Eye-Q4_K_M", "Eye-MXFP4_MOE", "Eye-NVFP4", "Eye-IQ4_XS-imat"], "mmproj-F16"),
+        (["UD-Q4_K_XL/Eye-UD-Q4_K_XL", "BF16/Eye-BF16", "Eye-Q2_K"], "mmproj-F16"),
+        (["eye-3-27b-it-q4_0"], "mmproj-model-f16-27B"),
+    ],
+)
+def test_a_repository_that_was_downloaded_as_it_is_keeps_its_projector(tmp_path, models, projector):
+    for name in (*models, projector):
+        write_gguf(tmp_path / f"{name}.gguf")
+    assert list(projectors_in(tmp_path).values()) == [f"{projector}.gguf"] * len(models)
+
+
+def test_folders_of_a_quantization_keep_their_names_and_their_own_projectors(tmp_path):
+    for name in ("Q4_0/m", "Q8_0/m", "F16/eye", "F16/mmproj"):
+        write_gguf(tmp_path / f"{name}.gguf")
+    assert projectors_in(tmp_path) == {"q4_0/m": "", "q8_0/m": "", "eye": "F16/mmproj.gguf"}
+
+
+@pytest.mark.parametrize("name", ["mmproj-F16.gguf", "mmproj-eye.gguf"])
+def test_a_projector_goes_to_no_model_that_it_would_keep_from_starting(tmp_path, name):
+    write_gguf(tmp_path / "eye-1b.gguf", embedding_length=1152)
+    write_gguf(tmp_path / name, "clip", texts={"general.type": "mmproj"}, **{"vision.projection_dim": 2560})
+    assert projectors_in(tmp_path) == {"eye-1b": ""}
+    write_gguf(tmp_path / "eye-4b.gguf", embedding_length=2560)
+    assert projectors_in(tmp_path) == {"eye-1b": "", "eye-4b": name}
+
+
+def test_an_early_projector_says_nothing_of_its_models_width(tmp_path):
+    write_gguf(tmp_path / "llava.gguf", embedding_length=4096)
+    write_gguf(tmp_path / "mmproj.gguf", "clip", **{"vision.projection_dim": 768})
+    assert projectors_in(tmp_path) == {"llava": "mmproj.gguf"}
+
+
 def test_hugging_faces_cache_gives_each_file_once_by_llama_cpps_name(tmp_path):
     parts = [f"Q8_0/Eye-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
     put_in_hub_cache(tmp_path, "Org/Eye-GGUF", "old", "Eye-UD-Q4_K_XL.gguf", "Eye-f16.gguf", "mmproj-F16.gguf", *parts)

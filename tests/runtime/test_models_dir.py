@@ -59,6 +59,19 @@ def test_a_folder_alone_is_served_from_when_it_is_empty(daemon, models):
     assert ("holds no model" in empty, "chat.gguf: it is not whole" in unfinished) == (True, True)
 
 
+def test_a_projector_that_comes_later_is_taken_up_by_the_model_that_it_fits(daemon, models):
+    add(models / "eyes.gguf")
+    add(models / "blind.gguf", tools.smol_model())
+    daemon.start(models, "--listen", "127.0.0.1:0")
+    assert daemon.chat("eyes").status == 200
+    add(models / "mmproj-F16.gguf", tools.projector())
+    assert wait_for(lambda: daemon.events("reload"))[0]["changed"] == ["eyes"]
+    assert daemon.chat("eyes").status == 200
+    assert "--mmproj" in daemon.server_args("eyes")
+    listed = {model["name"]: "vision" in model["capabilities"] for model in daemon.get("/api/tags").json["models"]}
+    assert listed == {"eyes:latest": True, "blind:latest": False}
+
+
 def test_a_change_in_the_folder_cuts_no_work_and_takes_up_no_other_change(daemon, models, tmp_path):
     add(models / "old.gguf")
     shutil.copy(tools.fast_model(), own := tmp_path / "own.gguf")

@@ -14,7 +14,8 @@ from supervisor.host.whisper_file import is_multilingual
 CHAT_CONTEXT, EMBEDDING_CONTEXT = 16384, 4096
 _RANK_POOLING = 4
 _CANDIDATE = re.compile(r"(?!\.)(?:.*\.gguf|.*(?:ggml|whisper).*\.bin)", re.IGNORECASE | re.DOTALL)
-_VARIANT_MARKS = re.compile(r"(?<![a-z0-9])(?:mmproj|model|ud|i1|b?fp?\d\d|mxfp4|[it]?q\d\w*)(?![a-z0-9])|[\W_]")
+_QUANTIZATION = r"(?:ud-)?(?:b?fp?\d\d|(?:mx|nv)fp4(?:_moe)?|[it]?q\d\w*)"
+_VARIANT_MARKS = re.compile(rf"(?<![a-z0-9])(?:mmproj|model|ud|i1|imat|{_QUANTIZATION})(?![a-z0-9])|[\W_]")
 _EMBEDS = re.compile(r"embed|minilm|(?<![a-z0-9])(?:bge|gte|e5)-")
 _DRAFT_NAMES = ("mtp-", "dflash-", "eagle3-", "dspark-")
 _DRAFT_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
@@ -35,6 +36,8 @@ class ModelFile:
     title: str
     role: Role
     flags: tuple[str, ...] = ()
+    width: int = 0
+    """Of the embeddings that a model takes, or that a projector gives. 0 if not known."""
 
     @property
     def family(self) -> str:
@@ -44,6 +47,10 @@ class ModelFile:
 
 def may_be_a_model(file_name: str) -> bool:
     return bool(_CANDIDATE.fullmatch(file_name))
+
+
+def names_a_quantization(folder_name: str) -> bool:
+    return bool(re.fullmatch(_QUANTIZATION, folder_name.lower()))
 
 
 def read_model_file(path: Path, title: str) -> ModelFile:
@@ -59,12 +66,18 @@ def read_model_file(path: Path, title: str) -> ModelFile:
     if (part := as_part(path)) and part.number != 1:
         return file(Role.LATER_PART)
     if "mmproj" in title.lower() or any(key.startswith("clip.") for key in header.figures):
-        return file(Role.PROJECTOR)
+        return file(Role.PROJECTOR, width=_projected_width(header))
     _check_that_it_serves(path, header)
     flags = _flags(title.lower(), header)
     if ollama.is_blob(real_path):
         ollama.check_blob(header, is_for_chat={"--embeddings", "--reranking"}.isdisjoint(flags))
-    return file(Role.LLAMA, flags)
+    return file(Role.LLAMA, flags, header.figure("embedding_length"))
+
+
+def _projected_width(header: Header) -> int:
+    """In early projectors, which have no general.type, the key means something else."""
+    width = header.figure("vision.projection_dim") or header.figure("audio.projection_dim")
+    return width if "general.type" in header.texts else 0
 
 
 def _check_that_it_serves(path: Path, header: Header) -> None:

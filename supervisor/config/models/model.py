@@ -35,16 +35,21 @@ class Model:
 def models_on(shelf: Shelf, verdicts: Mapping[Path, Verdict], root: Path, note: Note) -> Iterator[Model]:
     files = _usable(shelf, verdicts, note)
     projectors = [file for file in files if file.role is Role.PROJECTOR]
-    families = {file.family for file in files if file.role is Role.LLAMA}
-    paired: set[ModelFile] = set()
+    served_by = {projector: _models_for(projector, files, shelf) for projector in projectors}
     for file in (file for file in files if file.role is not Role.PROJECTOR):
-        candidates = projectors if file.role is Role.LLAMA else []
-        matching = [each for each in candidates if shelf.may_pair(file, each, is_one_family=len(families) == 1)]
+        matching = (projector for projector in projectors if file in served_by[projector])
         best = max(matching, key=lambda each: len(each.family), default=None)
-        paired.update(matching)
         yield Model(file, str(shelf.place_of(file.path)), *shelf.names_of(file, root), best.path if best else None)
-    for path in (each.path for each in projectors if each not in paired):
-        note(f"left out {path}: it is a projector for no model that is beside it, to go by their names")
+    for path in (each.path for each in projectors if not served_by[each]):
+        note(f"left out {path}: it is a projector, and neither its name nor its size picks out a model beside it")
+
+
+def _models_for(projector: ModelFile, files: list[ModelFile], shelf: Shelf) -> set[ModelFile]:
+    """A server does not start with a projector of another width. Only the very same name outweighs that doubt."""
+    models = [file for file in files if file.role is Role.LLAMA]
+    fitting = [model for model in models if projector.width in (0, model.width) or model.family == projector.family]
+    is_one_family = len({model.family for model in fitting}) == 1
+    return {model for model in fitting if shelf.may_pair(model, projector, is_one_family=is_one_family)}
 
 
 def _usable(shelf: Shelf, verdicts: Mapping[Path, Verdict], note: Note) -> list[ModelFile]:

@@ -14,7 +14,7 @@ _QUANTIZATION = re.compile(r"[-.](\w+)$")
 
 @dataclass
 class Shelf:
-    """The files of a plain folder. A projector among them may be for a model among them."""
+    """The files of a plain folder, and of its folders such as `Q4_K_M`. A projector among them may be for a model."""
 
     folder: Path
     files: list[Path] = field(default_factory=list)
@@ -42,10 +42,13 @@ class Shelf:
     def names_of(self, model: ModelFile, root: Path) -> tuple[str, str]:
         """A name for its unit, and a longer one in case another model wants the first."""
         name = _short_name(model)
-        return name, "/".join((*map(_slug, self.folder.relative_to(root).parts), name))
+        return name, "/".join((*map(_slug, model.path.parent.relative_to(root).parts), name))
 
     def may_pair(self, model: ModelFile, projector: ModelFile, *, is_one_family: bool) -> bool:
-        return model.family.startswith(projector.family) if projector.family else is_one_family
+        """To go by their names. Many a projector's has only a part of its model's, or none of it."""
+        if is_one_family:
+            return projector.family in model.family
+        return bool(projector.family) and model.family.startswith(projector.family)
 
 
 class Repository(Shelf):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from supervisor.config.models import ollama
+from supervisor.config.models.files import names_a_quantization
 from supervisor.config.models.shelves import OllamaModel, Repository, Shelf
 from supervisor.host.stamps import head_of
 
@@ -32,17 +33,26 @@ class Walk:
         self._note, self._on_step = note, on_step
         self._visited: set[str] = set()
 
-    def shelves(self, root: Path) -> Iterator[Shelf]:
+    def shelves(self, root: Path) -> list[Shelf]:
+        """A large model lies in a folder such as `Q4_K_M`, and its projector in the one above."""
+        shelves: list[Shelf] = []
+        plain: dict[Path, Shelf] = {}
         for folder, inner, names in self._folders(root):
             if folder.name.startswith("models--") and "snapshots" in inner:
                 inner.clear()
-                yield self._repository(folder)
+                shelves.append(self._repository(folder))
                 continue
             if "blobs" in inner and "manifests" in inner:
                 inner[:] = [name for name in inner if name not in ("blobs", "manifests")]
-                yield from self._ollama_models(folder)
-            (shelf := Shelf(folder)).add(folder, names)
-            yield shelf
+                shelves += self._ollama_models(folder)
+            above = plain.get(folder.parent) if names_a_quantization(folder.name) else None
+            if above and not any("mmproj" in name.lower() for name in names):
+                above.add(folder, names)
+            else:
+                plain[folder] = Shelf(folder)
+                plain[folder].add(folder, names)
+                shelves.append(plain[folder])
+        return shelves
 
     def _repository(self, folder: Path) -> Repository:
         """A snapshot has only the files that were fetched at its revision, so an older one may have others."""

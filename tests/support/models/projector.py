@@ -12,6 +12,7 @@ WIDTH, PATCH, IMAGE = 32, 14, 112
 
 def write(output: Path) -> None:
     writer, dice = gguf.GGUFWriter(output, "clip"), np.random.RandomState(0)
+    writer.add_type("mmproj")
     writer.add_bool("clip.has_vision_encoder", True)
     writer.add_string("clip.projector_type", "gemma3")
     figures = {"image_size": IMAGE, "patch_size": PATCH, "projection_dim": tiny.WIDTH, "block_count": 1}
