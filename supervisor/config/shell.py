@@ -10,9 +10,11 @@ from supervisor.config.shell_words import Word, statements, without_detaching
 from supervisor.core.spec import PORT
 from supervisor.engines.command import ASSIGNMENT
 
-_IGNORED_COMMANDS = ("set", "echo", "clear", "wait", "disown", "[Service]")
+_IGNORED_COMMANDS = ("set", "echo", "clear", "wait", "disown")
 _NEED_A_SHELL = ("source", ".", "if", "for", "while", "ulimit")
-_SYSTEMD_SETTINGS = {"ExecStart": "exec", "Environment": "export", "WorkingDirectory": "cd"}
+_SYSTEMD_SETTINGS = {"Environment": "export", "WorkingDirectory": "cd", "ExecStart": "exec"}
+"""In the order in which they take effect."""
+_SYSTEMD_CURES = {"EnvironmentFile": "give its variables in the key `env`", "ExecStartPre": "put it in a script"}
 _OWN_PATH = ("0", "BASH_SOURCE", "BASH_SOURCE[0]")
 
 
@@ -30,7 +32,7 @@ def read_script(text: str, environ: Mapping[str, str]) -> Script:
     """
     script = Script()
     variables = dict(environ) | dict.fromkeys(_OWN_PATH, str(Path(environ.get("PWD", "."), "script")))
-    for statement in statements(text):
+    for statement in _as_a_script(list(statements(text))):
         first = statement[0]
         if first.source in _IGNORED_COMMANDS:
             continue
@@ -39,7 +41,7 @@ def read_script(text: str, environ: Mapping[str, str]) -> Script:
                 f"there is a second command on its line {first.line}; end the line before it with a backslash, "
                 "or put the commands in a script of their own"
             )
-        _run(_in_shell_words(without_detaching(statement)), script, variables, environ)
+        _run(without_detaching(statement), script, variables, environ)
     if not script.argv:
         raise ValueError("there is no command in it")
     return script
@@ -55,15 +57,22 @@ def detaches(text: str) -> bool:
     return any(without_detaching(command) != command for command in commands)
 
 
-def _in_shell_words(statement: Sequence[Word]) -> Sequence[Word]:
-    """A line of a systemd service becomes the shell command that does the same."""
-    (source, line), *rest = statement
-    setting, equals, value = source.partition("=")
-    if setting == "EnvironmentFile":
-        raise ValueError(f"EnvironmentFile on its line {line} is not read; give its variables in the key `env`")
-    if not (equals and setting in _SYSTEMD_SETTINGS):
-        return statement
-    return [*(Word(each, line) for each in (_SYSTEMD_SETTINGS[setting], value) if each), *rest]
+def _as_a_script(lines: list[list[Word]]) -> list[list[Word]]:
+    """A systemd service becomes the shell commands that do the same. Its other settings are left out."""
+    if not any(first.source.startswith("ExecStart=") for first, *_ in lines):
+        return lines
+    commands: dict[str, list[list[Word]]] = {setting: [] for setting in _SYSTEMD_SETTINGS}
+    for (source, line), *rest in lines:
+        setting, equals, value = source.partition("=")
+        if setting in _SYSTEMD_CURES:
+            raise ValueError(f"{setting} on its line {line} is not read; {_SYSTEMD_CURES[setting]}")
+        if setting in commands:
+            commands[setting].append(
+                [*(Word(each, line) for each in (_SYSTEMD_SETTINGS[setting], value) if each), *rest]
+            )
+        elif not (equals or source.startswith("[")):
+            commands["ExecStart"].append([Word(source, line), *rest])  # flags, after a forgotten backslash
+    return [command for each in commands.values() for command in each]
 
 
 def _run(statement: Sequence[Word], script: Script, variables: dict[str, str], environ: Mapping[str, str]) -> None:

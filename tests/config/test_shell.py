@@ -104,6 +104,26 @@ def test_the_lines_of_a_systemd_service():
     assert read_script(text, {}) == Script(["/opt/server", "-c", "1"], {"A": "a b", "B": "1"}, Path("/srv"))
 
 
+def test_a_whole_service_in_any_order():
+    text = """
+        [Unit]
+        Description=Chat server
+        [Service]
+        ExecStart=/opt/server
+            -c $SIZE
+        Environment=SIZE=1
+        Restart=always
+        [Install]
+        WantedBy=default.target
+    """
+    assert read_script(text, {}) == Script(["/opt/server", "-c", "1"], {"SIZE": "1"})
+
+
+def test_outside_a_service_its_words_are_plain_variables():
+    script = read_script("WorkingDirectory=/srv\nEnvironment=live $WorkingDirectory/server", {})
+    assert script == Script(["/srv/server"], {"Environment": "live"})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -119,6 +139,7 @@ def test_the_lines_of_a_systemd_service():
         ("server & other", "'&' needs a shell"),
         ("server -c 1 &\nother", "second command on its line 2"),
         ("EnvironmentFile=/etc/secret\nExecStart=server", "EnvironmentFile on its line 1"),
+        ("ExecStart=server\nExecStartPre=/bin/prepare", "ExecStartPre on its line 2"),
         ("source env.sh\nserver", "'source' needs a shell"),
         ("ARGS=(-c 1)\nserver", "the array ARGS"),
         ("server ${M%.gguf}", "only ${NAME}"),
