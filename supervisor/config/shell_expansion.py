@@ -19,7 +19,7 @@ from supervisor.config.shell_words import (
     statements,
     without_detaching,
 )
-from supervisor.config.tables import UnsetVariableError
+from supervisor.config.tables import VARIABLE, UnsetVariableError
 from supervisor.core.spec import PORT, PROFILE_ARGS
 
 Variables = Mapping[str, str]
@@ -162,6 +162,8 @@ def _output_of(script: str, variables: Variables) -> str:
     folder, output = Path(variables.get("PWD", ".")), ""
     for statement in statements(script):
         words = [each for word in without_detaching(statement) for each in _expand(word.source, variables)]
+        if found := VARIABLE.search(" ".join(words)):
+            raise ValueError(f"{found[0]} is filled in after $(...) is read; write it as ${found[0][6:-1]} there")
         match [word for word in words if word not in ("--", "-P")]:
             case ["cd", path]:
                 folder = Path(os.path.normpath(folder / path))

@@ -140,6 +140,7 @@ def test_outside_a_service_its_words_are_plain_variables():
         ("server -c 1 &\nother", "second command on its line 2"),
         ("EnvironmentFile=/etc/secret\nExecStart=server", "EnvironmentFile on its line 1"),
         ("ExecStart=server\nExecStartPre=/bin/prepare", "ExecStartPre on its line 2"),
+        ("server -m $(dirname ${env.MODEL})/a.gguf", "write it as $MODEL there"),
         ("source env.sh\nserver", "'source' needs a shell"),
         ("ARGS=(-c 1)\nserver", "the array ARGS"),
         ("server ${M%.gguf}", "only ${NAME}"),
