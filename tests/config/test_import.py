@@ -140,6 +140,8 @@ def test_a_variable_with_blanks_or_quotes_is_set_for_the_program(tmp_path, start
         ("docker run -v cache:/root/.cache/llama.cpp example/whisper.cpp:main", "whisper"),
         ("docker run example/llama-cpp-python", "generic"),
         ("docker run -v /opt/llama.cpp:/x example/vllm --model /models/llama-cpp", "generic"),
+        ("docker run --network llama-cpp -e PEER=llama-cpp:8080 example/speech", "generic"),
+        ("docker run --name llama-cpp-ears example/whisper.cpp:main", "whisper"),
         ("python -m llama_cpp.server", "generic"),
         ("./start.sh", "generic"),
     ],

@@ -14,6 +14,8 @@ _IMAGES = {
     "llama": re.compile(r"llama[-_.]?cpp(?![-_]python)[^/]*$|ik[-_]llama[^/]*$", re.IGNORECASE),
     "whisper": re.compile(r"whisper[-_.]?cpp[^/]*$", re.IGNORECASE),
 }
+_IMAGE = re.compile(r"\w[\w.-]*(?:[/:@]\w[\w.-]*)+")
+"""With an owner or a tag, since a bare word may as well name a container or a network."""
 _LONGEST_NAME = 255
 
 
@@ -29,6 +31,5 @@ def kind_of(name: str, command: list[str]) -> str:
 
 
 def _named_by(word: str, has_container: bool) -> list[str]:
-    may_be_an_image = has_container and not word.startswith("/") and ":/" not in word
-    signs = [*_PROGRAMS.items(), *(_IMAGES.items() if may_be_an_image else ())]
+    signs = [*_PROGRAMS.items(), *(_IMAGES.items() if has_container and _IMAGE.fullmatch(word) else ())]
     return [kind for kind, sign in signs if sign.search(word[-_LONGEST_NAME:])]
