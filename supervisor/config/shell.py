@@ -63,14 +63,14 @@ def _as_a_script(lines: list[list[Word]]) -> list[list[Word]]:
         return lines
     commands: dict[str, list[list[Word]]] = {setting: [] for setting in _SYSTEMD_SETTINGS}
     for (source, line), *rest in lines:
-        setting, equals, value = source.partition("=")
+        setting, _, value = source.partition("=")
         if setting in _SYSTEMD_CURES:
             raise ValueError(f"{setting} on its line {line} is not read; {_SYSTEMD_CURES[setting]}")
         if setting in commands:
             commands[setting].append(
                 [*(Word(each, line) for each in (_SYSTEMD_SETTINGS[setting], value) if each), *rest]
             )
-        elif not (equals or source.startswith("[")):
+        elif not (ASSIGNMENT.match(source) or source.startswith("[")):
             commands["ExecStart"].append([Word(source, line), *rest])  # flags, after a forgotten backslash
     return [command for each in commands.values() for command in each]
 

@@ -110,13 +110,13 @@ def test_a_whole_service_in_any_order():
         Description=Chat server
         [Service]
         ExecStart=/opt/server
-            -c $SIZE
+            --size=$SIZE
         Environment=SIZE=1
         Restart=always
         [Install]
         WantedBy=default.target
     """
-    assert read_script(text, {}) == Script(["/opt/server", "-c", "1"], {"SIZE": "1"})
+    assert read_script(text, {}) == Script(["/opt/server", "--size=1"], {"SIZE": "1"})
 
 
 def test_outside_a_service_its_words_are_plain_variables():
