@@ -67,10 +67,12 @@ def run(
 
 def _are_folders(words: list[str]) -> bool:
     """A command that has no flags can do without the --."""
+    if sys.argv[-len(words) - 1 :] == ["--", *words]:
+        return False
     try:
-        return "--" not in sys.argv and anyio.run(in_thread, words[0], partial(names_a_folder, words[0]), SLOW_DISK)
+        return anyio.run(in_thread, words[0], partial(names_a_folder, words[0]), SLOW_DISK)
     except HungError:
-        return True
+        return "--" not in sys.argv
     except ValueError as error:
         fail(f"{error}; give a folder of models, --config PATH, or a command after --", USAGE)
 

@@ -60,7 +60,7 @@ def _load(path: Path, listen: str | None) -> Config:
     for file in config_files(path):
         with errors_in(str(file)):
             document = _parse(file)
-            reject_unknown(document, (*tables, "notify"), "table")
+            _check_headers(document, (*tables, "notify"))
         notify += read_notify(document.get("notify", []), file)
         for header, entries in _read_tables(document, file).items():
             for key, value in entries.items():
@@ -100,6 +100,12 @@ def _load(path: Path, listen: str | None) -> Config:
             check_tools(unit, server, filter(None, (server.listen, unit.listen)))
     defaults = {"cwd": str(origins.get(("server", "models_dir"), path).absolute().parent)} | tables["defaults"]
     return Config(units, server, GpuSpec(**tables["gpu"]), tuple(notify), pools, defaults)
+
+
+def _check_headers(document: dict[str, Any], valid: Iterable[str]) -> None:
+    if misplaced := next((key for key in document if key in keys_of(ServerSpec)), None):
+        raise ValueError(f'"{misplaced}" belongs under a line [server]')
+    reject_unknown(document, valid, "table")
 
 
 def check_tools(unit: UnitSpec, server: ServerSpec, addresses: Iterable[str], key: str = "[server] api_keys") -> None:

@@ -30,6 +30,8 @@ def names_a_folder(word: str) -> bool:
 
 def folders_config(folders: Sequence[str], listen: str | None = None) -> Config:
     """As a config that has only `models_dir`."""
+    if any(word.startswith("-") for word in folders):
+        raise ConfigError("a folder takes no flags; `supervisorctl init FOLDER` prints a config to add them to")
     listen = listen or ServerSpec().listen
     with errors_in("--listen"):
         if not is_loopback(split_address(listen)[0]):

@@ -90,6 +90,7 @@ def test_stray_requests_wake_nothing_and_a_flag_admits_a_web_page(new_daemon):
         (["./model.gguf"], "./model.gguf is not a folder"),
         (["llama-server", "--config", "."], "give one of these"),
         (["llama-server", "--listen", "0.0.0.0:0"], "use a config file"),
+        (["./llama-server", "--", "-c", "4096"], "a folder takes no flags"),
         (["--", "llama-server", "--api-prefix", "/x"], "cannot stand in for --api-prefix"),
     ],
 )

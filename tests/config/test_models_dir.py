@@ -102,3 +102,9 @@ def test_check_plan_and_doctor_see_found_units(tmp_path):
     (unit,) = json.loads(ctl("plan", "--config", config, "--json", env=env).stdout)["units"]
     assert unit["name"] == "chat"
     assert ctl("doctor", "chat", "--config", config, env=env).returncode == 0
+
+
+def test_a_setting_with_no_header_is_sent_to_its_table(tmp_path):
+    (path := tmp_path / "config.toml").write_text('models_dir = "models"')
+    with pytest.raises(ConfigError, match=r'"models_dir" belongs under a line \[server\]'):
+        load_with_secrets(path)

@@ -85,9 +85,9 @@ def test_each_section_is_a_unit_with_the_names_that_the_router_gave_it(imported,
 
 
 def test_every_loss_is_told_once(imported):
-    keys = "mmap = false\nctx-siz = 1\napi-key = secret\nstop-timeout = 5\njinja = no\ntags = 'x'\n"
+    keys = "mmap = false\ncache_type_k = f16\napi-key = secret\nstop-timeout = 5\njinja = no\ntags = 'x'\n"
     draft, units = imported(f"[a]\nm = a\n{keys}[b]\nm = b\n{keys}[from-a-folder]\nc = 1")
-    losses = ["--load-mode none", "try --ctx-size", "api_keys", "stop-timeout", "neither true", "quotes", "add -m"]
+    losses = ["--load-mode none", "try --cache-type-k", "api_keys", "stop-timeout", "neither", "quotes", "add -m"]
     assert [loss in warning for loss, warning in zip(losses, draft.warnings, strict=True)] == [True] * len(losses)
     assert list(units) == ["a", "b"]
     assert "# [units.from-a-folder]" in draft.as_toml()

@@ -27,5 +27,5 @@ def _misspelt(name: str, known: frozenset[str]) -> str | None:
     """The known flag closest to `name`. Shared dashes and a shared "no-" do not count as similarity."""
     prefix = "--no-" if name.startswith("--no-") else ""
     stems = {flag.removeprefix(prefix).lstrip("-"): flag for flag in sorted(known) if flag.startswith(prefix)}
-    stem = name.removeprefix(prefix).lstrip("-")
+    stem = name.removeprefix(prefix).lstrip("-").replace("_", "-")
     return next((stems[close] for close in get_close_matches(stem, stems, 1, 0.85)), None)
