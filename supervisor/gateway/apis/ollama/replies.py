@@ -8,15 +8,9 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Raw
 
-from supervisor.gateway.apis.base import ODD_SHAPE, Api, StreamEvent, extend
+from supervisor.gateway.apis.base import ODD_SHAPE, Api, Delta, StreamEvent, extend
 from supervisor.gateway.apis.llama_cpp import NativeCompletion
-from supervisor.gateway.apis.ollama.requests import (
-    EmbedRequest,
-    ForText,
-    GenerateRequest,
-    OldEmbedRequest,
-    Request,
-)
+from supervisor.gateway.apis.ollama.requests import EmbedRequest, ForText, GenerateRequest, OldEmbedRequest, Request
 from supervisor.gateway.apis.openai import Chat, Completions, first_choice
 from supervisor.gateway.apis.usage import Json, Usage
 from supervisor.gateway.apis.without_text import Embedding
@@ -77,15 +71,13 @@ class _Text(Translation[ForText]):
         self.keep_alive = _line(self._chunk())
 
     def event_for_client(self, event: StreamEvent) -> bytes:
-        if event.error is not None or "error" in event.data:
+        if event.error is not None or event.data.get("error"):
             self._has_failed = True
             return _line({"error": _message_in(event.error or msgspec.json.encode(event.data))})
         with suppress(*ODD_SHAPE):
             self.read_usage(event.data, self._usage)
             delta = first_choice(event.data).get("delta") or {}
-            if "role" in delta and not (
-                event.delta.is_output or event.delta.has_stop_reason
-            ):  # the answer begins, perhaps again
+            if "role" in delta and event.delta == Delta():  # the answer begins, perhaps again after a crash
                 self._unsent.clear()
             extend(self._unsent, {"tool_calls": delta.get("tool_calls")})
         if not (event.delta.answer or event.delta.thinking):
