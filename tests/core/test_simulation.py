@@ -19,7 +19,7 @@ from supervisor.core import decisions as do
 from supervisor.core.claim import Claim, Priority, Purpose, Refusal
 from supervisor.core.crash import Cause
 from supervisor.core.events import LeaseEvent, WarningEvent
-from supervisor.core.lifecycle import RUNNING, State
+from supervisor.core.lifecycle import RUNNING, SERVING, State
 from supervisor.core.profile import FULL, Observed, Traits
 from supervisor.core.quantities import MIB
 from supervisor.core.step import Refuse
@@ -236,6 +236,14 @@ class Machine(Rig):
             self.measure()
             self.tell(facts.process_ready, unit)
 
+    def start_over(self, unit):
+        """The same process runs its program afresh, which ends all that it was doing."""
+        self.processes[unit] = self.processes[unit] | {"rendering": 0}
+        self.work = {claim: worker for claim, worker in self.work.items() if worker is not unit}
+        self.holdings.pop(unit, None)
+        self.tell(facts.process_restarting, unit)
+        self.later(self.load_time, lambda: self.load(unit), unit)
+
     def die(self, unit, cause):
         del self.processes[unit]
         self.work = {claim: worker for claim, worker in self.work.items() if worker is not unit}
@@ -419,6 +427,16 @@ class Simulation(RuleBasedStateMachine):
     def crash(self, pick, cause):
         if units := [unit for unit in self.machine.processes if unit.state in RUNNING]:
             self.machine.die(units[pick % len(units)], cause)
+
+    @rule(rival=names, purpose=purposes, after=st.sampled_from([0, 0.3, 6]))
+    def server_restarts_itself(self, rival, purpose, after):
+        machine = self.machine
+        self.request([ELASTIC], purpose, then=machine.load_time + 0.1)
+        self.request([rival], purpose, then=after)
+        if (unit := machine.world.units.get(ELASTIC)) and unit.state in SERVING:
+            machine.start_over(unit)
+            machine.measure()
+            machine.step()
 
     # A long line of these, each with its restarts, would rightly use up the `queue_timeout` of those behind it.
     @precondition(lambda self: len(self.machine.crashes_server) < 3)
