@@ -42,9 +42,10 @@ def shaped(request: ClientRequest, spec: UnitSpec, engine: Engine, *, may_be_pau
 
 def _shaped_form(request: ClientRequest, model: str | None, route: OwnRoute | None) -> ClientRequest:
     http, body, view = request.http, request.body, memoryview(request.body)
-    pieces: list[Piece] = [view]
+    start = max(body.find(form_delimiter(http)), 0) if route else 0  # a preamble would join the last added value
+    pieces: list[Piece] = [view[start:]]
     if model and (place := form_field(http, body, "model")):
-        pieces = [view[: place.start], model.encode(), view[place.stop :]]
+        pieces = [view[start : place.start], model.encode(), view[place.stop :]]
     if route:
         added = {name: value for name, value in route.form_fields.items() if not form_field(http, body, name)}
         pieces = [*(_form_part(http, name, value) for name, value in added.items()), *pieces]

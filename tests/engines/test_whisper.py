@@ -128,6 +128,14 @@ def test_translations_and_the_spelling_without_v1(serve):
     assert daemon.events("request")[0]["route"] == "/v1/audio/translations"
 
 
+def test_a_translation_whose_form_begins_with_a_blank_line(serve):
+    daemon = serve({"ears": whisper(command=f"{whisper()['command']} -l de")})
+    form = b'\r\n--x\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\n%s\r\n--x--\r\n'
+    headers = {"Content-Type": "multipart/form-data; boundary=x"}
+    assert daemon.post("/v1/audio/translations?model=ears", form % tools.SPEECH.read_bytes(), headers).status == 200
+    assert "lang = de, task = translate" in daemon.get("/control/units/ears/logs").body.decode()
+
+
 def test_the_language_of_a_translation_is_detected_unless_the_command_names_one():
     engines = [WhisperEngine(UnitSpec("ears", "whisper", ("whisper-server", *flags))) for flags in ((), ("-l", "de"))]
     assert [engine.own_route("/v1/audio/translations").form_fields["language"] for engine in engines] == ["auto", "de"]
