@@ -27,8 +27,8 @@ from supervisor.core.step import Decision, Refuse
 from supervisor.core.unit import JobState, RestartPolicy, Unit
 from supervisor.core.world import Holder, Lease, World
 
-LAST_MESSAGES_TAKE = 0.5
-"""Seconds that an elastic unit outlives its last job. It tells the job's client after its queue has emptied."""
+RESULTS_GRACE = 0.5
+"""Seconds that an elastic unit outlives its last job, so that a client that waits can ask for what is not kept."""
 REGROW_AFTER_IDLE = 2.0
 
 
@@ -39,7 +39,7 @@ def sharing_deadlines(world: World, unit: Unit) -> Iterator[float]:
         yield _end_of_max_wait(world, unit)
         yield from (lingers_until(world, other, unit) for other in world.units.values())
     if unit.traits.elastic:
-        yield unit.requests.last_used + LAST_MESSAGES_TAKE
+        yield unit.requests.last_used + RESULTS_GRACE
     if _could_regrow(unit):
         yield unit.requests.last_used + REGROW_AFTER_IDLE
 
@@ -214,7 +214,7 @@ class GpuSharing:
             may_suffice = self.world.has_readings and demand.memory is not None and not unit.has_released_memory
             if may_suffice and unit not in room.conflicting_units(self.world, demand.unit):
                 return do.ReleaseMemory(unit)
-            if self.now < unit.requests.last_used + LAST_MESSAGES_TAKE:
+            if self.now < unit.requests.last_used + RESULTS_GRACE:
                 return None
         return do.Terminate(unit, why, unit.restart_after_eviction)
 

@@ -17,7 +17,7 @@ from supervisor.core.events import Event, JobEvent, WarningEvent
 from supervisor.core.fleet import Tell
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.quantities import format_duration
-from supervisor.core.unit import Unit
+from supervisor.core.unit import JobState, Unit
 from supervisor.engines.base import Engine, UpstreamError
 from supervisor.engines.log import Log
 from supervisor.engines.logline import strip_ansi
@@ -160,6 +160,8 @@ class ProcessRun(Run):
                 await self.cache_keeper.save_before_stop()
             if self._collector:
                 with self._collecting:
+                    is_delivered = await self.deliveries.finish(partial(self.engine.is_ready, self.upstream))
+                    self.has_told_its_clients_all = is_delivered and self.unit.jobs is not JobState.HAS_JOBS
                     await self._collector.finish()
             # llama-server ignores SIGTERM for as long as a request is open.
             await self.upstream.aclose()

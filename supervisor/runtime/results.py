@@ -49,8 +49,10 @@ class ResultCollector:
                 if self._store.deletions != deletions:  # this job may be among them, so the server is asked again
                     self._asked.set()
                     return
-                self._seen.append(job)
+                if not draft.parts:  # the disk is full, and may not be the next time
+                    return
                 await self._store.keep(draft)
+                self._seen.append(job)
 
     async def _copy(self, job: str, record: bytes, draft: Result) -> None:
         async with aclosing(self._queue.result_parts(self._upstream, job, record)) as parts:

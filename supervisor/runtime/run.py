@@ -7,11 +7,12 @@ from supervisor.core import facts
 from supervisor.core.crash import Crash
 from supervisor.core.fleet import Tell
 from supervisor.core.lifecycle import State
-from supervisor.core.unit import JobState, Unit
+from supervisor.core.unit import Unit
 from supervisor.engines.base import Access, Engine, UpstreamError
 from supervisor.engines.log import Log
 from supervisor.engines.plan import CacheKeeper, Capabilities
 from supervisor.host.upstream import Upstream
+from supervisor.runtime.deliveries import Deliveries
 
 CHECK_PEER_EVERY = 2.0
 
@@ -34,7 +35,9 @@ class Run:
         """Those of the `reply_chunks` that only a working model can have made."""
         self.kill_reason: Crash | None = None
         """Set once the server has been found to be broken. What still arrives from it may be wrong."""
-        self.was_stopped_with_no_jobs = False
+        self.deliveries = Deliveries()
+        self.has_told_its_clients_all = False
+        """Set if it is stopped with no job left, and no message about one."""
         self._told_to_stop = anyio.Event()
         self._ended = anyio.Event()
 
@@ -49,7 +52,6 @@ class Run:
         return crash
 
     def stop(self, *, save_cache: bool) -> None:
-        self.was_stopped_with_no_jobs |= not self.is_over and self.unit.jobs is not JobState.HAS_JOBS
         self._told_to_stop.set()
 
     def kill(self, reason: Crash) -> None:

@@ -3,10 +3,13 @@
 import asyncio
 import os
 import signal
+import time
 from contextlib import asynccontextmanager
+from functools import partial
 from urllib.parse import urlencode
 
 import aiohttp
+import psutil
 import pytest
 
 from supervisor.gateway.passthrough import NoReplyError
@@ -69,6 +72,8 @@ def test_results_outlive_the_process_and_the_daemon_and_wake_nothing(daemon):
     assert (part.status, part.body, part.headers["Content-Range"]) == (206, b"pre", "bytes 2-4/9")
     assert part.headers["Content-Type"] == "image/png"
     assert image_of(daemon, preview, {"Range": "bytes=9-"}).status == 416
+    whole = image_of(daemon, preview, {"Range": "bytes=0-1,3-4"})
+    assert (whole.status, whole.body) == (200, b"a preview")
     assert daemon.get(f"{COMFY}/history/unknown").json == {}
     assert daemon.get(f"{COMFY}/view?filename=unknown.png&type=temp").status == 404
     assert daemon.unit("comfy")["state"] == "asleep"
@@ -118,6 +123,11 @@ def test_deleting_is_honoured_awake_and_asleep(daemon):
     assert (history(daemon), list((daemon.state_dir / "results").iterdir()), starts(daemon)) == ([], [], 1)
 
 
+def test_a_deletion_that_cannot_be_read_is_left_to_it(daemon):
+    daemon.post(f"{COMFY}/history", b'{"clear": %s}' % (b"[" * 50_000 + b"]" * 50_000))
+    assert starts(daemon) == 1
+
+
 def test_a_disk_that_takes_no_results_is_a_warning_and_hinders_no_job(daemon):
     (daemon.state_dir / "results").touch()
     assert outcome(daemon, submit(daemon)) == "success"
@@ -149,6 +159,58 @@ def test_one_socket_follows_its_jobs_through_several_processes(daemon):
                 sleep(daemon)
 
     asyncio.run(script())
+
+
+def sleep_under_a_slow_reader(daemon, background):
+    asleep = background(sleep, daemon)
+    wait_for(lambda: daemon.events("state", state="stopping"))
+    time.sleep(0.5)  # in which a server that is not waited for is gone
+    return asleep
+
+
+def test_a_stop_waits_for_a_slow_client_to_get_its_last_messages(daemon, background):
+    async def script():
+        async with socket(daemon, "clientId=tab") as ws:
+            outcome(daemon, submit(daemon, frames=60))
+            asleep, frames = sleep_under_a_slow_reader(daemon, background), 0
+            while (message := await ws.receive()).type is aiohttp.WSMsgType.BINARY or "executing" not in message.data:
+                frames += message.type is aiohttp.WSMsgType.BINARY
+            assert (frames, asleep.result()) == (60, None)
+
+    asyncio.run(script())
+
+
+def test_a_stop_that_cannot_wait_for_the_last_messages_closes_the_socket(daemon):
+    async def script():
+        async with socket(daemon, "clientId=tab") as ws:
+            outcome(daemon, submit(daemon, frames=60))
+            time.sleep(0.5)  # noqa: ASYNC251 - for its queue to be counted, while the client reads nothing
+            sleep(daemon, force=True)
+            async for _ in ws:
+                pass
+            assert ws.close_code == 1001
+
+    asyncio.run(script())
+
+
+def test_a_stop_waits_for_a_slow_download(daemon, background, tmp_path):
+    (tmp_path / "film.mp4").write_bytes(film := bytes(60 << 20))
+    daemon.act("comfy", "start")
+    with daemon.open("GET", f"{COMFY}/view?filename=film.mp4") as download:
+        asleep = sleep_under_a_slow_reader(daemon, background)
+        assert (len(download.read()), asleep.result()) == (len(film), None)
+
+
+def test_a_result_that_found_the_disk_full_is_kept_once_there_is_room(daemon):
+    daemon.act("comfy", "start")
+    limit = partial(psutil.Process(daemon.process.pid).rlimit, psutil.RLIMIT_FSIZE)
+    before = limit()
+    limit((0, before[1]))
+    render = submit(daemon, image="late")
+    wait_for(lambda: any("results" in each["message"] for each in daemon.events("warning")))
+    limit(before)
+    sleep(daemon)
+    assert image_of(daemon, render).body == b"late"
 
 
 @pytest.mark.parametrize("how", ["crash", "forced sleep"])

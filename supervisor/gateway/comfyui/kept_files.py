@@ -8,12 +8,13 @@ from supervisor.runtime.supervisor import Supervisor
 
 
 async def send_kept_file(supervisor: Supervisor, http: web.Request, result: Result, part: Part) -> web.StreamResponse:
-    """Raises OSError if none of it can be read, and ValueError for a Range that cannot be understood."""
-    start, stop, _ = http.http_range.indices(part.size)
+    """Raises OSError if none of it can be read."""
+    wanted = _range_of(http)
+    start, stop, _ = (wanted or slice(None)).indices(part.size)
     if start >= stop:
         return web.Response(status=416, headers={"Content-Range": f"bytes */{part.size}"})
     status, outgoing = 200, part.headers | {"Accept-Ranges": "bytes"}
-    if "Range" in http.headers:
+    if wanted:
         status, outgoing = 206, outgoing | {"Content-Range": f"bytes {start}-{stop - 1}/{part.size}"}
     client, length = ClientStream(http, supervisor.config.server.queue_timeout), stop - start
     try:
@@ -30,3 +31,11 @@ async def send_kept_file(supervisor: Supervisor, http: web.Request, result: Resu
         if not client.is_open:
             raise
         return client.cut()
+
+
+def _range_of(http: web.Request) -> slice | None:
+    """HTTP lets a server ignore one that it does not understand."""
+    try:
+        return http.http_range if "Range" in http.headers else None
+    except ValueError:
+        return None

@@ -36,6 +36,9 @@ class _NoAnswerError(Exception):
     """ComfyUI runs, but gave an error or more than can be read, which the client is to get as it is."""
 
 
+_LEFT_TO_COMFYUI = (_NoAnswerError, RecursionError, *Unreachable, *ODD_SHAPE)
+
+
 class _Deletion(msgspec.Struct):
     clear: object = False
     delete: list[str] = []
@@ -60,7 +63,7 @@ class ComfyRoutes:
             return None if self.supervisor.serving_run(self.unit) else self._reply(nothing_to_do)
         if handler := self._handler(route):
             await self._until_it_has_stopped()
-            with suppress(_NoAnswerError, *Unreachable, *ODD_SHAPE):
+            with suppress(*_LEFT_TO_COMFYUI):
                 return await handler()
         return None
 
@@ -77,7 +80,7 @@ class ComfyRoutes:
             case "GET", "history", job:
                 return partial(self._entry, job)
             case "POST", "history":
-                return partial(self.supervisor.run_to_end, self._delete, ValueError, RefusedError, *Unreachable)
+                return partial(self.supervisor.run_to_end, self._delete, RefusedError, *_LEFT_TO_COMFYUI)
             case "GET", "jobs":
                 return self._jobs
             case "GET", "jobs", job:
@@ -143,8 +146,9 @@ class ComfyRoutes:
     async def _file(self) -> Reply:
         """A process that has the file goes first: it can convert it, and a later job may have overwritten it."""
         query, view = self.request.http.query, history.view_of(self.request.http.query)
-        if await self._process_has(view):
-            return await relay_with_claim(self.supervisor, self.unit, self.request, Purpose.PAGE_LOAD)
+        if (run := self.supervisor.serving_run(self.unit)) and await self._has_file(run, view):
+            with run.deliveries.under_way():
+                return await relay_with_claim(self.supervisor, self.unit, self.request, Purpose.PAGE_LOAD)
         await self._until_it_has_stopped()
         result = next((each for each in reversed((await self._kept()).values()) if view in each.parts), None)
         if result and query.get("channel", "rgba") == "rgba":
@@ -152,11 +156,10 @@ class ComfyRoutes:
         is_gone = query.get("type") == "temp" and not self.supervisor.serving_run(self.unit)
         return self._reply(b"", 404) if is_gone else None
 
-    async def _process_has(self, view: str) -> bool:
-        if run := self.supervisor.serving_run(self.unit):
-            with suppress(*Unreachable):
-                async with await run.upstream.send("HEAD", view, self._headers_for(run)) as reply:
-                    return reply.status != 404 and not run.is_over
+    async def _has_file(self, run: Run, view: str) -> bool:
+        with suppress(*Unreachable):
+            async with await run.upstream.send("HEAD", view, self._headers_for(run)) as reply:
+                return reply.status != 404 and not run.is_over
         return False
 
     async def _ask(self, target: str) -> bytes | None:

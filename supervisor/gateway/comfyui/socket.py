@@ -93,15 +93,16 @@ class HeldSocket:
                     await pass_on(message, self._joined[1])
 
     async def _pass_on_from_servers(self) -> None:
-        """Ends if jobs may have been lost, as in a crash, since their client would wait for ever."""
+        """Ends if jobs or messages may have been lost, as in a crash, since their client would wait for ever."""
         left = None
         while True:
             while not self._joined or self._joined is left:
                 await self._has_joined.wait()
             run, server = left = self._joined
             async for message in server:
-                await pass_on(message, self._client)
-            if not run.was_stopped_with_no_jobs:
+                with run.deliveries.under_way():
+                    await pass_on(message, self._client)
+            if not run.has_told_its_clients_all:
                 return
 
     async def _until_removed(self) -> None:

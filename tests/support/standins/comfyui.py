@@ -1,8 +1,8 @@
 """Answers like ComfyUI 0.3.64 with its Manager, and with the /api/jobs of later releases. It has
 its memory on the simulated GPU, and what outlives its process in `--folder`. It does not start while "hold" is there.
 
-A job is one node of class "Lab". Its inputs are `seconds`, `until` (a file to wait for), `oom`, and `image`,
-which is saved as the `kind` "output" or "temp".
+A job is one node of class "Lab". Its inputs are `seconds`, `until` (a file to wait for), `oom`, `image`, which is saved
+as the `kind` "output" or "temp", and `frames`, the number of large images that it sends over the WebSocket.
 """
 
 import argparse
@@ -160,7 +160,7 @@ class Comfy:
         self.jobs.append(asyncio.create_task(self.render(job, body.get("client_id"), **body["prompt"]["1"]["inputs"])))
         return web.json_response({"prompt_id": job, "number": number, "node_errors": {}})
 
-    async def render(self, job, client, seconds=0.0, until="/", oom=False, image="", kind="output"):
+    async def render(self, job, client, seconds=0.0, until="/", oom=False, image="", kind="output", frames=0):
         await self.tell("status", {"status": self.queue_info()}, *self.sockets)
         async with self.turn:
             await self.tell("execution_start", {"prompt_id": job}, client)
@@ -180,8 +180,10 @@ class Comfy:
             }
             self.remaining -= 1
             await self.tell("status", {"status": self.queue_info()}, *self.sockets)
-            await self.tell("executing", {"node": None, "prompt_id": job}, client)
             log(f"Prompt executed in {seconds:.2f} seconds")
+            for _ in range(frames):  # its messages have a queue of their own
+                await self.sockets[client].send_bytes(bytes(1 << 20))
+            await self.tell("executing", {"node": None, "prompt_id": job}, client)
 
     async def free(self, request):
         flags = await request.json()
