@@ -9,6 +9,7 @@ import aiohttp
 import pytest
 
 from supervisor.core.spec import UnitSpec
+from supervisor.core.turns import LIGHT_USE_AFTER_WORK
 from supervisor.engines.comfyui.engine import ComfyEngine, ComfyLog
 from tests.support import tools
 from tests.support.daemon import free_port, llama, standin, wait_for
@@ -192,3 +193,17 @@ def test_a_page_that_never_comes_does_not_keep_comfyui_awake(studio):
     with daemon.unanswered("GET", f"{COMFY}/"):
         daemon.get("/health")  # by its end, the daemon has read the request before it
         assert daemon.act("comfy", "sleep").json["state"] == "asleep"
+
+
+def test_an_interrupt_with_no_job_left_does_not_bring_back_a_server_that_is_leaving(studio, background):
+    daemon = studio("hangs")
+    daemon.get(f"{COMFY}/object_info")
+    with daemon.unanswered("POST", f"{COMFY}/free", {"free_memory": True}):
+        daemon.until("comfy", in_flight=1)
+        asleep = background(daemon.act, "comfy", "sleep")
+        daemon.until("comfy", state="draining")
+        time.sleep(LIGHT_USE_AFTER_WORK)
+        interrupt = background(daemon.post, f"{COMFY}/interrupt", {})
+        wait_for(lambda: interrupt.done() or daemon.unit("comfy")["queued"])
+    statuses = asleep.result().status, interrupt.result().status
+    assert (len(daemon.events("state", unit="comfy", state="starting")), statuses) == (1, (200, 200))

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from supervisor.core.claim import Claim, Purpose, RefusedError
 from supervisor.core.lifecycle import State
-from supervisor.core.unit import Unit
+from supervisor.core.unit import JobState, Unit
 from supervisor.engines.comfyui import history
 from supervisor.engines.comfyui.routes import without_api
 from supervisor.gateway import headers
@@ -60,7 +60,9 @@ class ComfyRoutes:
         if route == ("GET", "ws") and self.request.is_websocket:
             return await HeldSocket(self.supervisor, self.unit, self.request).serve()
         if (nothing_to_do := _with_no_queue_to_change(route)) is not None:
-            return None if self.supervisor.serving_run(self.unit) else self._reply(nothing_to_do)
+            # A request that waited for the end of a drain would start it again.
+            has_a_queue = self.unit.state is State.READY or self.unit.jobs is JobState.HAS_JOBS
+            return None if has_a_queue and self.supervisor.serving_run(self.unit) else self._reply(nothing_to_do)
         if handler := self._handler(route):
             await self._until_it_has_stopped()
             with suppress(*_LEFT_TO_COMFYUI):
