@@ -49,7 +49,7 @@ def applications(
         return app
 
     config, gateway = supervisor.config, Gateway(supervisor)
-    server_routes, catalog = ServerRoutes(supervisor, gateway), Catalog(supervisor, gateway)
+    server_routes, catalog = ServerRoutes(supervisor, gateway), Catalog(supervisor, gateway.names)
     units, history = UnitRoutes(supervisor, reloader), HistoryRoutes(supervisor, recorder)
     watching, leases = WatchRoutes(supervisor, gateway), LeaseRoutes(supervisor)
     endpoints = endpoints_of(units, watching, leases, history, CacheRoutes(supervisor))

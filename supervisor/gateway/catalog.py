@@ -11,7 +11,7 @@ from supervisor.core.model_facts import ModelFacts
 from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Unit
 from supervisor.engines.base import Engine
-from supervisor.gateway.routes import Gateway
+from supervisor.gateway.names import ModelNames
 from supervisor.runtime.run import Run
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import with_files_of
@@ -42,8 +42,8 @@ class _Reading:
 
 
 class Catalog:
-    def __init__(self, supervisor: Supervisor, gateway: Gateway) -> None:
-        self._supervisor, self._gateway = supervisor, gateway
+    def __init__(self, supervisor: Supervisor, names: ModelNames) -> None:
+        self._supervisor, self._names = supervisor, names
         self._readings: dict[str, _Reading] = {}
         self._readers = anyio.Semaphore(READ_AT_ONCE)
         self.started = time.time()
@@ -63,12 +63,12 @@ class Catalog:
 
     async def find(self, name: str) -> Listing:
         """Raises ApiError."""
-        await self._read_files(self._gateway.units_named(name))
+        await self._read_files(self._names.units_named(name))
         return self._listing(name)
 
     def _listing(self, name: str) -> Listing:
-        pool = self._supervisor.config.pools.get(self._gateway.configured_name(name))
-        unit, contexts = self._gateway.find_unit(name), map(self._context, self._gateway.units_named(name))
+        pool = self._supervisor.config.pools.get(self._names.as_configured(name))
+        unit, contexts = self._names.find_unit(name), map(self._context, self._names.units_named(name))
         return Listing(name, unit, pool, self._facts(unit), max(filter(None, contexts), default=None))
 
     def _context(self, unit: Unit) -> int | None:

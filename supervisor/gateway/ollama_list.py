@@ -14,8 +14,9 @@ from supervisor.gateway.apis.usage import Json
 from supervisor.gateway.auth import Level, requires
 from supervisor.gateway.catalog import Catalog, Listing
 from supervisor.gateway.errors import json_response
+from supervisor.gateway.names import IMPLIED_TAG
 from supervisor.gateway.request import as_bad_json
-from supervisor.gateway.routes import IMPLIED_TAG, Gateway
+from supervisor.gateway.routes import Gateway
 from supervisor.host.times import as_utc
 
 VERSION = "0.24.0"
@@ -56,7 +57,7 @@ class OllamaList:
         body = (await self._gateway.read(http, http.path)).body
         with as_bad_json():
             model = read_request(body, Request).model
-        listing = await self._catalog.find(self._gateway.destination(model).name)
+        listing = await self._catalog.find(self._gateway.names.destination(model).name)
         facts = listing.facts
         architecture = facts.architecture or "unknown"
         info = {

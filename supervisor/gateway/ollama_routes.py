@@ -52,11 +52,11 @@ class OllamaRoutes:
                 is_empty = asked.is_empty
             api = api_for(asked)
             if is_empty and asked.asks_to_unload:
-                await client_actions.unload(self._supervisor, self._gateway.units_named(asked.model))
+                await client_actions.unload(self._supervisor, self._gateway.names.units_named(asked.model))
                 return json_response(api.empty_reply("unload"))
-            destination = self._gateway.destination(asked.model)
+            destination = self._gateway.names.destination(asked.model)
             if is_empty:
-                unit = self._gateway.find_unit(destination.name)
+                unit = self._gateway.names.find_unit(destination.name)
                 await client_actions.load(self._supervisor, unit, request.with_priority().priority)
                 return json_response(api.empty_reply("load"))
             return await self._answer(destination, request.in_api(api), asked)

@@ -54,13 +54,15 @@ class RouterRoutes:
     @requires(Level.INFERENCE)
     async def load(self, http: web.Request) -> web.Response:
         request = await self._read_model(http)
-        unit = self._gateway.find_unit(request.model)
+        unit = self._gateway.names.find_unit(request.model)
         await client_actions.begin_load(self._supervisor, unit, request.with_priority().priority)
         return json_response({"success": True})
 
     @requires(Level.INFERENCE)
     async def unload(self, http: web.Request) -> web.Response:
-        await client_actions.unload(self._supervisor, self._gateway.units_named((await self._read_model(http)).model))
+        await client_actions.unload(
+            self._supervisor, self._gateway.names.units_named((await self._read_model(http)).model)
+        )
         return json_response({"success": True})
 
     async def _read_model(self, http: web.Request) -> ClientRequest:
@@ -84,7 +86,7 @@ class RouterRoutes:
                 yield removed + (_event("*", "models_reload") if has_reloaded else b"") + _status_events(before, told)
 
     def _statuses(self) -> dict[str, Json]:
-        units = {name: self._gateway.find_unit(name) for name in self._catalog.names()}
+        units = {name: self._gateway.names.find_unit(name) for name in self._catalog.names()}
         return {name: {"status": load_status(unit)} | failure_of(unit) for name, unit in units.items()}
 
     @requires(Level.INFERENCE)
@@ -92,7 +94,7 @@ class RouterRoutes:
         """Loads nothing unless it is asked to. With no model, it is about the llama unit that was used last."""
         llamas = [unit for unit in self._supervisor.world.units.values() if unit.spec.kind == "llama"]
         if (model := http.query.get("model")) or not llamas:
-            unit = self._gateway.find_unit(model)
+            unit = self._gateway.names.find_unit(model)
         else:
             unit = max(llamas, key=lambda unit: (unit.state in SERVING, unit.requests.last_used))
         if is_on(http, "autoload"):
@@ -110,7 +112,7 @@ class RouterRoutes:
         naming = _Naming()
         with suppress(ValueError, RecursionError):  # there is no body, or it is a list
             naming = msgspec.json.decode((await self._gateway.read(http, "")).body, type=_Naming)
-        unit = self._answering(naming.id) or self._gateway.find_unit(naming.model or http.query.get("model"))
+        unit = self._answering(naming.id) or self._gateway.names.find_unit(naming.model or http.query.get("model"))
         return await self._servers.pass_through(http, unit, http.rel_url.raw_path)
 
     def _answering(self, completion_id: str | None) -> Unit | None:

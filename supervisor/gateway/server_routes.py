@@ -38,7 +38,7 @@ class ServerRoutes:
 
         @requires(Level.INFERENCE)
         async def direct(request: web.Request) -> web.StreamResponse:
-            return await self.pass_through(request, self._gateway.find_unit(name), request.rel_url.raw_path)
+            return await self.pass_through(request, self._gateway.names.find_unit(name), request.rel_url.raw_path)
 
         return [web.route("*", f"/{{rest:{paths}}}", direct)]
 
@@ -50,7 +50,7 @@ class ServerRoutes:
             if unit := self._supervisor.find(unquote("/".join(segments[:count]))):
                 break
         else:
-            unit, count = self._gateway.find_unit(unquote(segments[0]) or "/"), 1
+            unit, count = self._gateway.names.find_unit(unquote(segments[0]) or "/"), 1
         if count == len(segments):
             query = request.rel_url.raw_query_string
             raise web.HTTPPermanentRedirect(f"./{segments[-1]}/{query and '?'}{query}")
