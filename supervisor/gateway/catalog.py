@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 
@@ -16,8 +16,8 @@ from supervisor.runtime.run import Run
 from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import with_files_of
 
-WAIT_FOR_FILES = 4.0
-"""Seconds. Home Assistant gives up on a list after 5. A slower read goes on, and shows in the next list."""
+WAIT_FOR_FILES = 2.0
+"""Seconds. Another supervisor's health check waits 3 for the list. A slower read goes on, and shows in a later list."""
 READ_AT_ONCE = 2
 """Going through a header keeps the interpreter busy, at the expense of every stream."""
 
@@ -37,8 +37,9 @@ class Listing:
 class _Reading:
     run: Run | None
     """The unit's at the time. While that lasts, a change in the files means nothing."""
-    done: anyio.Event
     facts: ModelFacts
+    done: anyio.Event = field(default_factory=anyio.Event)
+    began: float = field(default_factory=anyio.current_time)
 
 
 class Catalog:
@@ -87,15 +88,15 @@ class Catalog:
         engines = self._supervisor.engines
         self._readings = {name: reading for name, reading in self._readings.items() if name in engines}
         readings = [self._reading_of(unit, engines[unit.name]) for unit in units if unit.name in engines]
-        with anyio.move_on_after(WAIT_FOR_FILES):
-            for reading in readings:
-                if not reading.done.is_set():
+        for reading in readings:
+            if not reading.done.is_set():
+                with anyio.CancelScope(deadline=reading.began + WAIT_FOR_FILES):
                     await reading.done.wait()
 
     def _reading_of(self, unit: Unit, engine: Engine) -> _Reading:
         run, reading = self._supervisor.serving_run(unit), self._readings.get(unit.name)
         if not reading or (reading.done.is_set() and not (run and reading.run is run)):
-            reading = _Reading(run, anyio.Event(), reading.facts if reading else engine.model_facts())
+            reading = _Reading(run, reading.facts if reading else engine.model_facts())
             self._readings[unit.name] = reading
             self._supervisor.tasks.start_soon(self._read, reading, engine)
         return reading

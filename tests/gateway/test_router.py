@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import aiohttp
 import anthropic
@@ -55,6 +56,14 @@ def test_the_list_is_read_from_the_files_without_a_load(serve):
         assert asleep["chat_template_caps"]["supports_tools"] == awake["chat_template_caps"]["supports_tools"]
     own = daemon.get("/upstream/greedy/v1/models").json["data"][0]["meta"]
     assert all(models["greedy"]["meta"][key] == own[key] for key in ("n_params", "n_embd", "n_vocab", "n_ctx_train"))
+
+
+def test_a_file_that_hangs_does_not_keep_the_list_from_being_answered(serve, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("tools")
+    daemon = serve({"hangs": llama(f"--chat-template-file {template}"), "fine": llama()})
+    template.unlink()
+    os.mkfifo(template)
+    assert {name: "size" in model["meta"] for name, model in listed(daemon).items()} == {"fine": True, "hangs": False}
 
 
 def test_aliases_are_listed_on_request_and_anthropics_sdk_reads_the_list(serve):
