@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli
 
-from supervisor.config.tables import VARIABLE, ConfigError
+from supervisor.config.tables import VARIABLE, ConfigError, printable
 from supervisor.config.units import build_unit
 from supervisor.config.writer import table_as_toml
 from supervisor.core.spec import UnitSpec
@@ -32,7 +32,7 @@ class GeneratedConfig:
     @property
     def warnings(self) -> list[str]:
         return [
-            _one_line(": ".join(filter(None, (_first_few(list(places)), message))))
+            printable(": ".join(filter(None, (_first_few(list(places)), message))))
             for (_, message), places in self._places.items()
         ]
 
@@ -87,8 +87,4 @@ def _first_few(places: list[str]) -> str:
 
 
 def _comment(lines: Iterable[str]) -> str:
-    return "".join(f"# {_one_line(line)}\n" for line in lines)
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
+    return "".join(f"# {printable(line)}\n" for line in lines)

@@ -111,3 +111,8 @@ def _from_environment(reference: re.Match[str]) -> str:
             f"the environment variable {name} is not set", name, starts_value=not reference.start()
         )
     return os.environ[name]
+
+
+def printable(text: str) -> str:
+    """For a message or a comment that quotes a name, which may hold a line break or a terminal's control codes."""
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import anyio
 import msgspec
-from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
 
 from supervisor.core.crash import CURE_FOR_CUDA
@@ -18,7 +16,7 @@ from supervisor.core.spec import PORT, UnitSpec
 from supervisor.engines.base import Access, Engine, OwnRoute, Unserved, UpstreamError
 from supervisor.engines.flags import Flags, flag
 from supervisor.engines.log import Log
-from supervisor.host.process import Command, output_of
+from supervisor.host.process import Command, blocking_output_of
 from supervisor.host.stamps import fingerprint
 
 ROUTE = "/v1/audio/transcriptions"
@@ -95,13 +93,9 @@ class WhisperEngine(Engine):
         return None
 
     def _output_of(self, *argv: str) -> str:
-        async def run() -> str:
-            with anyio.move_on_after(HELP_TIMEOUT), suppress(OSError):
-                return await output_of(Command(argv, self.command.env, self.spec.cwd))
-            return ""
-
-        with start_blocking_portal() as own_loop:
-            return own_loop.call(run)
+        with suppress(OSError):
+            return blocking_output_of(Command(argv, self.command.env, self.spec.cwd), HELP_TIMEOUT)
+        return ""
 
     def _empty_folder_in(self, parent: Path) -> Path:
         """An upload that cannot be converted is left behind, and the server is then restarted."""

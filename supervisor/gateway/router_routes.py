@@ -101,10 +101,12 @@ class RouterRoutes:
             await client_actions.load(self._supervisor, unit, (await self._read_model(http)).with_priority().priority)
         if unit.state in SERVING:
             return await self._servers.pass_through(http, unit, "/props")
+        return json_response((unit.observed.props or await self._props_from_files(unit)) | {"is_sleeping": True})
+
+    async def _props_from_files(self, unit: Unit) -> Json:
         listing = await self._catalog.find(unit.name)
         settings = {"n_ctx": listing.context} if listing.context else {}
-        known = listing.facts.as_props() | {"default_generation_settings": settings, "model_alias": unit.name}
-        return json_response((unit.observed.props or known) | {"is_sleeping": True})
+        return listing.facts.as_props() | {"default_generation_settings": settings, "model_alias": unit.name}
 
     @requires(Level.INFERENCE)
     async def to_its_server(self, http: web.Request) -> web.StreamResponse:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import anyio
 from anyio.abc import Process
+from anyio.from_thread import start_blocking_portal
 from anyio.lowlevel import checkpoint
 
 from supervisor.host import descendants
@@ -162,6 +163,18 @@ async def kill_leftovers(owner: str) -> int:
 async def output_of(command: Command) -> str:
     async with spawn(command) as child:
         return "\n".join([line async for lines in child.lines() for line in lines])
+
+
+def blocking_output_of(command: Command, time_limit: float) -> str:
+    """For a thread with no event loop. Empty if the command has not ended in time. Raises OSError."""
+
+    async def run() -> str:
+        with anyio.move_on_after(time_limit):
+            return await output_of(command)
+        return ""
+
+    with start_blocking_portal() as own_loop:
+        return own_loop.call(run)
 
 
 async def run_command(command: Command, stdin: bytes, time_limit: float) -> str | None:

@@ -8,6 +8,7 @@ from anyio.abc import TaskStatus
 from supervisor.core import commands
 from supervisor.core.claim import Claim, Priority, RefusedError
 from supervisor.core.unit import Unit
+from supervisor.runtime.operations import until_on_target
 from supervisor.runtime.supervisor import Supervisor
 
 
@@ -37,8 +38,7 @@ async def unload(supervisor: Supervisor, units: list[Unit]) -> None:
     await supervisor.gpu_sampler.read()  # for the peak of their last requests
     for unit in units:
         supervisor.tell(commands.unload, unit)
-    present = supervisor.world.units.values()
-    await supervisor.until(lambda: not any(unit.target.state for unit in units if unit in present))
+    await until_on_target(supervisor, *units)
 
 
 async def unload_if_unused(supervisor: Supervisor, unit: Unit) -> None:

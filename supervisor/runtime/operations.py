@@ -51,12 +51,12 @@ async def perform(action: Action, supervisor: Supervisor, units: Iterable[Unit],
 async def sleep(supervisor: Supervisor, unit: Unit, options: Options, why: Why = commands.ASKED_TO_SLEEP) -> None:
     await supervisor.gpu_sampler.read()  # for the peak of its last request
     supervisor.tell(commands.sleep, unit, force=options.force, why=why)
-    await _until_on_target(supervisor, unit)
+    await until_on_target(supervisor, unit)
 
 
 async def stop(supervisor: Supervisor, unit: Unit, options: Options) -> None:
     supervisor.tell(commands.stop, unit, force=options.force)
-    await _until_on_target(supervisor, unit)
+    await until_on_target(supervisor, unit)
 
 
 async def start(supervisor: Supervisor, unit: Unit, options: Options) -> None:
@@ -86,7 +86,7 @@ async def swap(supervisor: Supervisor, unit: Unit, options: Options) -> None:
     with supervisor.holding(Claim(unit.name, current_time(), urgent=True)) as claim:
         supervisor.tell(commands.swap, unit, options.hold, force=options.force)
         await supervisor.run_for(claim)
-    await _until_on_target(supervisor, *evicted)
+    await until_on_target(supervisor, *evicted)
 
 
 async def reset(supervisor: Supervisor, unit: Unit, options: Options) -> None:
@@ -95,7 +95,7 @@ async def reset(supervisor: Supervisor, unit: Unit, options: Options) -> None:
     was_up = bool(unit.process) and not unit.is_fetching
     blueprint = supervisor.store.blueprint(unit.latest.definition)
     supervisor.tell(commands.redefine, unit, replace(blueprint, learned=Learned()), force=options.force)
-    await _until_on_target(supervisor, unit)
+    await until_on_target(supervisor, unit)
     if was_up and unit.state is not State.STOPPED:
         await start(supervisor, unit, options)
 
@@ -112,7 +112,8 @@ async def _until_ready(supervisor: Supervisor, unit: Unit) -> None:
         await supervisor.run_for(claim)
 
 
-async def _until_on_target(supervisor: Supervisor, *units: Unit) -> None:
+async def until_on_target(supervisor: Supervisor, *units: Unit) -> None:
+    """Returns once each unit has reached the state that it was told to, or has been removed."""
     present = supervisor.world.units.values()
     await supervisor.until(lambda: not any(unit.target.state for unit in units if unit in present))
 

@@ -12,7 +12,7 @@ from supervisor.config.models.model import Model
 from supervisor.config.models.names import give_names, read_names
 from supervisor.config.pools import with_present_members
 from supervisor.config.reader import check_tools
-from supervisor.config.tables import ConfigError, errors_in
+from supervisor.config.tables import ConfigError, errors_in, printable
 from supervisor.config.units import build_unit
 from supervisor.core.spec import Config, UnitSpec
 from supervisor.engines.command import ServerCommand
@@ -62,7 +62,7 @@ def with_found_units(config: Config, named: Mapping[str, Model], used: Container
         except ConfigError as error:
             notes.append(str(error))
     notes += _missing_programs(found.values())
-    return with_present_members(replace(config, units=config.units | found, notes=tuple(map(_printable, notes))))
+    return with_present_members(replace(config, units=config.units | found, notes=tuple(map(printable, notes))))
 
 
 def _unit_for(name: str, model: Model, config: Config, taken: Container[str]) -> UnitSpec:
@@ -81,7 +81,3 @@ def _missing_programs(specs: Iterable[UnitSpec]) -> Iterator[str]:
         if not ServerCommand(spec, program).locate(program):
             cure = "add its folder to PATH, or set env.PATH in [defaults]"
             yield f"{program} is not on PATH, so the models that were found for it cannot start; {cure}"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)

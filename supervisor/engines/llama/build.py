@@ -6,12 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-import anyio
-from anyio.from_thread import start_blocking_portal
-
 from supervisor.engines.flags import Flag
 from supervisor.engines.llama.config_files import existing_config_files
-from supervisor.host.process import Command, output_of
+from supervisor.host.process import Command, blocking_output_of
 from supervisor.host.stamps import fingerprint, stamps
 
 HELP_TIMEOUT = 25.0
@@ -121,16 +118,9 @@ def probe(server: Command) -> Build:
     key = fingerprint(stamps([Path(server.argv[0])]), server.argv[1:], existing_config_files(server.env))
     if known := _builds.get(key):
         return known
-    with start_blocking_portal() as own_loop:
-        build = read_help(own_loop.call(_help_text, server))
+    build = read_help(blocking_output_of(Command([*server.argv, "--help"], server.env, server.cwd), HELP_TIMEOUT))
     if build.flags:
         _builds[key] = build
     if len(_builds) > MAX_CACHED_BUILDS:
         del _builds[next(iter(_builds))]
     return build
-
-
-async def _help_text(server: Command) -> str:
-    with anyio.move_on_after(HELP_TIMEOUT):
-        return await output_of(Command([*server.argv, "--help"], server.env, server.cwd))
-    return ""

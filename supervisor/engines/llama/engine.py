@@ -44,7 +44,7 @@ from supervisor.host.stamps import head_of
 from supervisor.host.upstream import LONGEST_SOCKET_PATH, Upstream, dig
 
 SET_BY_US = (f.HOST, f.PORT, f.API_PREFIX, f.SSL_KEY, f.SSL_CERT, f.LOG_DISABLE)
-OTHER_FILES = (f.API_KEY_FILE, f.LORA, flag("--control-vector"), flag("--chat-template-file"))
+OTHER_FILES = (f.API_KEY_FILE, f.LORA, flag("--control-vector"), f.TEMPLATE_FILE)
 """Besides the models, the files without which the server exits."""
 NO_TUNNEL = "--connect cannot be used: its tunnel would lead clients around the supervisor"
 IS_A_ROUTER = "with no model of its own, llama-server is a router, whose models need a unit each"

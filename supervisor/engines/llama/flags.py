@@ -71,6 +71,7 @@ EMBEDDINGS = flag("--embedding --embeddings", "LLAMA_ARG_EMBEDDINGS", takes_valu
 RERANKING = flag("--rerank --reranking", "LLAMA_ARG_RERANKING", takes_value=False)
 POOLING = flag("--pooling", "LLAMA_ARG_POOLING")
 LORA = flag("--lora")
+TEMPLATE_FILE = flag("--chat-template-file", "LLAMA_ARG_CHAT_TEMPLATE_FILE")
 
 SLOT_SAVE_PATH = flag("--slot-save-path", "LLAMA_ARG_SLOT_SAVE_PATH")
 KEEP_IDLE_SLOTS = "--no-cache-idle-slots"

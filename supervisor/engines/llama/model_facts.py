@@ -16,7 +16,6 @@ from supervisor.host.stamps import Stamp, head_of, stamps
 
 TAGS = flag("--tags", "LLAMA_ARG_TAGS")
 TEMPLATE = flag("--chat-template", "LLAMA_ARG_CHAT_TEMPLATE")
-TEMPLATE_FILE = flag("--chat-template-file", "LLAMA_ARG_CHAT_TEMPLATE_FILE")
 _FILE_TYPES = (
     "F32 F16 Q4_0 Q4_1 - - - Q8_0 Q5_0 Q5_1 Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K IQ2_XXS IQ2_XS "
     "Q2_K_S IQ3_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ3_M IQ2_S IQ2_M IQ4_XS IQ1_M BF16 - - - TQ1_0 TQ2_0 MXFP4 NVFP4 Q1_0"
@@ -35,7 +34,7 @@ def read_facts(flags: LlamaFlags, model: Path, resolve: Callable[[str], Path]) -
     """`flags` name local files. Raises OSError or ValueError."""
     parts, projector = parts_of(model), [resolve(name)] if (name := flags.value(f.MMPROJ)) else []
     facts = _in_headers(tuple(parts), tuple(projector), tuple(stamps([*parts, *projector])))
-    if name := flags.value(TEMPLATE_FILE):
+    if name := flags.value(f.TEMPLATE_FILE):
         facts = replace(facts, chat_template=head_of(resolve(name), LONGEST_TEXT).decode(errors="replace"))
     elif template := flags.value(TEMPLATE):
         facts = replace(facts, chat_template=template)
