@@ -14,7 +14,8 @@ import msgspec
 import typer
 
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
-from supervisor.cli.show import event_line, print_json, printable
+from supervisor.cli.event_text import event_line
+from supervisor.cli.show import print_json, printable
 from supervisor.config.discover import discover
 from supervisor.config.generated import GeneratedConfig
 from supervisor.config.importing import import_config

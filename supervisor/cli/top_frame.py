@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import cycle
 
-from supervisor.cli.show import CONFIG_CHANGED, Json, activity, event_line, request_activity, table
+from supervisor.cli.event_text import event_line
+from supervisor.cli.show import CONFIG_CHANGED, Json, activity, request_activity, table
 from supervisor.core.quantities import format_duration, format_size
 
 Line = list[tuple[str, str]]

@@ -13,6 +13,7 @@ import typer
 from supervisor.cli import show
 from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import FAILED, NOT_FOUND, UNIT_FAILED, AsJson, UnitName, fail
+from supervisor.cli.event_text import event_line
 from supervisor.cli.follow import follow_stream
 from supervisor.cli.show import Json
 from supervisor.cli.since import Since
@@ -140,14 +141,14 @@ def events(
                 _say_what_was_left_out(record)
             is_complete_wanted |= "cursor" in record  # -n applies only to the past at the first connection
             if event := record.get("event"):
-                print(_compact_json(event) if as_json else show.event_line(event), flush=True)
+                print(_compact_json(event) if as_json else event_line(event), flush=True)
         return
     reply = context.obj.get("/control/events", **query)
     if as_json:
         show.print_json(reply)
     else:
         for event in reply["events"]:
-            print(show.event_line(event))
+            print(event_line(event))
     if since or "crash" in reply.get("left_out", ()):
         _say_what_was_left_out(reply)
 
