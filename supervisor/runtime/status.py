@@ -10,6 +10,7 @@ from msgspec import Struct
 from supervisor.core import footprints, turns
 from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import SERVING, State
+from supervisor.core.notices import Notice, notices
 from supervisor.core.profile import FULL
 from supervisor.core.unit import Download, Unit
 from supervisor.core.world import Holder, Lease
@@ -57,6 +58,8 @@ class UnitStatus(Struct):
     last_line: str | None
     """The server's latest output, while it loads."""
     download: Download | None
+    notices: list[Notice]
+    """What an owner should know of it, the most severe first."""
 
 
 class Holding(Struct):
@@ -153,6 +156,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
         last_error=unit.crashes.last_error,
         last_line="".join(output.after(output.count - 1)) if is_loading else None,
         download=unit.process.download if unit.process else None,
+        notices=notices(supervisor.world, unit, now),
     )
 
 
