@@ -216,7 +216,8 @@ def streamed_words(front: Front) -> Iterator[str]:
 
 
 def kill_the_server_of(front: Front) -> None:
-    process = psutil.Process(front.pid)
+    # The daemon may also be running a llama-server that only measures the model.
+    process = psutil.Process(front.daemon.unit("a")["pid"] if front.daemon else front.pid)
     family = [process, *process.children(recursive=True)]
     [each for each in family if each.name() == tools.llama_server().name[:15]][-1].kill()
 
