@@ -25,5 +25,5 @@ def test_a_built_wheel_recovers_from_an_oom(new_daemon, simgpu, tmp_path):
     status = subprocess.run(
         [home / "bin/llama-supervisorctl", "status"], env=daemon.env, capture_output=True, text=True
     )
-    assert "(reduced)" in status.stdout
+    assert "Ran out of GPU memory" in status.stdout
     assert os.access(next(home.glob("lib/*/site-packages/supervisor/engines/no_debugger/gdb")), os.X_OK)

@@ -8,7 +8,7 @@ import typer
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import FAILED, AsJson
-from supervisor.cli.show import Json, print_result, printable, table
+from supervisor.cli.show import Json, print_result, table, wrapped
 from supervisor.core.quantities import MIB, format_size
 
 app = typer.Typer()
@@ -47,7 +47,7 @@ def plan_text(plan: Json) -> str:
     header = ("UNIT", "WEIGHTS", "KV", "REST", "TOTAL", "SOURCE", "FITS", "CONTEXT", "LARGEST")
     remarks = [f"{unit['name']}: {remark}" for unit in plan["units"] for remark in _remarks(unit)]
     paragraphs = [remarks, _gpu_lines(plan), _together_lines(plan)]
-    texts = ["\n".join(map(printable, lines)) for lines in paragraphs if lines]
+    texts = ["\n".join(part for line in lines for part in wrapped(line)) for lines in paragraphs if lines]
     return "\n\n".join([table([header, *map(_row, plan["units"])]), *texts])
 
 
@@ -67,7 +67,7 @@ def _remarks(unit: Json) -> Iterator[str]:
         )
         yield "; ".join(filter(None, clauses))
     if unit["profile"] != "full":
-        yield f"it runs reduced, as {unit['profile']}"
+        yield "it runs with lower settings than these since a crash; `supervisorctl status` says which"
     if unit["note"]:
         yield unit["note"]
 

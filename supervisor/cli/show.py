@@ -1,7 +1,10 @@
 """Text for a terminal: the daemon's answers, and the progress of a slow verb."""
 
 import json
+import re
+import shlex
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +13,9 @@ from supervisor.core.quantities import format_duration, format_size
 from supervisor.host.times import format_time
 
 Json = dict[str, Any]
+WIDTH = 120
+NARROWEST_WHY = 24
+"""With less room beside the table, each unit's WHY goes below its row."""
 CONFIG_CHANGED = "The config has changed on disk; `supervisorctl reload` applies it."
 
 
@@ -48,30 +54,65 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def wrapped(text: str, first: str = "", indent: str = "  ") -> list[str]:
+    """Lines that fit `WIDTH`, the first after `first`. A command in backticks stays on one line, to be copied."""
+    joined = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), printable(text))
+    lines = textwrap.wrap(joined, WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines] or [first.rstrip()]
+
+
 def units_table(units: list[Json]) -> str:
-    header = ("UNIT", "STATE", "PROFILE", "CONTEXT", "MEMORY", "FOOTPRINT", "SPEED", "WHY")
-    errors = [printable(f"{unit['name']}: last error: {unit['last_error']}") for unit in units if unit["last_error"]]
-    return "\n".join([table([header, *map(_unit_row, units)]), *([""] if errors else []), *errors])
+    """The table, and below it each unit's notices."""
+    header = ("UNIT", "STATE", "PROFILE", "CONTEXT", "MEMORY", "FOOTPRINT", "SPEED", "SINCE")
+    rows = table([header, *map(_unit_row, units)]).split("\n")
+    column = max(map(len, rows)) + 2
+    if WIDTH - column >= NARROWEST_WHY:
+        whys = zip(rows, ["WHY", *map(_why, units)], strict=True)
+        lines = [line for row, why in whys for line in wrapped(why, row.ljust(column), " " * column)]
+    else:
+        whys = zip(rows[1:], map(_why, units), strict=True)
+        lines = [rows[0], *(line for row, why in whys for line in (row, *wrapped(why, "  ")))]
+    told = [line for unit in units for notice in unit.get("notices", ()) for line in _notice_lines(unit, notice)]
+    return "\n".join([*lines, *([""] if told else []), *told])
 
 
 def _unit_row(unit: Json) -> Sequence[object]:
     profile, speed = unit["profile"], unit["tokens_per_second"]
-    facts = (
-        f"{unit['why']}, {format_duration(unit['seconds_in_state'])} ago",
-        unit["in_flight"] and f"{unit['in_flight']} running",
-        unit["queued"] and f"{unit['queued']} waiting" + (f" for {unit['waiting_for']}" if unit["waiting_for"] else ""),
-        unit["hold_seconds"] and f"held for {format_duration(unit['hold_seconds'])}",
-    )
     return (
         unit["name"],
         unit["state"],
-        profile["name"] + (" (reduced)" if profile["reduced"] else ""),
+        "reduced" if profile["reduced"] else "full",
         profile["context"],
         format_size(unit["memory_bytes"]) if unit["memory_bytes"] else None,
         _footprint_text(unit),
         speed and f"{speed:.1f} t/s",
-        "; ".join(filter(None, facts)),
+        f"{format_duration(round(unit['seconds_in_state']))} ago",
     )
+
+
+def _why(unit: Json) -> str:
+    facts = (
+        unit["why"],
+        unit["in_flight"] and f"{unit['in_flight']} running",
+        unit["queued"] and f"{unit['queued']} waiting" + (f" for {unit['waiting_for']}" if unit["waiting_for"] else ""),
+        unit["hold_seconds"] and f"held for {format_duration(unit['hold_seconds'])}",
+    )
+    return "; ".join(filter(None, facts))
+
+
+def _notice_lines(unit: Json, notice: Json) -> list[str]:
+    """The server's lines are shown only where they are the explanation: in an error that is no lack of memory."""
+    when = f" ({format_time(notice['time'])})" if notice["time"] else ""
+    is_explained_by_them = notice["severity"] == "error" and not (notice["cause"] or "").startswith("oom_")
+    evidence = notice["evidence"] if is_explained_by_them else []
+    logs = f"`supervisorctl logs {shlex.quote(unit['name'])}`"
+    points_to_logs = notice["evidence"] and not evidence and logs not in (notice["advice"] or "")
+    sentences = (notice["advice"], points_to_logs and f"{logs} shows the server's own lines")
+    return [
+        *wrapped(f"{unit['name']}{when}: {notice['text']}."),
+        *(line for quoted in evidence for line in wrapped(quoted, "  > ", "    ")),
+        *(line for sentence in sentences if sentence for line in wrapped(f"{sentence}.", "  ")),
+    ]
 
 
 def _footprint_text(unit: Json) -> str | None:
@@ -95,21 +136,33 @@ def request_activity(request: Json) -> str:
 
 
 def status_text(report: Json) -> str:
-    lines = []
-    for gpu in report["gpus"]:
-        holders = ", ".join(map(_holder_text, gpu["holders"]))
-        free = f"{format_size(gpu['free_bytes'])} of {format_size(gpu['total_bytes'])} free"
-        lines.append(f"GPU {gpu['index']} ({gpu['name']}): {free}" + (f"; {holders}" if holders else ""))
-    for lease in report["leases"]:
-        size = format_size(lease["memory_bytes"]) if lease["memory_bytes"] is not None else "all"
-        lines.append(f"lease {lease['id']} {lease['state']}: {size} of GPU {lease['gpu']} {lease['note']}".rstrip())
+    sentences = [*map(_gpu_text, report["gpus"]), *map(_lease_text, report["leases"])]
+    machine = "\n".join(line for sentence in sentences for line in wrapped(sentence))
     reminder = CONFIG_CHANGED if report.get("config_changed") else ""
-    return "\n\n".join(filter(None, [units_table(report["units"]), "\n".join(map(printable, lines)), reminder]))
+    return "\n\n".join(filter(None, [units_table(report["units"]), machine, reminder]))
+
+
+def _gpu_text(gpu: Json) -> str:
+    holders = ", ".join(map(_holder_text, gpu["holders"]))
+    free = f"{format_size(gpu['free_bytes'])} of {format_size(gpu['total_bytes'])} free"
+    return f"GPU {gpu['index']} ({gpu['name']}): {free}" + (f"; {holders}" if holders else "")
+
+
+def _lease_text(lease: Json) -> str:
+    room = f"{'all' if lease['memory_bytes'] is None else format_size(lease['memory_bytes'])} of GPU {lease['gpu']}"
+    if lease.get("program"):
+        return f"{lease['program']} has {room} for as long as it runs, as `yield_to` in the config says"
+    name = f"Lease {lease['id']}" + (f" ({lease['note']})" if lease["note"] else "")
+    if lease["state"] == "waiting":
+        return f"{name} waits for {room}"
+    left = lease["expires_in_seconds"]
+    ending = "" if left is None else f"; it ends in {format_duration(max(round(left), 0))} unless it is renewed"
+    return f"{name} reserves {room}{ending}"
 
 
 def _holder_text(holder: Json) -> str:
-    outside = f" (outside, pid {holder['pid']})" if holder["kind"] == "outside" else ""
-    return f"{holder['name']}{outside} {format_size(holder['memory_bytes'])}"
+    outside = f" (another program, pid {holder['pid']})" if holder["kind"] == "outside" else ""
+    return f"{holder['name']}{outside} holds {format_size(holder['memory_bytes'])}"
 
 
 def log_lines(reply: Json) -> list[str]:

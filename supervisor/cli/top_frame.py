@@ -13,6 +13,8 @@ Line = list[tuple[str, str]]
 MIN_EVENT_LINES = 4
 NAME_WIDTH = 20
 STATE_STYLES = {"ready": "green", "asleep": "dim", "stopped": "dim", "failed": "red", "backoff": "red"}
+NOTICE_STYLES = {"error": "red", "warning": "yellow", "info": "dim"}
+"""The most severe first."""
 EVENT_STYLES = {"crash": "red", "warning": "yellow"}
 HOLDER_MARKS = (("█", "cyan"), ("▓", "magenta"), ("▒", "green"), ("#", "yellow"), ("=", "blue"), ("+", "red"))
 """The marks differ in shape too, for terminals without colour."""
@@ -22,7 +24,8 @@ def frame(data: Json, width: int, height: int | None = None) -> list[Line]:
     """Shortens the longest sections until all fit `height`. Events get the remaining lines."""
     gpus = [line for gpu in data["gpus"] for line in _gpu(gpu, width)]
     reminder = [[(CONFIG_CHANGED, "yellow")]] if data.get("config_changed") else []
-    sections = [section for section in (reminder, _units(data["units"]), gpus, _requests(data["requests"])) if section]
+    every = (reminder, _units(data["units"]), _notices(data["units"]), gpus, _requests(data["requests"]))
+    sections = [section for section in every if section]
     events = [[(event_line(event), EVENT_STYLES.get(event["type"], ""))] for event in reversed(data["events"])]
     if height is not None:
         room = height - len(sections) - 1
@@ -58,12 +61,22 @@ def _units(units: list[Json]) -> list[Line]:
             unit["queued"],
             unit["tokens_per_second"] and f"{unit['tokens_per_second']:.1f}",
             format_size(unit["memory_bytes"]) if unit["memory_bytes"] else None,
-            (f"reduced to {unit['profile']['name']}; " if unit["profile"]["reduced"] else "") + activity(unit),
+            activity(unit),
         )
         for unit in units
     ]
     styles = [STATE_STYLES.get(unit["state"], "yellow") for unit in units]
     return _table(("UNIT", "STATE", "RUN", "WAIT", "TOK/S", "MEMORY", "WHY"), rows, styles)
+
+
+def _notices(units: list[Json]) -> list[Line]:
+    return [
+        [(f"{_elide_middle(unit['name'])}: {notice['text']}", style)]
+        for severity, style in NOTICE_STYLES.items()
+        for unit in units
+        for notice in unit.get("notices", ())
+        if notice["severity"] == severity
+    ]
 
 
 def _requests(requests: list[Json]) -> list[Line]:

@@ -53,7 +53,7 @@ def wrong_gpu_warning(world: World, unit: Unit, seen: frozenset[int]) -> Warning
     named = _named(world, unit)
     if seen <= named or not _expected(world, unit) <= named:
         return None
-    cure = "`gpus` does not keep it there" if unit.spec.gpus else "`gpus` names a GPU in the driver's own numbering"
+    cure = "`gpus` does not keep it there, so check its command" if unit.spec.gpus else "set `gpus` to choose its GPU"
     message = f"{unit.name} was expected on {_in_words(named)}, but runs on {_in_words(seen)} and is counted there"
     return WarningEvent("wrong_gpu", f"{message}; {cure}", unit=unit.name)
 

@@ -11,11 +11,11 @@ from supervisor.core.footprints import gpus_of
 from supervisor.core.lifecycle import DAEMON_STOPPING, RESTARTING, RUNNING, Move, Reason, State, Why, making_room_for
 from supervisor.core.spec import Config
 from supervisor.core.step import Refuse, Step
-from supervisor.core.unit import Blueprint, RestartPolicy, Sizing, Status, TargetState, Unit
+from supervisor.core.unit import Blueprint, RestartPolicy, Status, TargetState, Unit
 from supervisor.core.workers import units_on_worker
 from supervisor.core.world import Lease
 
-ASKED_TO_SLEEP = Why(Reason.OPERATOR, "asked to sleep")
+ASKED_TO_SLEEP = Why(Reason.OPERATOR, "asked to sleep", "put to sleep by an operator")
 _STOPPED = Why(Reason.OPERATOR, "stopped by an operator")
 _REDEFINED = Why(Reason.CONFIG, "it was reset, or its config or files changed")
 
@@ -51,7 +51,8 @@ def remove(step: Step, unit: Unit) -> None:
 def _set_target(step: Step, unit: Unit, state: TargetState, why: Why, *, force: bool) -> None:
     target = replace(unit.target.without_hold(), force=unit.target.force or force, restart=None)
     unit.target = replace(target, state=state, why=why) if state >= (target.state or state) else target
-    why_of_users = why if why.reason is Reason.EVICTED else Why(why.reason, f"its worker {unit.name}: {why.text}")
+    texts = (f"its worker {unit.name}: {text or why.text}" for text in (why.text, why.afterwards))
+    why_of_users = why if why.reason is Reason.EVICTED else Why(why.reason, *texts)
     for user in units_on_worker(step.world, unit):
         sleep(step, user, force=force, why=why_of_users)
 
@@ -70,7 +71,7 @@ def enable(step: Step, unit: Unit) -> None:
     if unit.target.state is TargetState.STOPPED:
         unit.target = replace(unit.target, state=TargetState.ASLEEP, why=RESTARTING)
     if unit.state is State.STOPPED:
-        step.move(unit, Move.SLEEP, Why(Reason.OPERATOR, "started by an operator"))
+        step.move(unit, Move.SLEEP, Why(Reason.OPERATOR, "an operator let it start again"))
 
 
 def swap(step: Step, unit: Unit, hold: float, *, force: bool = False) -> None:
@@ -106,9 +107,9 @@ def define(step: Step, new: Blueprint) -> None:
     unit = step.world.units.get(spec.name)
     is_newly_preloaded = spec.preload and not (unit and unit.spec.preload)
     if unit is None:
-        asleep = Status(State.ASLEEP, step.now, Why(Reason.CONFIG, "not asked for yet"))
+        asleep = Status(State.ASLEEP, step.now, Why(Reason.CONFIG, "starts on the next request"))
         status = Status(State.STOPPED, step.now, _STOPPED) if new.stopped else asleep
-        unit = Unit(new.definition, learned, status, Sizing(learned.profile, learned.pressure))
+        unit = Unit(new.definition, learned, status, learned.sizing)
         step.world.units[spec.name] = unit
     elif not unit.is_up_to_date(new):
         redefine(step, unit, new)

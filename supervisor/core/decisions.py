@@ -83,7 +83,7 @@ class StopDraining(Decision):
 
     def apply(self, step: Step) -> None:
         facts.memory_released(step, self.unit)
-        text = "gave its memory back" if self.unit.has_released_memory else "the room is not needed"
+        text = "gave its memory back" if self.unit.has_released_memory else "stays, as its memory is no longer needed"
         step.move(self.unit, Move.STOP_DRAINING, Why(Reason.NOT_EVICTED, text))
 
 
@@ -127,7 +127,7 @@ class CancelRestart(Decision):
 
     def apply(self, step: Step) -> None:
         self.unit.target = replace(self.unit.target, restart=self.unit.restart_after_eviction)
-        step.apply_target(self.unit, Why(Reason.NO_ROOM, "there is no room to restart it"))
+        step.apply_target(self.unit, Why(Reason.NO_ROOM, "there was no room to restart it"))
 
 
 class ReleaseMemory(Decision):

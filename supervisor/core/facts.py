@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from supervisor.core import commands
+from supervisor.core import commands, sentences
 from supervisor.core.claim import ALL_SLOTS, SHUTTING_DOWN, Claim, Priority, Refusal, unit_removed
 from supervisor.core.events import WarningEvent
 from supervisor.core.ledger import Reading
@@ -37,7 +38,7 @@ def request_arrived(step: Step, claim: Claim) -> None:
     elif unit is None or unit.target.removed:
         claim.refusal = unit_removed(claim.unit)
     elif claim.is_work and not claim.urgent and _is_full(unit):
-        message = f"{unit.name} already has {unit.spec.max_requests} requests (max_requests)"
+        message = f"{unit.name} already has {unit.spec.max_requests} requests; try again later, or raise `max_requests`"
         claim.refusal = Refusal("queue_full", message)
     else:
         if claim.is_work and not claim.urgent:
@@ -104,15 +105,15 @@ def process_ready(step: Step, unit: Unit) -> None:
     if unit.state is not State.STARTING:
         return
     step.move(unit, Move.BECOME_READY, Why(Reason.LOADED, f"loaded in {step.now - unit.status.since:.1f} s"))
-    step.update_process(unit, ready_at=step.now)
+    step.update_process(unit, ready_at=step.now, ready_unix_time=step.unix_time())
     unit.requests = replace(unit.requests, last_used=step.now)
-    unit.crashes = replace(unit.crashes, failed_starts=0, recovering_since=None)
+    ended_at = unit.crashes.ended_at if unit.crashes.recovering_since is None else step.now
+    unit.crashes = replace(unit.crashes, failed_starts=0, recovering_since=None, ended_at=ended_at)
     unit.learned = _learned_from_load(unit)
     step.ledger.learn_footprint(unit)
     _readmit_neighbours(unit)
     if unit.is_reduced:
-        cause = "others held memory when it started" if unit.is_fit_reduced else unit.crashes.last_error
-        message = f"{unit.name} runs reduced, as {unit.profile_name}: {cause or 'it failed before'}"
+        message = f"{sentences.reduction(unit)}; {sentences.command('reset', unit.name)} tries its full size"
         step.effects.append(WarningEvent("reduced", message, unit=unit.name))
 
 
@@ -167,6 +168,7 @@ def _learned_from_load(unit: Unit) -> Learned:
         learned,
         profile=unit.profile,
         pressure=unit.sizing.pressure,
+        reduction=unit.sizing.reduction or UNSET,
         served_context=learned.served_context | served,
         trained_context=observed.trained_context or learned.trained_context,
         takes_images=learned.takes_images if observed.takes_images is None else observed.takes_images,

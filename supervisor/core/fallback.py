@@ -116,10 +116,15 @@ def context_floor(spec: UnitSpec, full_context: int) -> int:
 RemedyRule = Callable[[CrashContext], Remedy | None]
 
 
+def crash_that_counts(case: CrashContext) -> Crash:
+    """That CUDA did not start is no fault in a unit that wants no GPU."""
+    is_harmless = case.crash.detail is Detail.CUDA_DID_NOT_START and not case.wants_a_gpu
+    return replace(case.crash, detail=None) if is_harmless else case.crash
+
+
 def choose_remedy(case: CrashContext) -> Remedy:
-    if case.crash.detail is Detail.CUDA_DID_NOT_START and not case.wants_a_gpu:
-        case = dataclasses.replace(case, crash=replace(case.crash, detail=None))
-    crash = case.crash
+    crash = crash_that_counts(case)
+    case = dataclasses.replace(case, crash=crash)
     if crash.cause is Cause.CONFIG_ERROR or crash.detail is Detail.CUDA_DID_NOT_START:
         return Remedy(Action.GIVE_UP, _without_steps(crash))
     if crash.cause is Cause.UNREACHABLE:
@@ -154,7 +159,7 @@ def _without_steps(crash: Crash) -> str:
 def _next_listed(case: CrashContext) -> Remedy | None:
     names = [None, *(fallback.name for fallback in case.spec.fallbacks or ())]
     later = names[names.index(case.profile.fallback) + 1 :]
-    return case.reduce(f"use the fallback {later[0]}", fallback=later[0]) if later else None
+    return case.reduce(f"switched to the fallback {later[0]}", fallback=later[0]) if later else None
 
 
 def _raise_fit_target(case: CrashContext) -> Remedy | None:
@@ -164,7 +169,7 @@ def _raise_fit_target(case: CrashContext) -> Remedy | None:
     if case.fit_target >= (case.gpu_size or ASSUMED_GPU):
         return None
     target = max(2 * case.fit_target, SMALLEST_FIT_TARGET)
-    return case.reduce(f"raise --fit-target to {target // MIB}", fit_target=target)
+    return case.reduce(f"raised --fit-target to {target // MIB}", fit_target=target)
 
 
 def _resize(case: CrashContext) -> Remedy | None:
@@ -179,7 +184,7 @@ def _resize(case: CrashContext) -> Remedy | None:
     lowered = [("context", "-c", sizes.context, context), ("ubatch", "-ub", sizes.ubatch, ubatch)]
     changes = {key: new for key, _, old, new in lowered if new < old}
     text = " and ".join(f"{flag} from {old} to {new}" for _, flag, old, new in lowered if new < old)
-    return case.reduce(f"lower {text}", **changes) if changes else None
+    return case.reduce(f"lowered {text}", **changes) if changes else None
 
 
 def _smallest(case: CrashContext, sizes: Sizes) -> tuple[int, int]:
@@ -188,7 +193,7 @@ def _smallest(case: CrashContext, sizes: Sizes) -> tuple[int, int]:
 
 def _halve_ubatch(case: CrashContext) -> Remedy | None:
     ubatch = max(case.ubatch // 2, case.least_ubatch)
-    return case.reduce(f"lower -ub from {case.ubatch} to {ubatch}", ubatch=ubatch) if ubatch < case.ubatch else None
+    return case.reduce(f"lowered -ub from {case.ubatch} to {ubatch}", ubatch=ubatch) if ubatch < case.ubatch else None
 
 
 def _lower_context(case: CrashContext) -> Remedy | None:
@@ -198,7 +203,7 @@ def _lower_context(case: CrashContext) -> Remedy | None:
     context = max(context // CONTEXT_STEP * CONTEXT_STEP, floor)
     if context >= case.context:
         return None
-    return case.reduce(f"lower -c from {case.context} to {context}", context=context)
+    return case.reduce(f"lowered -c from {case.context} to {context}", context=context)
 
 
 def _cannot_fit(case: CrashContext, context: int) -> bool:
@@ -213,7 +218,7 @@ def _offload(case: CrashContext) -> Remedy | None:
     if case.profile.offload or not (case.spec.offload and case.observed.can_fit):
         return None
     target = max(case.headroom + case.traits.scratch_per_token * case.ubatch, 2 * case.fit_target, MIB)
-    text = "restore the context and let --fit move layers to the CPU"
+    text = "let --fit move layers to the CPU, with the full context"
     return case.reduce(text, offload=True, context=None, fit_target=target)
 
 
@@ -223,18 +228,18 @@ def _run_on_cpu(case: CrashContext) -> Remedy | None:
     if case.profile.on_cpu or not (is_last_resort and case.spec.offload and case.crash.lacked_local_gpu_memory):
         return None
     profile = Profile(on_cpu=True, cache_ram=case.profile.cache_ram)
-    return Remedy(Action.REDUCE, f"run on the CPU until the GPU has room{_who_holds_it(case)}", profile)
+    return Remedy(Action.REDUCE, f"moved to the CPU until the GPU has room{_who_holds_it(case)}", profile)
 
 
 def _move_draft(case: CrashContext) -> Remedy | None:
-    return None if case.profile.draft_on_cpu else case.reduce("keep the draft model on the CPU", draft_on_cpu=True)
+    return None if case.profile.draft_on_cpu else case.reduce("moved the draft model to the CPU", draft_on_cpu=True)
 
 
 def _lower_expert_cache(case: CrashContext) -> Remedy | None:
     full = case.traits.expert_cache
     current = full if case.profile.expert_cache is None else case.profile.expert_cache
     lower = current // 2 if current > full // 4 else 0
-    return case.reduce(f"lower --moe-cache-mib to {lower // MIB}", expert_cache=lower) if current else None
+    return case.reduce(f"lowered --moe-cache-mib to {lower // MIB}", expert_cache=lower) if current else None
 
 
 def _make_room_for_an_image(case: CrashContext) -> Remedy | None:
@@ -242,13 +247,13 @@ def _make_room_for_an_image(case: CrashContext) -> Remedy | None:
     full = case.traits.ubatch or ASSUMED_UBATCH
     if not case.profile.ubatch or case.profile.ubatch >= (needed := min(case.image_tokens, full)):
         return None
-    return case.reduce(f"raise -ub to {needed}, for images", ubatch=needed if needed < full else None)
+    return case.reduce(f"raised -ub to {needed}, for images", ubatch=needed if needed < full else None)
 
 
 def _move_mmproj(case: CrashContext) -> Remedy | None:
     if case.profile.mmproj_on_cpu:
         return None
-    return case.reduce("keep the projector on the CPU (--no-mmproj-offload)", mmproj_on_cpu=True)
+    return case.reduce("moved the projector to the CPU (--no-mmproj-offload)", mmproj_on_cpu=True)
 
 
 def _lower_cache_ram(case: CrashContext) -> Remedy | None:
@@ -256,12 +261,12 @@ def _lower_cache_ram(case: CrashContext) -> Remedy | None:
     if not current or not case.observed.has_cache_ram:
         return None
     lower = current // 4 if current > 2 * GIB else 0
-    return case.reduce(f"lower --cache-ram to {lower // MIB}", cache_ram=lower)
+    return case.reduce(f"lowered --cache-ram to {lower // MIB}", cache_ram=lower)
 
 
 def _give_up(case: CrashContext) -> Remedy:
     crash = case.crash
-    text = "no smaller profile is allowed" if case.traits.adjustable else "this command takes no smaller profile"
+    text = "no smaller settings are left to try" if case.traits.adjustable else "its command cannot be made smaller"
     if crash.detail is Detail.NO_GPU_CONTEXT:
         text = f"the GPU has no room even for the driver's context, and {text}"
     elif case.sizes and (missing := case.sizes.shortage(*_smallest(case, case.sizes))):
@@ -298,7 +303,7 @@ _STEPS: dict[Cause | Detail, tuple[RemedyRule, ...]] = {
 }
 
 _WITHOUT_STEPS: dict[Cause | Detail, str] = {
-    Cause.CONFIG_ERROR: "correct the command or its files; a smaller profile cannot help",
+    Cause.CONFIG_ERROR: "correct that, then run `supervisorctl reload`",
     Cause.UNREACHABLE: "it is checked again every few seconds",
     Detail.WRONG_BUILD: "this build does not match the hardware or its driver; install one that was compiled for them",
     Detail.IMAGE_TOO_LARGE: "an image must fit one micro-batch; raise -ub and -b, or lower --image-max-tokens",

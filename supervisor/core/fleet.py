@@ -23,16 +23,16 @@ class Tell(Protocol):
 
 
 class Fleet:
-    def __init__(self, world: World, random: Callable[[], float]) -> None:
+    def __init__(self, world: World, random: Callable[[], float], unix_time: Callable[[], float]) -> None:
         self.world = world
         self.next_deadline = math.inf
         """When to tell it that time has passed."""
         self._ledger = Ledger(world)
-        self._random = random
+        self._random, self._unix_time = random, unix_time
 
     def tell(self, now: float, change: Callable[[Step], None]) -> list[Effect]:
         """Apply a fact or a command, and then every decision that follows. Returns what the runtime has to do."""
-        step = Step(self.world, self._ledger, now, self._random)
+        step = Step(self.world, self._ledger, now, self._random, self._unix_time)
         change(step)
         for _ in range(MOST_DECISIONS):
             if (decision := decide(self.world, now)) is None:

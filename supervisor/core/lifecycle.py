@@ -75,14 +75,17 @@ class Reason(StrEnum):
 class Why(NamedTuple):
     reason: Reason
     text: str
+    """What its state events say."""
+    afterwards: str = ""
+    """What its status says once the process is gone, where `text` would not be true or plain then."""
 
 
-RESTARTING = Why(Reason.RESTART, "restarting")
+RESTARTING = Why(Reason.RESTART, "restarting", "ended for a restart")
 DAEMON_STOPPING = Why(Reason.SHUTDOWN, "the daemon is stopping")
 
 
 def making_room_for(name: str) -> Why:
-    return Why(Reason.EVICTED, f"making room for {name}")
+    return Why(Reason.EVICTED, f"making room for {name}", f"made room for {name}")
 
 
 SHORT_BACKOFF = 2.0

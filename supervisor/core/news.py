@@ -44,10 +44,10 @@ def news_in(event: Event, unit: Unit, world: World) -> News | None:
         case CrashEvent() if crash:
             return _crash_news(event, unit, crash)
         case StateEvent(state=State.FAILED) if crash:
-            sentence = sentences.failed(unit.name, crash, room.largest_holders(world, unit))
+            sentence = sentences.failed(unit, crash, room.largest_holders(world, unit))
             return News(Condition.FAILED, event, ("failed",), sentence, "memory" if crash.cause.is_oom else crash.cause)
         case WarningEvent(code="reduced"):
-            return News(Condition.REDUCED, event, ("reduced",), sentences.reduced(unit), sentences.reductions(unit))
+            return News(Condition.REDUCED, event, ("reduced",), sentences.reduced(unit), sentences.changes(unit))
         case StateEvent(state=State.READY, previous=State.STARTING) if not unit.is_reduced:
             return News(Condition.WELL, event)
     return None
@@ -55,7 +55,7 @@ def news_in(event: Event, unit: Unit, world: World) -> News | None:
 
 def _crash_news(event: CrashEvent, unit: Unit, crash: Crash) -> News:
     if unit.state is State.FAILED:
-        return News(Condition.CRASHED, event, ("crash",), sentences.failed(unit.name, crash), is_fatal=True)
+        return News(Condition.CRASHED, event, ("crash",), sentences.failed(unit, crash), is_fatal=True)
     had_served = bool(unit.previous_process and unit.previous_process.ready_at < math.inf)
     recent = [at for at in unit.crashes.while_serving if at >= unit.status.since - SPAN_OF_A_LOOP]
     is_looping = had_served and len(recent) >= CRASHES_OF_A_LOOP

@@ -3,22 +3,24 @@
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from supervisor.core import room
+from supervisor.core import room, sentences
 from supervisor.core.cards import allowed_gpus
 from supervisor.core.claim import Claim, Interruption, Refusal
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.diagnosis import UNKNOWN_RETRIES, diagnose
 from supervisor.core.events import CrashEvent
-from supervisor.core.fallback import Action, CrashContext, PromptSize, Remedy, choose_remedy
+from supervisor.core.fallback import Action, CrashContext, PromptSize, Remedy, choose_remedy, crash_that_counts
 from supervisor.core.footprints import estimate_against_free_memory
 from supervisor.core.lifecycle import CRASHES_OF_A_LOOP, HEALTHY_AFTER, Move, Reason, State, Why, backoff
+from supervisor.core.profile import FULL
 from supervisor.core.sizes import Sizes
 from supervisor.core.step import Step
-from supervisor.core.unit import CrashHistory, Pressure, Process, RestartPolicy, Unit
+from supervisor.core.unit import CrashHistory, Pressure, Process, Reduction, RestartPolicy, Unit
 from supervisor.core.world import World
 
 REPLY_ROOM = 64
 """Tokens left for an answer after a prompt whose exact length is known."""
+STORED_LINES, STORED_WIDTH = 6, 400
 
 
 def process_exited(step: Step, unit: Unit, crash: Crash) -> None:
@@ -56,10 +58,10 @@ def why_not_retry(claim: Claim, reply: BrokenReply) -> Refusal | None:
         return Refusal("upstream_error", message) if reply.cannot_continue or reply.is_repeat else None
     last = claim.interruptions[-1]
     if reply.cannot_continue:
-        return Refusal(last.crash.cause, f"{claim.unit} died while answering: {last.crash}{note}")
+        return Refusal(last.crash.cause, f"{claim.unit} died while answering: {sentences.explained(last.crash)}{note}")
     unchanged_restarts = sum(not each.next_start_differs for each in claim.interruptions)
     if last.ran_alone and not last.next_start_differs and unchanged_restarts > _retries(last.crash):
-        message = f"{claim.unit} crashed each time it ran this request: {last.crash}; {last.remedy}"
+        message = f"{claim.unit} crashed each time it ran this request: {sentences.explained(last.crash, last.remedy)}"
         return Refusal(last.crash.cause, message, last.backoff)
     return None
 
@@ -71,7 +73,8 @@ def _retries(crash: Crash) -> int:
 
 def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
     before, now, was_starting = unit.crashes, step.now, unit.state is State.STARTING
-    remedy = choose_remedy(_context(step.world, unit, process, crash, now))
+    case, unix_time = _context(step.world, unit, process, crash, now), step.unix_time()
+    crash, remedy = crash_that_counts(case), choose_remedy(case)
     if was_starting and remedy.action is Action.RESTART and process.is_given_up:
         remedy = Remedy(Action.GIVE_UP, "check its port and `health`, or raise `start_timeout` if it is only slow")
     elif was_starting and remedy.action is Action.RESTART and before.failed_starts >= _retries(crash):
@@ -88,21 +91,34 @@ def _recover(step: Step, unit: Unit, process: Process, crash: Crash) -> None:
         while_serving=while_serving[-CRASHES_OF_A_LOOP:],
         recovering_since=None if fails else before.recovering_since or (process.launched_at if was_starting else now),
         last=crash,
-        last_error=f"{crash}; {remedy.text}",
+        remedy=remedy.text,
+        unix_time=unix_time,
+        ended_at=now,
         retry_at=now + wait,
     )
     step.effects.append(CrashEvent(crash.cause, crash.exit, crash.evidence, remedy.text, wait, unit=unit.name))
-    why = Why(Reason.CRASH, f"{crash.cause}: {remedy.text}")
+    why = Why(Reason.CRASH, f"{crash.cause}: {remedy.text}", sentences.what_happened(crash))
     if remedy.action is Action.CLEAR_GPU:
         unit.sizing = replace(unit.sizing, needs_empty_gpu=True)
     if remedy.profile:
         pressure = _pressure(step.world, unit, process, crash)
-        step.resize(unit, replace(unit.sizing, profile=remedy.profile, pressure=pressure), why.text)
+        reduction = None if remedy.profile == FULL else _reduction(unit, crash, unix_time)
+        sizing = replace(unit.sizing, profile=remedy.profile, pressure=pressure, reduction=reduction)
+        step.resize(unit, sizing, why.text)
     restart = unit.target.restart if unit.target.state else RestartPolicy.NOW
     unit.target = replace(unit.target, restart=None if fails else restart)
     ran_alone = sum(claim.is_work for claim in unit.requests.running) <= 1  # the others run beside anything
     _requeue(step, unit, Interruption(crash, remedy.text, remedy.is_new, ran_alone, wait))
     step.move(unit, Move.GIVE_UP if fails else Move.CRASH, why)
+
+
+def _reduction(unit: Unit, crash: Crash, unix_time: float) -> Reduction:
+    earlier, profile, observed = unit.sizing.reduction, unit.profile, unit.observed
+    reasons = dict.fromkeys((*(earlier.reasons if earlier else ()), sentences.what_happened(crash)))
+    evidence = tuple(sentences.plain(line, STORED_WIDTH) for line in crash.evidence[:STORED_LINES])
+    context = (earlier and earlier.context) or (None if profile.context else observed.context)
+    ubatch = (earlier and earlier.ubatch) or (None if profile.ubatch else observed.ubatch)
+    return Reduction(tuple(reasons), crash.cause, unix_time, evidence, context, ubatch)
 
 
 def _requeue(step: Step, unit: Unit, interruption: Interruption) -> None:

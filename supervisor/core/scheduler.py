@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from supervisor.core import decisions as do
+from supervisor.core import sentences
 from supervisor.core.claim import Refusal
 from supervisor.core.fetching import interrupt_fetch, next_fetch
 from supervisor.core.footprints import awaits_estimate
@@ -91,14 +92,16 @@ def _answer_requests(world: World, unit: Unit, now: float) -> Decision | None:
 def _refusal_for_all(world: World, unit: Unit, now: float) -> Refusal | None:
     crashes = unit.crashes
     if unit.state is State.STOPPED:
-        return Refusal("stopped", f"{unit.name} was stopped by an operator; `supervisorctl start` undoes that", 30)
+        cure = f"{sentences.command('start', unit.name)} undoes that"
+        return Refusal("stopped", f"{unit.name} was stopped by an operator; {cure}", 30)
     if unit.state is not State.FAILED or not crashes.last:
         return None
     # Nothing is evicted for a unit whose RPC worker is known to be away, unless an operator asks.
     is_worth_a_try = any(claim.urgent for claim in unit.requests.waiting) or not awaits_worker(world, unit)
     if now >= crashes.retry_at and is_worth_a_try:
         return None
-    return Refusal(crashes.last.cause, f"{unit.name} cannot run: {crashes.last_error}", crashes.retry_at - now)
+    message = f"{unit.name} cannot run: {sentences.explained(crashes.last, crashes.remedy)}"
+    return Refusal(crashes.last.cause, message, crashes.retry_at - now)
 
 
 def _wind_down(world: World, unit: Unit, now: float) -> Decision | None:
@@ -115,7 +118,8 @@ def _wind_down(world: World, unit: Unit, now: float) -> Decision | None:
     if is_unused and world.closing:
         return do.Terminate(unit, DAEMON_STOPPING)
     if is_unused and now >= _idle_deadline(unit):
-        return do.Terminate(unit, Why(Reason.IDLE, f"idle for {format_duration(unit.spec.idle)}"))
+        idle = f"idle for {format_duration(unit.spec.idle)}"
+        return do.Terminate(unit, Why(Reason.IDLE, idle, f"had been {idle}"))
     return None
 
 

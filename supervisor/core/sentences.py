@@ -1,22 +1,28 @@
-"""What an owner reads on a phone: what happened to a unit, and what to do."""
+"""What happened to a unit and what to do, in the words that notices, warnings, refusals and notifications share."""
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from supervisor.core.crash import Cause, Crash
+from supervisor.core.crash import Cause, Crash, Detail
 from supervisor.core.events import WarningEvent
 from supervisor.core.fallback import describe_remedy
-from supervisor.core.quantities import format_size
+from supervisor.core.profile import FULL
+from supervisor.core.quantities import MIB, format_size
 from supervisor.core.unit import Unit
 
-LONGEST_QUOTE = 200
+LONGEST_QUOTE, LONGEST_QUOTE_IN_A_REPLY = 200, 1000
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_REASONS = {
-    Cause.CONFIG_ERROR: "something is wrong with its command or its files",
-    Cause.KILLED: "something killed it, perhaps for lack of RAM",
-    Cause.STALLED: "it stopped making progress",
-    Cause.UNREACHABLE: "a machine that it needs does not answer",
+_WHAT_HAPPENED: dict[Cause | Detail, str] = {
+    Cause.CONFIG_ERROR: "has an error in its command or its files",
+    Cause.STALLED: "stopped making progress",
+    Cause.UNREACHABLE: "could not reach a machine that it needs",
+    Cause.CRASH_OTHER: "hit an error",
+    Detail.GPU_TIMEOUT: "took so long over one batch that the driver reset the GPU",
+    Detail.IMAGE_TOO_LARGE: "got an image too large for its micro-batch",
+    Detail.WRONG_BUILD: "was not built for this hardware",
+    Detail.CUDA_DID_NOT_START: "could not start CUDA",
+    Detail.CUDA_BROKE_OFF: "hit a CUDA failure",
 }
 
 
@@ -26,20 +32,115 @@ def plain(text: str, longest: int) -> str:
     return line if len(line) <= longest else f"{line[: longest - 3]}..."
 
 
-def failed(name: str, crash: Crash, holders: Sequence[tuple[str, int]] = ()) -> str:
-    if crash.cause.is_oom:
+def what_happened(crash: Crash) -> str:
+    """Follows "it", as in "it ran out of GPU memory"."""
+    if what := _WHAT_HAPPENED.get(crash.detail or crash.cause):
+        return what
+    if crash.cause is Cause.KILLED:
+        return "was killed, perhaps for lack of RAM" if crash.exit == "SIGKILL" else "was ended from outside"
+    if crash.cause is Cause.UNKNOWN:
+        return "exited unexpectedly" + (f" (exit {crash.exit})" if crash.exit else "")
+    if crash.lacked_local_gpu_memory:
+        return "ran out of GPU memory"
+    return "ran out of memory on its RPC worker" if crash.on_gpu else "ran out of RAM"
+
+
+def explained(crash: Crash, remedy: str = "") -> str:
+    """For the client whose request it cost, who may have no way to read the server's log."""
+    return f"it {what_happened(crash)}{_quote(crash, LONGEST_QUOTE_IN_A_REPLY)}" + (f"; {remedy}" if remedy else "")
+
+
+def command(verb: str, name: str) -> str:
+    return f"`supervisorctl {verb} {shlex.quote(name)}`"
+
+
+def advice_after_failure(unit: Unit, crash: Crash, holders: Sequence[tuple[str, int]] = ()) -> str:
+    if is_lack_of_memory(crash):
         held = ", ".join(f"{holder} holds {format_size(size)}" for holder, size in holders)
         where = f" ({held})" if held and crash.lacked_local_gpu_memory else ""
-        advice = f"free some or choose a smaller model{where}, then {_run('start', name)}"
-    elif crash.cause is Cause.UNREACHABLE:
-        advice = "check that machine and the network, and it will come back by itself"
-    elif crash.detail:
-        advice = describe_remedy(crash)
-    elif crash.cause is Cause.CONFIG_ERROR:
-        advice = "correct that, then run 'supervisorctl reload'"
-    else:
-        advice = f"{_run('logs', name)} to see why"
-    return f"{name} has failed and cannot serve because {_reason(crash)}; {advice}{_quote(crash)}."
+        return f"free some memory or choose a smaller model{where}, then run {command('start', unit.name)}"
+    if crash.cause is Cause.UNREACHABLE:
+        return "check that machine and the network, and it will come back by itself"
+    if crash.detail or crash.cause is Cause.CONFIG_ERROR:
+        return describe_remedy(crash)
+    if unit.previous_process and unit.previous_process.is_given_up:
+        return unit.crashes.remedy
+    return f"run {command('logs', unit.name)} to see why"
+
+
+def is_lack_of_memory(crash: Crash) -> bool:
+    return crash.cause.is_oom and crash.detail is not Detail.CUDA_DID_NOT_START
+
+
+def reduction(unit: Unit) -> str:
+    """As in "ran out of GPU memory; `-ub` lowered from 4096 to 1024"."""
+    return f"{_why_reduced(unit)}; {changes(unit)}"
+
+
+def changes(unit: Unit) -> str:
+    return ", ".join(change for change, _ in _changes(unit)) or "settings lowered"
+
+
+def advice_when_reduced(unit: Unit) -> str:
+    stored = unit.sizing.reduction
+    first = "mend that" if stored and not stored.cause.is_oom else "free some memory"
+    return f"{first}, then run {command('reset', unit.name)} to try its full size"
+
+
+def _why_reduced(unit: Unit) -> str:
+    stored = unit.sizing.reduction
+    # An earlier release stored no reason, and kept a pressure only for a lack of GPU memory.
+    unrecorded = "ran out of GPU memory" if unit.sizing.pressure else "crashed at its full size"
+    reasons = stored.reasons if stored else (unrecorded,) * (unit.profile != FULL)
+    return " and ".join((*reasons, *["started while others held GPU memory"] * unit.is_fit_reduced))
+
+
+def _changes(unit: Unit) -> Iterator[tuple[str, str]]:
+    """Each change to the unit's command, and what that costs if it is not plain."""
+    profile, traits, stored = unit.profile, unit.traits, unit.sizing.reduction
+    if profile.fallback:
+        yield f'its fallback "{profile.fallback}" is in use', ""
+    if profile.on_cpu:
+        yield "the whole model moved to the CPU", "much slower"
+    elif profile.offload:
+        yield "part of the model moved to the CPU", "slower"
+    elif profile.fit_target:
+        raised = _from_to(_mib(traits.fit_target), profile.fit_target // MIB)
+        yield f"`--fit-target` raised {raised} MiB", "slower, or a shorter context"
+    elif unit.is_fit_reduced:
+        yield "`--fit` gave it less of the GPU than usual", "slower, or a shorter context"
+    if profile.context:
+        full = traits.context or (stored.context if stored else None)
+        yield f"context lowered {_from_to(full, profile.context, ',')} tokens", ""
+    if profile.ubatch:
+        full = (stored.ubatch if stored else None) or traits.ubatch
+        yield f"`-ub` lowered {_from_to(full, profile.ubatch)}", "slower reading of prompts"
+    if profile.mmproj_on_cpu:
+        yield "the image projector moved to the CPU", "slower reading of images"
+    if profile.draft_on_cpu:
+        yield "the draft model moved to the CPU", "slower answers"
+    if profile.expert_cache is not None:
+        lowered = _from_to(_mib(traits.expert_cache), profile.expert_cache // MIB)
+        yield f"`--moe-cache-mib` lowered {lowered}", "slower answers"
+    if profile.cache_ram is not None:
+        lowered = _from_to(_mib(traits.cache_ram), profile.cache_ram // MIB)
+        yield f"`--cache-ram` lowered {lowered} MiB", "fewer conversations kept in RAM"
+
+
+def _mib(size: int | None) -> int | None:
+    return size and size // MIB
+
+
+def _from_to(old: int | None, new: int, style: str = "") -> str:
+    return f"from {old:{style}} to {new:{style}}" if old else f"to {new:{style}}"
+
+
+# Notifications
+
+
+def failed(unit: Unit, crash: Crash, holders: Sequence[tuple[str, int]] = ()) -> str:
+    advice = _for_a_phone(advice_after_failure(unit, crash, holders))
+    return f"{unit.name} has failed and cannot serve because it {what_happened(crash)}; {advice}{_quote(crash)}."
 
 
 def crashed(name: str, crash: Crash, *, had_served: bool, is_looping: bool) -> str:
@@ -48,33 +149,12 @@ def crashed(name: str, crash: Crash, *, had_served: bool, is_looping: bool) -> s
         advice = f"it restarts by itself, but {_run('logs', name)} to see more"
     else:
         advice = f"it is tried again and may fail for good, so {_run('status', name)}"
-    return f"{name} {what} because {_reason(crash)}; {advice}{_quote(crash)}."
+    return f"{name} {what} because it {what_happened(crash)}; {advice}{_quote(crash)}."
 
 
 def reduced(unit: Unit) -> str:
-    crash = None if unit.is_fit_reduced else unit.crashes.last
-    is_memory = not (crash and crash.detail and not crash.cause.is_oom)
-    why = _reason(crash) if crash and (crash.cause.is_oom or not is_memory) else "there was not enough free memory"
-    advice = f"{'free some' if is_memory else 'mend that'} and {_run('reset', unit.name)} to try its full size"
-    return f"{unit.name} is serving, but with {reductions(unit)}, because {why}; {advice}."
-
-
-def reductions(unit: Unit) -> str:
-    profile, full_context = unit.profile, unit.traits.context
-    in_place_of = f" in place of {full_context:,}" if full_context else ""
-    is_split = (profile.offload or profile.fit_target) and not profile.on_cpu
-    changes = (
-        profile.fallback and f'the settings of its fallback "{profile.fallback}"',
-        profile.on_cpu and "the whole model on the CPU (much slower)",
-        is_split and "part of the model on the CPU (slower)",
-        unit.is_fit_reduced and not is_split and "less of the GPU than usual (slower, or a shorter context)",
-        profile.context and f"a context of {profile.context:,} tokens{in_place_of}",
-        profile.ubatch and "slower reading of prompts",
-        profile.mmproj_on_cpu and "slower reading of images",
-        (profile.draft_on_cpu or profile.expert_cache is not None) and "slower answers",
-        profile.cache_ram is not None and "fewer conversations kept in RAM",
-    )
-    return " and ".join(change for change in changes if change) or "smaller settings"
+    costs = ", ".join(f"{change} ({cost})" if cost else change for change, cost in _changes(unit)) or changes(unit)
+    return _for_a_phone(f"{unit.name} is serving, but it {_why_reduced(unit)}: {costs}; {advice_when_reduced(unit)}.")
 
 
 def recovered(name: str, past: str) -> str:
@@ -91,19 +171,15 @@ def warned(warning: WarningEvent) -> str:
     return f"{warning.unit or 'llama-supervisor'} has a warning: {message}; {advice} to see more."
 
 
-def _reason(crash: Crash) -> str:
-    if not crash.cause.is_oom:
-        return _REASONS.get(crash.cause, "its server hit an error")
-    if crash.lacked_local_gpu_memory:
-        return "the GPU did not have enough free memory"
-    return "its worker did not have enough free memory" if crash.on_gpu else "the machine did not have enough free RAM"
+def _for_a_phone(text: str) -> str:
+    return text.replace("`", "'")
 
 
 def _run(verb: str, name: str) -> str:
-    return f"run 'supervisorctl {verb} {shlex.quote(name)}'"
+    return f"run {_for_a_phone(command(verb, name))}"
 
 
-def _quote(crash: Crash) -> str:
+def _quote(crash: Crash, longest: int = LONGEST_QUOTE) -> str:
     """An allocator's line tells an owner nothing that the reason has not."""
-    lines = "" if crash.cause.is_oom else plain(" | ".join(crash.evidence), LONGEST_QUOTE)
+    lines = "" if is_lack_of_memory(crash) else plain(" | ".join(crash.evidence), longest)
     return f" (details: {lines})" if lines else ""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from supervisor.core import decisions as do
-from supervisor.core import pools, room, yielding
+from supervisor.core import pools, room, sentences, yielding
 from supervisor.core.claim import SHUTTING_DOWN, Place, Priority, Refusal
 from supervisor.core.footprints import gpus_of
 from supervisor.core.lifecycle import (
@@ -106,7 +106,8 @@ class GpuSharing:
                 self._reserve(room.unit_demand(self.world, asker, without_jobs=_has_no_work(asker)), asker.name)
             elif decision := self._send_elsewhere(asker, "its next try"):
                 return decision
-            return _explain_wait(asker, f"its next try after {asker.crashes.last_error}")
+            after = f" after it {sentences.what_happened(crash)}" if (crash := asker.crashes.last) else ""
+            return _explain_wait(asker, f"its next try{after}")
         if self.world.reading_began <= _place(asker).since:
             return do.ReadGpus()  # a caller who frees memory and then asks must find it free
         return self._serve_lease(asker) if isinstance(asker, Lease) else self._serve_unit(asker)
@@ -148,11 +149,8 @@ class GpuSharing:
 
     def _try_full_profile(self, unit: Unit, *, may_evict: bool) -> Decision | None:
         """Decided at a cold start, and before any eviction, so that room is made for the profile that will run."""
-        if unit.state in (State.ASLEEP, State.FAILED) and (demand := room.full_profile_demand(self.world, unit)):
-            plan = room.plan_eviction(self.world, demand, self.now)
-            if not plan.obstacle and (may_evict or not plan.victims):
-                return do.TryFullProfile(unit)
-        return None
+        plan = room.plan_for_full_profile(self.world, unit, self.now)
+        return do.TryFullProfile(unit) if plan and (may_evict or not plan.victims) else None
 
     def _serve_lease(self, lease: Lease) -> Decision | None:
         demand, gpu = room.lease_demand(self.world, lease), self.world.gpus.get(lease.gpu)
@@ -161,7 +159,8 @@ class GpuSharing:
             message = f"there is no room for it beside {plan.obstacle}; ask for less, or later"
             return do.EndLease(lease, Refusal("conflict", message))
         if gpu and (lease.memory or 0) > gpu.total:
-            return do.EndLease(lease, Refusal("conflict", f"GPU {lease.gpu} has only {format_size(gpu.total)}"))
+            message = f"GPU {lease.gpu} has only {format_size(gpu.total)}; ask for less"
+            return do.EndLease(lease, Refusal("conflict", message))
         if self.now >= lease.since + timeout:
             return do.EndLease(lease, timed_out("the lease", timeout, lease.waiting_for))
         if not room.fits(self.world, demand, plan.victims):
@@ -235,7 +234,8 @@ class GpuSharing:
             not room.fits(self.world, demand, plan.victims) or yielding.would_be_crowded(self.world, unit, demand)
         ):
             return None
-        start = do.Launch(unit, Why(Reason.PRELOAD, "preload") if is_preload else RESTARTING, unit.traits.elastic)
+        why = Why(Reason.PRELOAD, "loading ahead of requests (preload)") if is_preload else RESTARTING
+        start = do.Launch(unit, why, unit.traits.elastic)
         return self._make_room(unit, demand, plan, start, drain_at=math.inf)
 
     def _gives_way(self, victim: Unit, unit: Unit, demand: Demand) -> bool:
@@ -255,7 +255,8 @@ class GpuSharing:
             return None
         has_room = self.reserved.keys().isdisjoint(gpus_of(world, unit)) and room.would_fit_afresh(world, unit)
         if has_room and self.now >= unit.requests.last_used + REGROW_AFTER_IDLE:
-            return do.Terminate(unit, Why(Reason.RESTART, "there is room for more of it now"), RestartPolicy.NOW)
+            why = RESTARTING._replace(text="restarting, as the GPU has more room for it")
+            return do.Terminate(unit, why, RestartPolicy.NOW)
         return None
 
     def _reserve(self, demand: Demand, name: str) -> None:
@@ -267,7 +268,8 @@ class GpuSharing:
 
 
 def timed_out(who: str, timeout: float, waiting_for: str) -> Refusal:
-    return Refusal("queue_timeout", f"{who} waited {format_duration(timeout)} for {waiting_for}", 30)
+    message = f"{who} waited {format_duration(timeout)} for {waiting_for}; try again, or raise `queue_timeout`"
+    return Refusal("queue_timeout", message, 30)
 
 
 def _first(decisions: Iterable[Decision | None]) -> Decision | None:

@@ -45,6 +45,7 @@ class Step:
     ledger: Ledger
     now: float
     random: Callable[[], float]
+    unix_time: Callable[[], float]
     effects: list[Effect] = field(default_factory=list)
 
     def move(self, unit: Unit, move: Move, why: Why) -> None:
@@ -116,4 +117,4 @@ class Step:
         unit.definition, unit.learned = blueprint.definition, blueprint.learned
         unit.crashes = CrashHistory(count=unit.crashes.count)
         unit.previous_process = unit.previous_process and replace(unit.previous_process, observed=Observed())
-        self.resize(unit, Sizing(unit.learned.profile, unit.learned.pressure), "reset")
+        self.resize(unit, unit.learned.sizing, "reset")

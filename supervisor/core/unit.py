@@ -1,6 +1,6 @@
 """A unit, and the parts of its state. Each part is frozen, and only `Fleet.tell` replaces one.
 
-Times are monotonic seconds.
+Times are monotonic seconds. A `unix_time` is only for people to read, and decides nothing.
 """
 
 import math
@@ -11,8 +11,8 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from supervisor.core.claim import Claim, Place, Priority
-from supervisor.core.crash import Crash
-from supervisor.core.lifecycle import SERVING, Reason, State, Why
+from supervisor.core.crash import Cause, Crash
+from supervisor.core.lifecycle import DOWN, SERVING, Reason, State, Why
 from supervisor.core.profile import FULL, Observed, Profile, Traits
 from supervisor.core.sizes import Sizes
 from supervisor.core.spec import PROCESS_KEYS, UnitSpec
@@ -43,6 +43,19 @@ class Pressure(Struct, frozen=True):
     margin: int
 
 
+class Reduction(Struct, frozen=True):
+    """Why a unit has a smaller profile. `cause`, `unix_time` and `evidence` are of the last crash that shrank it."""
+
+    reasons: tuple[str, ...]
+    """What happened in each of those crashes, such as "ran out of GPU memory", with no repeats."""
+    cause: Cause
+    unix_time: float
+    evidence: tuple[str, ...]
+    context: int | None
+    """This and `ubatch` are what it had before the first."""
+    ubatch: int | None
+
+
 class Learned(Struct, frozen=True):
     """What has been measured under one `Definition.identity`. Stored in state.json; tables are by profile name."""
 
@@ -60,6 +73,11 @@ class Learned(Struct, frozen=True):
     """From a dry run of the command as it is written."""
     seen_on: tuple[int, ...] | UnsetType = UNSET
     """The GPUs on which the driver has listed its processes."""
+    reduction: Reduction | UnsetType = UNSET
+
+    @property
+    def sizing(self) -> "Sizing":
+        return Sizing(self.profile, self.pressure, reduction=self.reduction or None)
 
 
 class FailedEstimate(Struct, frozen=True):
@@ -73,6 +91,10 @@ class Status(Struct, frozen=True):
     state: State
     since: float
     why: Why
+
+    @property
+    def explanation(self) -> str:
+        return (self.state in DOWN and self.why.afterwards) or self.why.text
 
 
 class TargetState(IntEnum):
@@ -129,6 +151,8 @@ class Sizing(Struct, frozen=True):
     pressure: Pressure | None = None
     needs_empty_gpu: bool = False
     """It ran out of memory beside other units, which stay away until it has replayed its requests."""
+    reduction: Reduction | None = None
+    """None at full size, and for a profile that an earlier release stored."""
 
 
 class JobState(Enum):
@@ -158,6 +182,7 @@ class Process(Struct, frozen=True):
     is_given_up: bool = False
     """Its start took too long, and it is being killed."""
     ready_at: float = math.inf
+    ready_unix_time: float | None = None
     held: PerGpu = {}
     peak_held: PerGpu = {}
     download: Download | None = None
@@ -202,8 +227,16 @@ class CrashHistory(Struct, frozen=True):
     """When the latest few crashes of a ready server were, of those that led to no new remedy."""
     recovering_since: float | None = None
     last: Crash | None = None
-    last_error: str | None = None
+    remedy: str = ""
+    unix_time: float | None = None
+    """Of the last crash."""
+    ended_at: float = -math.inf
+    """When the last crash was, or the recovery from it if there has been one."""
     retry_at: float = 0.0
+
+    @property
+    def last_error(self) -> str | None:
+        return f"{self.last}; {self.remedy}" if self.last else None
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from supervisor.core import commands, room
+from supervisor.core import commands, room, sentences
 from supervisor.core.claim import Refusal
 from supervisor.core.events import WarningEvent
 from supervisor.core.footprints import gpus_of
@@ -182,7 +182,8 @@ def _warn_of_units_that_stay(step: Step) -> None:
             start.has_warned &= any(is_short)
         elif not start.has_warned:
             start.has_warned = True
-            step.effects.append(WarningEvent("gpu_not_yielded", f"{rival}, because of {reason}", unit=unit.name))
+            message = f"{rival}, because of {reason}; {sentences.command('sleep', unit.name)} frees its memory"
+            step.effects.append(WarningEvent("gpu_not_yielded", message, unit=unit.name))
 
 
 def _rival(world: World, unit: Unit, now: float) -> str | None:

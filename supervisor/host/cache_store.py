@@ -189,7 +189,7 @@ class CacheStore:
             self._drop_beyond_size(caches)
             failures += [await _failure_of(cache.write_if_changed) for cache in caches]
             if (failure := next(filter(None, failures), None)) and not self._is_failing:
-                self.warn("cache_not_saved", f"conversations will start cold after a restart: {failure}", None)
+                self.warn("cache_not_saved", f"conversations cannot be saved for after a restart: {failure}", None)
             self._is_failing = bool(failure)
             return failure
 

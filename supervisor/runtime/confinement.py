@@ -20,7 +20,8 @@ def _for_gpus_key(unit: Unit, readings: Sequence[Reading], bus: Bus) -> dict[str
         return {}
     known = {reading.index: reading for reading in readings}
     if known and (missing := set(unit.spec.gpus) - known.keys()):
-        bus.warn("gpu_missing", f"gpus names GPU {min(missing)}, which is not there", unit.name)
+        message = f"`gpus` names GPU {min(missing)}, which is not there; `supervisorctl status` lists the GPUs"
+        bus.warn("gpu_missing", message, unit.name)
     names = ",".join((gpu in known and known[gpu].uuid) or str(gpu) for gpu in unit.spec.gpus)
     if any(reading.vendor == "amd" for reading in known.values()):
         return {ROCR_DEVICES: names}

@@ -37,7 +37,7 @@ async def plan_launch(unit: Unit, engine: Engine, around: Surroundings) -> Launc
     try:
         cache = await around.caches.open(unit.name)
     except OSError as error:
-        around.bus.warn("cache_not_saved", f"there is no place for caches: {error}", unit.name)
+        around.bus.warn("cache_not_saved", f"conversations cannot be saved: {error}; check `cache_dir`", unit.name)
         cache = None
     profile = unit.profile
     plan = await with_files_of(unit.name, lambda: engine.plan(profile, around.socket(), cache))

@@ -73,7 +73,7 @@ class Reloader:
                 is_failing = False
             except HungError as error:
                 if not is_failing:
-                    self._supervisor.bus.warn("models_dir", f"a change in the folders has to wait: {error}")
+                    self._supervisor.bus.warn("models_dir", f"a change in `models_dir` is not applied yet: {error}")
                 is_failing = True
 
     async def _take_up_models(self) -> None:
@@ -99,7 +99,7 @@ class Reloader:
                 contents, written, needs_restart = await in_thread("the disk with the config", self._read)
                 reloaded = await self._apply(await self._folders.complete(written), needs_restart)
             except (ConfigError, HungError) as error:
-                self._supervisor.bus.warn("reload_failed", f"the config is unchanged: {error}")
+                self._supervisor.bus.warn("reload_failed", f"the reload failed, so the old config stays: {error}")
                 raise ConfigError(str(error)) from None
             self._loaded_contents, self._written = contents, written
             return reloaded

@@ -12,6 +12,7 @@ from supervisor.core.ledger import Reading
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.notices import Notice, notices
 from supervisor.core.profile import FULL
+from supervisor.core.spec import PoolSpec
 from supervisor.core.unit import Download, Unit
 from supervisor.core.world import Holder, Lease
 from supervisor.runtime.supervisor import Supervisor
@@ -103,6 +104,7 @@ class LeaseStatus(Struct):
     expires_in_seconds: float | None
     note: str
     program: str | None
+    waiting_for: str | None
 
 
 class Status(Struct):
@@ -116,6 +118,7 @@ class Status(Struct):
     """Where clients on the daemon's own machine reach it."""
     needs_key: bool
     default_model: str | None
+    pools: list[PoolSpec]
 
 
 def profile_status(unit: Unit) -> ProfileStatus:
@@ -139,7 +142,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
         aliases=unit.spec.aliases,
         kind=unit.spec.kind,
         state=unit.state,
-        why=unit.status.why.text,
+        why=unit.status.explanation,
         seconds_in_state=round(now - unit.status.since, 1),
         pid=run.pid if run else None,
         profile=profile_status(unit),
@@ -156,7 +159,7 @@ def unit_status(supervisor: Supervisor, unit: Unit) -> UnitStatus:
         last_error=unit.crashes.last_error,
         last_line="".join(output.after(output.count - 1)) if is_loading else None,
         download=unit.process.download if unit.process else None,
-        notices=notices(supervisor.world, unit, now),
+        notices=notices(unit, now),
     )
 
 
@@ -174,6 +177,7 @@ def lease_status(supervisor: Supervisor, lease: Lease) -> LeaseStatus:
         expires_in_seconds=None if expires == math.inf else round(expires - current_time(), 1),
         note=lease.note,
         program=lease.note if lease.is_unasked else None,
+        waiting_for=(lease.waiting_for or None) if lease.expires is None and not lease.ended else None,
     )
 
 
@@ -204,4 +208,5 @@ def status(supervisor: Supervisor, *, config_changed: bool = False) -> Status:
         supervisor.url,
         supervisor.config.server.has_keys,
         supervisor.config.server.default_model,
+        list(supervisor.config.pools.values()),
     )

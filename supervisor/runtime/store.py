@@ -112,7 +112,8 @@ class Store:
                     await in_thread(f"the disk with {self._path}", write, WRITE_TIMEOUT)
                 except OSError as error:
                     if not self._failing:
-                        self._bus.warn("state_not_saved", f"{self._path} cannot be written: {error}")
+                        message = f"{self._path} cannot be written: {error}; units are measured again after a restart"
+                        self._bus.warn("state_not_saved", message)
                     self._failing = True
                     return
                 self._written, self._failing = content, False
@@ -124,5 +125,6 @@ class Store:
             pass
         except (OSError, ValueError, RecursionError) as error:
             aside = self._path.rename(self._path.with_name(f"state.json.unreadable-{time.time_ns()}"))
-            self._bus.warn("state_unreadable", f"{self._path} cannot be read ({error}); it is kept as {aside.name}")
+            message = f"{self._path} cannot be read ({error}), so units are measured again; it is kept as {aside.name}"
+            self._bus.warn("state_unreadable", message)
         return StateFile(1, {})

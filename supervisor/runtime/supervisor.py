@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterator
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ from supervisor.core.events import Event, PerfEvent, StateEvent
 from supervisor.core.fleet import Fleet, P
 from supervisor.core.lifecycle import SERVING, State
 from supervisor.core.spec import Config, ServerSpec
+from supervisor.core.state_log import StateLog
 from supervisor.core.step import Effect, Refuse, Step
 from supervisor.core.unit import Definition, Unit
 from supervisor.core.world import Holder, World
@@ -64,10 +66,11 @@ class Supervisor:
         """Every unit's output and the events, as they came."""
         self.output: defaultdict[str, Feed[str]] = defaultdict(lambda: Feed(LINES_KEPT, self.journal.append))
         self.last_perf: dict[str | None, PerfEvent] = {}
+        self.state_logs: defaultdict[str | None, StateLog] = defaultdict(StateLog)
         self.unfinished_actions = 0
         self.url = ""
         """Set once the daemon has its address."""
-        self._fleet = Fleet(self.world, random.random)
+        self._fleet = Fleet(self.world, random.random, time.time)
         self.caches = CacheStore(_cache_folder(config.server, store), lambda: self.config.server, bus.warn)
         self.results = ResultStore(store.folder / "results", bus.warn)
         self._before_ready: defaultdict[str, list[Callable[[Run], Awaitable[None]]]] = defaultdict(list)
@@ -81,6 +84,7 @@ class Supervisor:
         self._alarm = anyio.CancelScope()
         self._changed = Signal()
         bus.listen(self._note_speed)
+        bus.listen(self._note_state)
         bus.listen(self.journal.append)
         tasks.start_soon(self.results.keep_within_limits)
 
@@ -221,15 +225,16 @@ class Supervisor:
                 self.bus.warn("config", note, name)
         self.tell(commands.configure, config, list(blueprints.values()))
         for name in self.engines.keys() - units.keys():
-            for table in (self.engines, self.output, self.last_perf):
+            for table in (self.engines, self.output, self.last_perf, self.state_logs):
                 table.pop(name, None)
         self.estimator.catch_up()
         return redefined
 
     async def _recheck_files(self) -> None:
-        """Comes before each reading of the GPUs, for which every start waits."""
-        down = (unit for unit in self.world.units.values() if not unit.process)
+        """Comes before each reading of the GPUs, for which every start and every status waits."""
+        down = [unit for unit in self.world.units.values() if not unit.process]
         await self.rechecker.recheck(unit.spec for unit in down if unit.requests.waiting or unit.target.restart)
+        await self.rechecker.look_for_missing(unit.spec for unit in down if unit.definition.file_problems)
 
     def _files_rechecked(self, engine: Engine, definition: Definition) -> None:
         if self.config.units.get(engine.spec.name) is engine.spec:  # or a reload has overtaken the check
@@ -302,6 +307,10 @@ class Supervisor:
     def _note_speed(self, event: Event) -> None:
         if isinstance(event, PerfEvent) and event.completion_tokens > 1:
             self.last_perf[event.unit] = event
+
+    def _note_state(self, event: Event) -> None:
+        if isinstance(event, StateEvent):
+            self.state_logs[event.unit].add(event.state, current_time())
 
     def _root_pids(self) -> dict[Holder, int]:
         pids: dict[Holder, int] = {run.unit: run.pid for run in self.runs.values() if run.pid}

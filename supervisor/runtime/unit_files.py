@@ -1,5 +1,6 @@
 """Looks at each unit's program and model on a thread, because one unit's may be on a mount that hangs."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,7 @@ from supervisor.engines.registry import engine_for
 from supervisor.host.blocking import SLOW_DISK, in_thread
 
 T = TypeVar("T")
+LOOK_FOR_MISSING_EVERY, WAIT_FOR_MISSING = 1.0, 0.1
 
 
 class Examined(NamedTuple):
@@ -79,6 +81,7 @@ class Rechecker:
     def __init__(self, tasks: TaskGroup, on_checked: Callable[[Engine, Definition], None]) -> None:
         self._tasks, self._on_checked = tasks, on_checked
         self._under_way: dict[str, anyio.Event] = {}
+        self._looked_for_missing_at = -math.inf
 
     async def recheck(self, specs: Iterable[UnitSpec]) -> None:
         """Waits for `SLOW_DISK` at most. A slower check goes on, and still reports."""
@@ -89,6 +92,13 @@ class Rechecker:
         with anyio.move_on_after(SLOW_DISK):
             for done in [self._under_way[name] for name in new]:
                 await done.wait()
+
+    async def look_for_missing(self, specs: Iterable[UnitSpec]) -> None:
+        """For units that lack a file and that nobody has asked for, so it holds up no other unit for long."""
+        if anyio.current_time() >= self._looked_for_missing_at + LOOK_FOR_MISSING_EVERY:
+            self._looked_for_missing_at = anyio.current_time()
+            with anyio.move_on_after(WAIT_FOR_MISSING):
+                await self.recheck(specs)
 
     async def _check(self, spec: UnitSpec) -> None:
         def look() -> tuple[Engine, Definition]:

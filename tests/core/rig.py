@@ -19,6 +19,8 @@ from supervisor.core.step import Refuse
 from supervisor.core.unit import Blueprint, Definition, Learned
 from supervisor.core.world import Lease, World
 
+EPOCH = 1_800_000_000.0
+"""The Unix time at which a rig is made."""
 OUTSIDER = 1
 OUR_NAMES = ("server", "llama-supervisor", "gamescope")
 MOST_DECISIONS = 200
@@ -39,7 +41,7 @@ class Rig:
         self.gpus = gpus
         gpu = GpuSpec(headroom * MIB, tuple(size * MIB for size in sizes), yield_to)
         self.world = World(ServerSpec(**server), gpu)
-        self.fleet = Fleet(self.world, lambda: 0.5)
+        self.fleet = Fleet(self.world, lambda: 0.5, lambda: EPOCH + self.now)
         self.now = 0.0
         self.true_size = {}
         self.holdings = {OUTSIDER: {}}

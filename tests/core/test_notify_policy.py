@@ -70,7 +70,7 @@ def test_a_unit_that_fails_at_every_request_is_one_message_and_its_recovery_anot
         owner.wait(HOUR / 2)
     owner.serve()
     assert [notice.sentence for notice in owner.notices] == [
-        "chat has failed and cannot serve because something is wrong with its command or its files; correct that, "
+        "chat has failed and cannot serve because it has an error in its command or its files; correct that, "
         "then run 'supervisorctl reload' (details: no such file).",
         "chat has recovered from its failure and is serving at full size; there is nothing to do.",
     ]
@@ -131,8 +131,8 @@ def test_reductions_in_a_row_are_one_message_and_later_one_with_the_size_that_st
     owner.crash(Cause.OOM_RUNTIME)
     owner.crash(Cause.OOM_RUNTIME)
     assert [notice.sentence for notice in owner.notices] == [
-        "chat is serving, but with a context of 8,192 tokens in place of 16,384, because the GPU did not have enough "
-        "free memory; free some and run 'supervisorctl reset chat' to try its full size."
+        "chat is serving, but it ran out of GPU memory: context lowered from 16,384 to 8,192 tokens; "
+        "free some memory, then run 'supervisorctl reset chat' to try its full size."
     ]
     for _ in range(48):
         owner.rest()
@@ -149,7 +149,7 @@ def test_a_failed_unit_that_comes_back_reduced_is_one_message(on, word):
     owner.start()
     owner.crash(Cause.OOM_KV)
     assert owner.words == ["failed", word]
-    assert "but with a context of" in owner.notices[-1].sentence
+    assert "context lowered from" in owner.notices[-1].sentence
 
 
 @pytest.mark.parametrize("on", [DEFAULT, ["crash", "recovered"]])

@@ -56,14 +56,14 @@ def test_a_refusal_by_the_fleet_stands(reply):
 
 
 def test_a_request_that_crashes_the_server_each_time_is_told_the_crash_and_the_backoff():
-    message = "m crashed each time it ran this request: killed (exit 1); restart unchanged"
+    message = "m crashed each time it ran this request: it was ended from outside; restart unchanged"
     assert why_not_retry(Claim("m", 0.0, interruptions=(ALONE, ALONE)), DIED) == Refusal("killed", message, 4.0)
 
 
 @pytest.mark.parametrize(
     ("reply", "opening"),
     [
-        (DIED_IN_A_TOOL_CALL, "m died while answering: killed (exit 1)"),
+        (DIED_IN_A_TOOL_CALL, "m died while answering: it was ended from outside"),
         (BROKE_OFF_IN_A_TOOL_CALL, "m is running, but broke off its reply: reset"),
     ],
 )

@@ -50,7 +50,7 @@ def test_the_micro_batch_goes_first_if_that_saves_the_context_and_else_only_to_t
     wide = {"ubatch": 8192, "cause": Cause.OOM_COMPUTE}
     assert remedy_for([card(1000, 1000, 8192)], [3900], **wide).profile.name == "ub1280"
     remedy = remedy_for([card(1000, 4096, 8192)], [1000 + 2048 + 512 + 512], **wide)
-    assert remedy.text == "lower -c from 65536 to 32768 and -ub from 8192 to 512"
+    assert remedy.text == "lowered -c from 65536 to 32768 and -ub from 8192 to 512"
 
 
 def test_a_compute_buffer_shrinks_no_further_than_towards_its_least():
@@ -64,7 +64,7 @@ def test_the_floors_hold_even_at_the_cost_of_the_headroom_and_below_them_layers_
     assert remedy_for(devices, [11000], prompts=waiting).profile.name == "c30208-ub128"
     assert remedy_for(devices, [10000], prompts=waiting).profile.offload
     last = remedy_for(devices, [9000], offload=False)
-    assert (last.action, last.text) == (Action.GIVE_UP, "no smaller profile is allowed; 176 MiB is missing")
+    assert (last.action, last.text) == (Action.GIVE_UP, "no smaller settings are left to try; 176 MiB is missing")
 
 
 @pytest.mark.parametrize(

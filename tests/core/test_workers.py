@@ -67,7 +67,8 @@ def test_a_unit_that_goes_because_a_swap_evicts_its_worker_says_for_whom():
     rig.act(commands.swap, rig.add("new", gpus=(0,)), hold=0)
     rig.settle()
     for evicted in (worker, unit):
-        assert (evicted.state, *evicted.status.why) == (State.ASLEEP, Reason.EVICTED, "making room for new")
+        assert (evicted.state, evicted.status.explanation) == (State.ASLEEP, "made room for new")
+        assert evicted.status.why.reason is Reason.EVICTED
 
 
 def test_a_unit_that_goes_because_its_worker_is_stopped_names_the_worker():
@@ -76,4 +77,5 @@ def test_a_unit_that_goes_because_its_worker_is_stopped_names_the_worker():
     rig.use(unit)
     rig.act(commands.stop, worker)
     rig.settle()
-    assert (unit.state, *unit.status.why) == (State.ASLEEP, Reason.OPERATOR, "its worker w: stopped by an operator")
+    assert (unit.state, unit.status.why.reason) == (State.ASLEEP, Reason.OPERATOR)
+    assert unit.status.explanation == "its worker w: stopped by an operator"

@@ -43,7 +43,7 @@ def test_a_failure_is_told_once_and_its_recovery_even_after_a_restart(serve, inb
         assert daemon.act("chat", "start").status == 503
     [event] = inbox.read(1)
     assert (event["on"], event["unit"], event["state"]) == ("failed", "chat", "failed")
-    assert event["sentence"].startswith("chat has failed and cannot serve because something is wrong with its command")
+    assert event["sentence"].startswith("chat has failed and cannot serve because it has an error in its command")
     assert "/no/such.gguf" in event["sentence"]
 
     assert daemon.stop() == 0
@@ -73,7 +73,7 @@ def test_a_reduction_is_told_once_and_so_is_the_return_to_full_size(serve, simgp
             daemon.act("big", "sleep")
     assert daemon.chat("big").headers["X-Supervisor-Profile"] == "full"
     assert inbox.words(2) == ["reduced", "recovered"]
-    assert "tokens in place of 24,576, because the GPU did not have enough free memory" in inbox.read()[0]["sentence"]
+    assert "it ran out of GPU memory: context lowered from 24,576 to" in inbox.read()[0]["sentence"]
     assert good_news.words(1) == ["recovered"]
 
 

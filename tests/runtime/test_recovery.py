@@ -92,7 +92,8 @@ def test_weights_that_cannot_fit_are_a_503_without_offload(serve, simgpu):
     daemon = serve({"m": unit}, simgpu(100), KEEP_MALLOC_ERROR)
     reply = daemon.chat("m")
     assert (reply.status, reply.error["code"]) == (503, "oom_weights")
-    assert "cudaMalloc failed" in reply.error["message"]
+    assert "it ran out of GPU memory" in reply.error["message"]
+    assert "cudaMalloc failed" in " ".join(daemon.unit("m")["notices"][0]["evidence"])
     assert "MiB is missing" in reply.error["message"]
     assert int(reply.headers["Retry-After"]) >= 1
     assert daemon.unit("m")["state"] == "failed"

@@ -99,7 +99,7 @@ def test_outside_memory_counts_and_is_named(serve, simgpu):
         assert loaded(daemon) == {"a"}
         (outsider,) = [holder for holder in daemon.status()["gpus"][0]["holders"] if holder["kind"] == "outside"]
         assert (outsider["pid"], outsider["memory_bytes"]) == (game.pid, 150 * MIB)
-        assert f"(outside, pid {game.pid}) 150 MiB" in daemon.ctl("status").stdout
+        assert f"(another program, pid {game.pid}) holds 150 MiB" in daemon.ctl("status").stdout
 
 
 def test_an_evicted_preload_comes_back_when_the_room_is_free(serve, simgpu):

@@ -37,7 +37,8 @@ class ComfyLog(Log):
             self.crashes = CrashReader()  # it lives on after a failed job, which says nothing of a later death
             return [JobEvent(seconds=seconds)]
         if "Got an OOM" in text:
-            return [WarningEvent(code="oom", message="a job ran out of memory, and ComfyUI unloaded its models")]
+            message = "a job ran out of GPU memory, and ComfyUI unloaded its models; try a smaller image or batch"
+            return [WarningEvent(code="oom", message=message)]
         if cuda_broke_off(text) and not self._has_lost_cuda:
             self._has_lost_cuda = True
             message = f"CUDA failed in a job, and later jobs fail too until ComfyUI restarts; {CURE_FOR_CUDA}"

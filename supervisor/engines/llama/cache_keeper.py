@@ -250,7 +250,7 @@ class LlamaCacheKeeper(CacheKeeper):
                     await self._saver.save_before_stop(slot)
                     slot.held = None
         if saving.cancelled_caught:
-            message = "a conversation will start cold: saving took longer than a prefill would"
+            message = "a conversation was not saved, as saving took longer than reading it again will"
             self._files.publish(WarningEvent("cache_not_saved", message))
 
     def discard_saves_since(self, fault_seen_at: float) -> None:

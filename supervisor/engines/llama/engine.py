@@ -298,10 +298,10 @@ class LlamaEngine(Engine):
             observed.shared_cells = observed.total_context or observed.served_context
         observed.takes_images = dig(props, "modalities", "vision")
         if profile.on_cpu:
-            message = "the whole model runs on the CPU, because the GPU had no room for it"
+            message = "the whole model runs on the CPU, because the GPU had no room for it; free some GPU memory"
             return [WarningEvent(code="cpu_offload", message=message)] if not self.traits.workers else []
         if profile.context and (observed.served_context or 0) >= profile.context + CONTEXT_STEP:
-            message = f"the profile asks for a context of {profile.context}, but the server has {context}"
+            message = f"its context should be lowered to {profile.context}, but is {context}"
             return [WarningEvent("profile_ignored", f"{message}; put {PROFILE_ARGS} after its other flags")]
         return []
 

@@ -65,7 +65,7 @@ class Load:
         elif completed and (offload := self._offload_warning()):
             events.append(WarningEvent(code="cpu_offload", message=offload))
         if completed and self._flash_attention_off:
-            message = "flash attention was turned off, as a device does not support it for this model"
+            message = "flash attention is off, as a device lacks it for this model; the model needs more memory"
             events.append(WarningEvent(code="flash_attention_off", message=message))
         if completed:
             self._observed.projected_shortage = None

@@ -119,9 +119,7 @@ class LlamaLog(Log):
             self.slots.has_just_purged = False
         elif "retrying with smaller batch size" in text and not self._cache_is_full:
             self._cache_is_full = True
-            message = (
-                "the KV cache is full, so the server is shrinking its batch; running requests may have to start again"
-            )
+            message = "the KV cache is full, so running requests may have to start again; raise -c, or lower -np"
             return WarningEvent(code="kv_cache_full", message=message)
         return None
 

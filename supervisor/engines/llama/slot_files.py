@@ -108,7 +108,8 @@ class SlotFiles:
         if error.status == HTTPStatus.NOT_IMPLEMENTED:  # as beside a projector, on some builds
             self._turn_saving_off()
         if error.status:
-            self.publish(WarningEvent("cache_not_saved", f"a conversation will start cold: {error}"))
+            message = f"a conversation was not saved, so it will be read again: {error}"
+            self.publish(WarningEvent("cache_not_saved", message))
 
     def _turn_saving_off(self) -> None:
         manifest = self.cache.manifest
@@ -147,7 +148,8 @@ class SlotFiles:
         try:
             return await self.cache.is_intact(saved)
         except OSError as error:
-            self.publish(WarningEvent("cache_not_saved", f"a conversation starts cold: {error}"))
+            message = f"a conversation is read again, as its saved copy is unreadable: {error}"
+            self.publish(WarningEvent("cache_not_saved", message))
             return False
         finally:
             self._checking_seconds += current_time() - began
@@ -166,7 +168,8 @@ class SlotFiles:
             # With no answer, the file may have killed the server, and the next one must not be given it.
             if not (may_lack_room and error.status):
                 self.cache.drop(saved)
-            self.publish(WarningEvent("cache_refused", f"a conversation starts cold; the server says: {error}"))
+            message = f"a conversation is read again, as the server refused its saved copy: {error}"
+            self.publish(WarningEvent("cache_refused", message))
             return None
         seconds, self._checking_seconds = seconds + self._checking_seconds, 0.0
         slot.held, slot.client, slot.is_counted, slot.used_at = saved.conversation, saved.client, True, current_time()
@@ -190,8 +193,6 @@ class SlotFiles:
             manifest.futile_restores += 1
             if manifest.futile_restores >= MOST_FUTILE_RESTORES:
                 self._turn_saving_off()
-                how = "as with hybrid and sliding-window models before llama.cpp 1.0"
-                message = (
-                    f"{MOST_FUTILE_RESTORES} restored caches in a row were not reused, {how}; saving is off for a week"
-                )
+                unused = f"the server used none of the last {MOST_FUTILE_RESTORES} saved conversations"
+                message = f"{unused}, so saving is off for a week; try llama.cpp 1.0 or later"
                 self.publish(WarningEvent("cache_useless", message))

@@ -75,7 +75,7 @@ def _read_gpu(index: int, warn: Warn) -> Reading | None:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         total, free = _memory(handle, warn)
     except pynvml.NVMLError as error:
-        warn("gpu_lost", f"GPU {index} cannot be read ({error}), so units take turns on it")
+        warn("gpu_lost", f"GPU {index} cannot be read ({error}), so only one unit at a time runs on it")
         return None
     throttles = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle) or 0
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)

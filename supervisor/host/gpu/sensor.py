@@ -33,7 +33,7 @@ class Sensor:
         try:
             return await in_thread(DRIVER, self._sample, TIMEOUT)
         except HungError as error:
-            return Sample(problems={"gpu_hung": f"{error}, so units take turns until it does"})
+            return Sample(problems={"gpu_hung": f"{error}, so only one unit runs at a time until it does"})
 
     async def release(self) -> None:
         with suppress(HungError):
@@ -47,9 +47,9 @@ class Sensor:
             # In place of an NVIDIA card that fails, the processor's own graphics would pass for GPU 0.
             readings = read_amd(self._root) if isinstance(error, NoCardError) else []
             if not readings:
-                sample.problems["gpu_unreadable"] = f"no GPU can be read ({error}), so units take turns"
+                sample.problems["gpu_unreadable"] = f"no GPU can be read ({error}), so only one unit runs at a time"
         if not readings and not sample.problems:
-            sample.problems["gpu_lost"] = "the driver reports no GPU, so units take turns"
+            sample.problems["gpu_lost"] = "the driver reports no GPU, so only one unit runs at a time"
         pids = {pid for reading in readings for pid in _listed(reading)}
         sample.processes = identify(pids)
         # In a container the pids are the host's. One that is missing only once has just exited.
