@@ -92,7 +92,7 @@ class Metrics(Collector):
         if request.first_token_time:
             self._first_token.labels(unit).observe(max(request.first_token_time - request.start_time, 0))
         # The figures below are the server's, and a counter raises on a negative one.
-        self._generating.labels(unit).inc(max(request.generation_seconds or 0, 0))
+        self._generating.labels(unit).inc(max(request.generation_seconds or 0, 0) if request.first_token_time else 0)
         counts = {kind: getattr(request, f"{kind}_tokens") for kind in TOKEN_KINDS}
         for kind, tokens in (counts | {"draft_accepted": request.draft_accepted}).items():
             if tokens and tokens > 0:

@@ -9,19 +9,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from supervisor.core.claim import Refusal, RefusedError
+from supervisor.core.error_codes import error_type
 from supervisor.gateway.apis import ROUTES
 from supervisor.gateway.apis.base import Api
 from supervisor.gateway.apis.ollama.replies import Ollama
 from supervisor.host.upstream import dig
 
 _STATUS_OF_REFUSAL = {"queue_full": 429, "model_not_found": 404, "conflict": 409, "upstream_error": 502}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    501: "not_supported_error",
-}
 _WAITING_PAGE = """<!doctype html>
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
 <title>Not available</title>
@@ -59,7 +53,7 @@ class ApiError(Exception):
         return cls(403, "forbidden", f"{path} would change {unit} behind the supervisor's back")
 
     def body(self, api: Api) -> dict[str, object]:
-        kind = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        kind = error_type(self.status)
         # A message may quote a header or a path, which need not be UTF-8.
         message = self.message.encode(errors="replace").decode()
         return api.error_body(self.status, {"message": message, "type": kind, "code": self.code})

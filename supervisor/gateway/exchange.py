@@ -90,8 +90,8 @@ class Exchange:
 
     def _turn_to(self, unit: Unit) -> None:
         request, head, engine = self._shaped_for(unit), self._request.head, self._supervisor.engines[unit.name]
-        self._record.turn_to(unit, request)
         relay = self._relay = Relay(unit, engine, request, self._client, self._record, self._goes_elsewhere)
+        self._record.turn_to(unit, self._supervisor.state_logs[unit.name], request, runs_the_model=relay.takes_slots)
         earlier = self._recent_turns[unit.name].before(head.prompt) if head.prompt else None
         self._most_tokens = most_tokens(len(request.body), head.prompt, earlier)
         others = [other.name for other in self._destination.units if other is not unit]
@@ -165,7 +165,7 @@ class Exchange:
         """Of the last unit that was tried."""
         while isinstance(outcome := await self._outcome_at_unit(), ApiError) and self._goes_elsewhere(outcome):
             self._destination.units = self._destination.left_after(self.unit, outcome)
-            self._record.end_attempt(is_lost=True)
+            self._record.lose_attempt()
             try:
                 unit = self._destination.choose(self._supervisor.world, self._request.rough_size)
             except RefusedError:
@@ -199,14 +199,14 @@ class Exchange:
                 return await relay.attempt(run, self._supervisor.config.server)
             except PausedError:
                 time_left, scope.deadline = scope.deadline - anyio.current_time(), math.inf
-                self._record.pause(relay.transcript)
+                self._record.end_attempt(relay.transcript)
                 if not relay.request.is_sent_as_stream and self.unit.name in self._supervisor.engines:
                     relay.request = self._shaped_for(self.unit)  # so that the next pause loses nothing
                 continue
             except source.OverflowedError as overflow:
                 if claim.slots == ALL_SLOTS or relay.why_not_again():
                     raise overflow.as_it_came from None
-                self._record.end_attempt(is_lost=not relay.client_has_output)
+                self._end_broken_attempt()
                 self._supervisor.tell(facts.request_overflowed, self.unit, claim)
                 continue
             except CannotContinueError as obstacle:
@@ -217,10 +217,17 @@ class Exchange:
                 broken = BrokenReply(
                     in_plain_words(failure), await run.has_died(), run is broken_run, relay.why_not_again()
                 )
-            self._record.end_attempt(is_lost=not relay.client_has_output)
+            self._end_broken_attempt()
             if refusal := why_not_retry(claim, broken):
                 raise RefusedError(refusal)
             broken_run = run
+
+    def _end_broken_attempt(self) -> None:
+        refusal, relay = self._claim.refusal, self._relay
+        if refusal and refusal.code == "interrupted":  # by an operator, through no fault of the server's
+            self._record.end_attempt(relay.transcript)
+        else:
+            self._record.lose_attempt(relay.transcript if relay.client_has_output else None)
 
     async def _after_cancel_or_deadline(self) -> web.StreamResponse:
         if self._record.event.stop_reason == "cancelled":

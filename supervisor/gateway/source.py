@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import msgspec
 from aiohttp import ClientResponse
+from msgspec.structs import asdict
 
 from supervisor.gateway.apis.base import ODD_SHAPE, PROMPT_TOO_LONG, Api, Delta, Rewrite, StreamEvent, encode_event
 from supervisor.gateway.apis.usage import Json, Usage
@@ -34,6 +35,7 @@ class _Usage(msgspec.Struct):
     """Leaves the numbers of an embedding unread."""
 
     usage: Json | None = None
+    error: object = None
 
 
 async def read_events(
@@ -81,7 +83,7 @@ async def read_whole(run: Run, reply: ClientResponse, rewrite: Rewrite | None) -
 
 def read_usage(body: bytes, api: Api, usage: Usage) -> None:
     with suppress(*ODD_SHAPE):
-        reply = msgspec.json.decode(body) if api.builder else {"usage": msgspec.json.decode(body, type=_Usage).usage}
+        reply = msgspec.json.decode(body) if api.builder else asdict(msgspec.json.decode(body, type=_Usage))
         api.read_usage(reply, usage)
         thinking, rest = (sum(len(text or "") for text in texts) for texts in api.texts(reply))
         usage.thinking_share = thinking / max(thinking + rest, 1)

@@ -24,6 +24,7 @@ class Transcript:
     """Events with output. Each is one token, with few exceptions."""
     thinking_deltas: int = 0
     first_output_time: float | None = None
+    last_output_time: float = 0.0
     last_output: Json = field(default_factory=dict)
     opening: list[Json] = field(default_factory=list)
     """The first events without output, which open the reply and its blocks."""
@@ -48,7 +49,8 @@ class Transcript:
             return
         self.deltas += 1
         self.thinking_deltas += bool(delta.thinking)
-        self.first_output_time, self.last_output = self.first_output_time or time.time(), event.data
+        self.last_output_time, self.last_output = time.time(), event.data
+        self.first_output_time = self.first_output_time or self.last_output_time
         self.is_all_text &= not delta.is_other_output and self.deltas <= MOST_DELTAS_KEPT
         if self.is_all_text:
             self.answer += delta.answer.encode()

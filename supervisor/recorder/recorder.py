@@ -147,7 +147,9 @@ class Recorder:
             "draft_accepted": perf.draft_accepted,
             "first_token_time": max(request.end_time - perf.completion_ms / 1000, request.start_time),
         }
-        return replace(request, **{name: value for name, value in logged.items() if getattr(request, name) is None})
+        if request.first_token_time:  # or else the daemon could not tell the prefill from the generation
+            logged = {name: value for name, value in logged.items() if getattr(request, name) is None}
+        return replace(request, **logged)
 
     async def _keep_sampling(self) -> None:
         sampler = self._supervisor.gpu_sampler

@@ -192,7 +192,6 @@ class ProcessRun(Run):
         self._kill_if_its_log_says_so(plan.log)  # a quick load ends before its log has settled
         if self.kill_reason:
             return
-        self.ready_at = anyio.current_time()
         if self.unit.named_gpus != ():
             await self._around.gpu_sampler.read()
         called: list[Callable[[Run], Awaitable[None]]] = []
@@ -204,7 +203,7 @@ class ProcessRun(Run):
 
     def _start_over(self) -> None:
         if self.unit.state in SERVING:
-            self.launched_at = self.recovering_since = anyio.current_time()
+            self.launched_at = anyio.current_time()
             self._tell(facts.process_restarting, self.unit)
             self._restarting.fire()
 

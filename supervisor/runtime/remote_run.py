@@ -20,7 +20,6 @@ class RemoteRun(Run):
         async with aclosing(self.engine.connect()) as self.upstream:
             if trouble := await self.engine.check(self.upstream):
                 return trouble
-            self.ready_at = anyio.current_time()
             self._tell(facts.process_ready, self.unit)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._watch, self.upstream)

@@ -28,8 +28,7 @@ class Run:
     def __init__(self, unit: Unit, engine: Engine, tell: Tell) -> None:
         self.unit, self.engine, self._tell = unit, engine, tell
         self.version = unit.definition.version
-        self.launched_at = self.ready_at = anyio.current_time()
-        self.recovering_since = unit.crashes.recovering_since or self.launched_at
+        self.launched_at = anyio.current_time()
         self.reply_chunks = 0
         self.model_chunks = 0
         """Those of the `reply_chunks` that only a working model can have made."""

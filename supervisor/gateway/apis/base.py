@@ -105,6 +105,8 @@ class Api:
     seam: type[Seam] = Seam
     stream_type = EVENT_STREAM
     keep_alive = b": waiting\n\n"
+    only_reads = False
+    """All of the server's work is to read the input, as for an embedding."""
     is_translated = False
     """The server lacks it, so no reply may reach the client as it is."""
 

@@ -18,6 +18,7 @@ class _Inputs(msgspec.Struct):
 
 class Embedding(Api):
     batch_keys = ("input", "content", "documents", "texts")
+    only_reads = True
 
     def request_for_server(self, target: str, body: Body) -> tuple[str, Body]:
         fields_of(body)  # raises for short input that cannot be read, which the server would answer with a 500
