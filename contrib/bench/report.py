@@ -20,6 +20,7 @@ from tests.support.daemon import Daemon, llama
 TARGET_SECONDS = 2.0
 SPAN = 80 * 86400
 SPEEDS = {"coder": 45, "coder:fast": 45, "coder:think": 45, "chat": 90, "big": 12, "vision": 30}
+FAILURES = {"client_left": (499, "client_left"), "error": (503, "oom_runtime")}
 QUESTIONS = ("", "--by profile", "--by flags", "--by mtp --csv", "--since 24h", "--unit big --json")
 
 
@@ -37,11 +38,12 @@ def requests(count: int) -> Iterator[tuple[object, ...]]:
         prefill, generation = (prompt - cached) / 900, output / SPEEDS[model] * dice.uniform(0.8, 1.3)
         first = start + queued + loading + recovery + prefill
         yield (
-            *(None, model, unit, "/v1/chat/completions", 200, None, number % 2),
+            *(None, model, unit, "/v1/chat/completions", *FAILURES.get(stop, (200, None)), number % 2),
             *("full" if dice.random() < 0.9 else "ctx-16384", 32768, f"{era}{unit:0>11}", "5e1f0c9a77b2", era % 2),
             *(start, first, first + generation, queued, loading, recovery, prefill, generation, 1 + number % 30, 0),
             *(prompt, cached, output, thinking, output - thinking, drafted, int(drafted * dice.random())),
             *(stop, int(recovery > 0), dice.randrange(8000, 9000) * MIB),
+            *("OpenAI/Python", "normal", None, 0, 0.0, None, None),
         )
 
 
@@ -49,7 +51,7 @@ def fill(path: Path, count: int) -> None:
     path.parent.mkdir()
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(f"PRAGMA auto_vacuum = FULL; PRAGMA cache_size = -400000; {''.join(MIGRATIONS)}")
-        connection.executemany(f"INSERT INTO requests VALUES ({', '.join('?' * 32)})", requests(count))
+        connection.executemany(f"INSERT INTO requests VALUES ({', '.join('?' * 39)})", requests(count))
         connection.executescript(f"PRAGMA user_version = {len(MIGRATIONS)}; PRAGMA journal_mode = WAL")
 
 

@@ -2,14 +2,16 @@
 
 import csv
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import typer
 
 from supervisor.cli.common import USAGE, AsJson, fail
-from supervisor.cli.show import Json, print_json, printable, table
+from supervisor.cli.layout import elided, fitted_table, wrapped
+from supervisor.cli.show import Json, print_json, printable
 from supervisor.cli.since import Since
+from supervisor.core.error_codes import describe_crash
 from supervisor.core.quantities import format_duration
 from supervisor.host.times import format_time
 
@@ -23,6 +25,32 @@ _PHASES = {
     "prefill": "PREFILL",
     "generation": "GENERATE",
 }
+_SPEED_LEGEND = {
+    "ERRORS": "Requests that failed, were cancelled, or whose client hung up",
+    "FIRST p50": "Time from a request's arrival to its first token, waiting included. p50 is the median",
+    "TOKENS/S p50": "Tokens generated in a second",
+    "p95": "95% of the requests are at or below this, for the column on its left",
+    "STDEV": "The standard deviation of the same",
+    "CACHED": "The share of prompt tokens that came from the cache, and were not read again",
+    "THINK": "Thinking tokens for each token of the answer",
+    "DRAFT": "The share of the draft model's guesses that were accepted, in speculative decoding",
+}
+_TIME_LEGEND = {
+    "QUEUE": "Waiting for a free slot, or for room on the GPU",
+    "LOAD": "Waiting for the model to load",
+    "CRASH": "Lost to crashes, failed starts, and work that had to be done again",
+    "CACHE": "Waiting for conversations to be saved and restored",
+    "PREFILL": "Reading the prompt",
+    "GENERATE": "Making the reply. If the server gives no timings, as with Whisper, all of its work",
+    "STOP REASONS": "Why the replies ended: stop is by themselves, and length is at the limit on tokens",
+}
+_SLOWEST_LEGEND = {
+    "PROMPT": "Tokens in the prompt",
+    "CACHED": "Those of them that came from the cache",
+    "OUTPUT": "Tokens generated",
+    "MOSTLY": "What took longest; other is time outside these phases, such as tokenizing",
+}
+_CHANGES_LEGEND = {"TOKENS": "Prompt tokens that were read again", "COST": "The time that this took"}
 
 
 @app.command()
@@ -34,7 +62,7 @@ def report(
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the groups as CSV.")] = False,
 ) -> None:
-    """Show how fast the requests were, where their time went, and what crashed."""
+    """Show how fast the requests were, where their time went, and what failed or crashed."""
     if as_json and as_csv:
         fail("give either --json or --csv", USAGE)
     answer = context.obj.get("/control/report", since=since, unit=unit, by=by)
@@ -46,14 +74,17 @@ def report(
         print(_text(answer) if answer["requests"] else "No requests are on record for that time.")
         if incidents := answer.get("incidents"):
             print("\nCrashes, failures and reductions", *map(_incident_text, incidents), sep="\n")
+            print("\n`supervisorctl logs UNIT` has what the server printed before its last crash.")
 
 
 def _incident_text(incident: Json) -> str:
     count, first, last = incident["crashes"], format_time(incident["first_time"]), format_time(incident["last_time"])
-    ending = f" (exit {incident['exit']})" if incident["exit"] else ""
+    unit, cause = incident["unit"], incident["cause"]
+    ending = f", exit {incident['exit']}" if incident["exit"] else ""
+    what = f"{describe_crash(cause)} ({cause}{ending})" if count else "ran reduced"
     lines = [
-        f"{last}  {incident['unit']}  {incident['cause']}{ending}" + (f", {count} times since {first}" * (count > 1)),
-        *(f"  evidence: {line}" for line in incident["evidence"]),
+        f"{last}  {unit} {what}" + (f", {count} times since {first}" * (count > 1)),
+        *(f"  evidence: {line}" for line in incident["evidence"] if not cause.startswith("oom_")),
         f"  remedy: {incident['remedy']}",
     ]
     outcomes = {
@@ -62,31 +93,73 @@ def _incident_text(incident: Json) -> str:
         "ready_time": "ready again",
     }
     moments = sorted((incident[key], text) for key, text in outcomes.items() if incident[key])
-    return "\n".join(map(printable, lines + [f"  {text} at {format_time(moment)}" for moment, text in moments]))
+    lines += [f"  {text} at {format_time(moment)}" for moment, text in moments]
+    return "\n".join(wrapped(line, indent=4) for line in lines)
 
 
 def _text(answer: Json) -> str:
+    return "\n\n".join(_sections(answer))
+
+
+def _sections(answer: Json) -> Iterator[str]:
     groups, by = answer["groups"], answer["by"]
-    heading = "MODEL" if by == "model" else f"MODEL, {by.upper()}"
-    speed = (heading, "REQUESTS", "ERRORS", "FIRST p50", "p95", "STDEV", "TOKENS/S p50", "p95", "STDEV")
-    speed_rows = [(_name(group, by), *_speed_cells(group)) for group in groups]
-    time_rows = [(_name(group, by), *_time_cells(group), _stop_reasons(group)) for group in groups]
-    slowest = ("STARTED", "MODEL", "TOTAL", *_PHASES.values(), "PROMPT", "CACHED", "OUTPUT", "MOSTLY")
-    parts = [
-        "Time to the first token, and speed\n" + table([(*speed, "CACHED", "THINK", "DRAFT"), *speed_rows]),
-        "Where the time went\n" + table([(heading, *_PHASES.values(), "STOP REASONS"), *time_rows]),
-        "The slowest requests\n" + table([slowest, *map(_slow_row, answer["slowest"])]),
-    ]
-    if changes := answer.get("early_changes"):
-        parts.append("Read again, because a client changed an early message\n" + _changes_table(changes))
+    name = "MODEL" if by == "model" else f"MODEL, {by.upper()}"
+    spread = ("p95", "STDEV")
+    yield _section(
+        "Time to the first token, and speed",
+        (name, "REQUESTS", "ERRORS", "FIRST p50", *spread, "TOKENS/S p50", *spread, "CACHED", "THINK", "DRAFT"),
+        [(_name(group, by), *_speed_cells(group)) for group in groups],
+        _SPEED_LEGEND,
+    )
     if any(group["sampled"] for group in groups):
-        parts.append("~ p50, p95 and STDEV are estimated from a sample of these requests. The rest is exact.")
-    return "\n\n".join(parts)
+        yield "~ p50, p95 and STDEV are estimated from a sample of these requests. The rest is exact."
+    if errors := answer.get("errors"):
+        yield _section("Errors", ("MODEL", "REQUESTS", "STATUS", "LATEST", "CAUSE"), map(_error_row, errors), {})
+    yield _section(
+        "Where the time went",
+        (name, *_PHASES.values(), "STOP REASONS"),
+        [(_name(group, by), *_time_cells(group), _stop_reasons(group) or None) for group in groups],
+        _TIME_LEGEND,
+    )
+    yield _section(
+        "The slowest requests",
+        ("STARTED", "MODEL", "TOTAL", *_PHASES.values(), "PROMPT", "CACHED", "OUTPUT", "MOSTLY"),
+        map(_slow_row, answer["slowest"]),
+        _SLOWEST_LEGEND,
+        keys=2,
+    )
+    if changes := answer.get("early_changes"):
+        yield _section(
+            "Read again, because a client changed an early message",
+            ("UNIT", "CLIENT", "MESSAGE", "REQUESTS", "TOKENS", "COST"),
+            map(_change_row, changes),
+            _CHANGES_LEGEND,
+        )
+
+
+def _section(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[object]], legend: Mapping[str, str], keys: int = 1
+) -> str:
+    """A column with nothing in it is left out, and so is its line of the legend."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(cell is not None for cell in column[1:])]
+    shown, *cells = zip(*columns, strict=True)
+    explained = [heading for heading in legend if heading in shown]
+    width = max(map(len, explained), default=0)
+    notes = [f"  {heading:<{width}}  {legend[heading]}" for heading in explained]
+    return "\n".join([title, fitted_table(shown, cells, keys), *[""] * bool(notes), *notes])
 
 
 def _name(group: Json, by: str) -> str:
-    model = group["model"] or "-"
-    return model if by == "model" else f"{model}, {group['key'] or '-'}"
+    return _model(group) if by == "model" else f"{_model(group)}, {elided(group['key'] or '-')}"
+
+
+def _model(entry: Json) -> str:
+    return elided(entry["model"] or "-")
+
+
+def _error_row(errors: Json) -> Sequence[object]:
+    cause = errors["cause"] + (f" ({errors['error']})" if errors["error"] else "")
+    return _model(errors), errors["requests"], errors["status"], format_time(errors["last_time"]), cause
 
 
 def _formatted(value: float | None, form: str) -> str | None:
@@ -104,7 +177,7 @@ def _speed_cells(group: Json) -> Sequence[object]:
         *map(_duration, group["first_token_seconds"].values()),
         *(_formatted(speed, ".1f") for speed in group["tokens_per_second"].values()),
         _formatted(group["cache_hit_rate"], ".0%"),
-        _formatted(group["thinking_to_answer"], ".2f"),
+        _formatted(group["thinking_to_answer"] or None, ".2f"),
         _formatted(group["draft_acceptance"], ".0%"),
     )
 
@@ -120,7 +193,7 @@ def _stop_reasons(group: Json) -> str:
 def _slow_row(request: Json) -> Sequence[object]:
     return (
         format_time(request["start_time"]),
-        request["model"],
+        _model(request),
         _duration(request["total_seconds"]),
         *_time_cells(request),
         request["prompt_tokens"],
@@ -136,10 +209,9 @@ def _mostly(request: Json) -> str:
     return _PHASES.get(request["mostly"], "other").lower()
 
 
-def _changes_table(changes: list[Json]) -> str:
-    columns = ("unit", "client", "message", "requests", "tokens")
-    rows = [(*(each[name] for name in columns), _duration(each["seconds"])) for each in changes]
-    return table([(*map(str.upper, columns), "COST"), *rows])
+def _change_row(change: Json) -> Sequence[object]:
+    unit, client = (elided(change[key] or "-") for key in ("unit", "client"))
+    return unit, client, change["message"], change["requests"], change["tokens"], _duration(change["seconds"])
 
 
 def _print_csv(groups: list[Json]) -> None:

@@ -8,6 +8,7 @@ import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from statistics import fmean, quantiles
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from msgspec import Struct
 
 from supervisor.recorder.early_changes import EarlyChanges, read_early_changes
 from supervisor.recorder.incidents import Incident
+from supervisor.recorder.request_errors import ErrorCount, count_errors, has_failed
 
 By = Literal["model", "profile", "flags", "mtp", "client"]
 Rows = Sequence[sqlite3.Row]
@@ -40,7 +42,8 @@ _KINDS = f"""
 # Multiples of the golden ratio pick ids evenly, and unlike every nth id cannot line up with a periodic client.
 _SAMPLE = f"""
     SELECT json_group_array(first_token_time - start_time), json_group_array(
-        iif(completion_tokens > 1, completion_tokens / coalesce(generation_seconds, end_time - first_token_time), NULL)
+        iif(completion_tokens > 1 AND first_token_time,
+            completion_tokens / coalesce(generation_seconds, end_time - first_token_time), NULL)
     )
     FROM requests INDEXED BY requests_by_kind
     WHERE {" AND ".join(f"{name} IS :{name}" for name in _KIND)} AND start_time >= :start
@@ -85,6 +88,7 @@ class Report(Struct):
     groups: list[Group]
     slowest: list[dict[str, Any]]
     early_changes: list[EarlyChanges]
+    errors: list[ErrorCount]
     incidents: list[Incident] = []
 
 
@@ -104,14 +108,13 @@ def report(connection: sqlite3.Connection, start: float, name: str | None, by: B
         groups.append(_group(model, key, members, samples, is_sampled=share < 1))
     groups.sort(key=lambda group: (group.model or "", -group.requests))
     slowest = [_breakdown(row) for row in connection.execute(_SLOWEST, chosen)]
-    return Report(
-        by, sum(group.requests for group in groups), groups, slowest, read_early_changes(connection, start, name)
-    )
+    changes = read_early_changes(connection, start, name)
+    errors = count_errors(connection, _KIND, chain(*kinds.values()), start)
+    return Report(by, sum(group.requests for group in groups), groups, slowest, changes, errors)
 
 
 def _group(model: str | None, key: str | None, kinds: Rows, samples: Rows, *, is_sampled: bool) -> Group:
     total = {name: sum(kind[name] for kind in kinds) for name in ("requests", *_SUMMED)}
-    failed = [kind for kind in kinds if (kind["status"] or 0) >= 400 or kind["stop_reason"] == "error"]
     stop_reasons: Counter[str] = Counter()
     for kind in kinds:
         if kind["stop_reason"]:
@@ -124,7 +127,7 @@ def _group(model: str | None, key: str | None, kinds: Rows, samples: Rows, *, is
         model=model,
         key=key,
         requests=total["requests"],
-        errors=sum(kind["requests"] for kind in failed),
+        errors=sum(kind["requests"] for kind in kinds if has_failed(kind)),
         sampled=is_sampled,
         first_token_seconds=_distribution(sample[0] for sample in samples),
         tokens_per_second=_distribution(sample[1] for sample in samples),

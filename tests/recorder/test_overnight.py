@@ -102,7 +102,8 @@ def test_the_report_sums_up_each_cause(morning):
     )
     text = morning.ctl("report", "--unit", "loop").stdout
     assert text.startswith("No requests")
-    assert f"{last}  looping  killed (exit SIGKILL), 3 times since {first}" in text
+    assert f"{last}  looping was killed, perhaps for lack of RAM (killed, exit SIGKILL), 3 times since" in text
+    assert first in " ".join(text.split())
     assert "remedy: restart unchanged" in text
     assert re.search(f"failed at {DATED}", morning.ctl("report", "--unit", "gone").stdout)
     assert shown(morning, "report", "--since", "1ms")["incidents"] == []

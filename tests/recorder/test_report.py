@@ -1,12 +1,13 @@
 import csv
 import json
+import re
 import time
 from contextlib import closing
 
 import pytest
 
 from supervisor.recorder.database import Database
-from supervisor.recorder.report import SAMPLE_SIZE, report
+from supervisor.recorder.report import PHASES, SAMPLE_SIZE, report
 from supervisor.recorder.schema import FILE_NAME, reading
 from tests.support.daemon import Daemon, llama
 
@@ -80,7 +81,47 @@ def test_the_table_says_why_it_was_slow(daemon):
     lines = daemon.ctl("report", "--by", "profile").stdout.splitlines()
     assert max(map(len, lines)) <= 120
     slowest = lines[lines.index("The slowest requests") + 2]
-    assert " ".join(slowest.split()[2:]) == "coder:fast 92 s - 80 s 4 s - - 2 s 200 50 100 load"
+    assert " ".join(slowest.split()[2:]) == "coder:fast 92 s 80 s 4 s 2 s 200 50 100 load"
+
+
+@pytest.mark.parametrize(("unit", "has_drafts"), [("coder", True), ("=gone()", False)])
+def test_the_legend_explains_the_columns_that_are_shown(daemon, unit, has_drafts):
+    text = daemon.ctl("report", "--unit", unit).stdout
+    explained = {line.split()[0] for line in text.splitlines() if re.match(r"  [A-Z]", line)}
+    assert explained >= {"FIRST", "THINK", "CACHED", "GENERATE", "MOSTLY"}
+    assert ("DRAFT" in explained, "DRAFT" in text, "QUEUE" in text) == (has_drafts, has_drafts, False)
+
+
+def test_errors_are_counted_by_status_and_cause(tmp_path):
+    def failed(status, error, **columns):
+        return request(1, 1, status=status, error=error, stop_reason="error", **columns)
+
+    rows = [request(1, 1), failed(503, "oom_kv", age=60, client="a"), failed(503, "oom_kv", client="b")]
+    rows += [failed(503, "stopped"), failed(200, "server_error"), failed(404, None), failed(410, "cancelled", age=1e5)]
+    write(tmp_path / FILE_NAME, rows)
+    with reading(tmp_path / FILE_NAME) as connection:
+        answer = report(connection, NOW - 7200, None, "model")
+    assert {(each.status, each.error, each.requests) for each in answer.errors} == {
+        (503, "oom_kv", 2),
+        (503, "stopped", 1),
+        (200, "server_error", 1),
+        (404, None, 1),
+    }
+    most = answer.errors[0]
+    assert (most.cause, most.last_time) == ("the unit ran out of memory for its context", NOW - 60)
+    assert answer.groups[0].errors == 5
+
+
+def test_long_names_and_every_column_fit_a_terminal(new_daemon):
+    daemon = new_daemon().configure({"coder": llama()})
+    daemon.state_dir.mkdir()
+    phases = {f"{phase}_seconds": 0.123 for phase in PHASES} | {"queued_seconds": 99, "waited_for": "some room " * 20}
+    names = {"model": "Qwen3-" * 20 + "Q4_K_M", "client": "agent" * 12, "status": 503, "error": "e" * 64}
+    write(daemon.state_dir / FILE_NAME, [request(100, 1234.5, draft_tokens=4, draft_accepted=3, **phases | names)])
+    text = daemon.start().ctl("report", "--by", "client").stdout
+    assert max(map(len, text.splitlines())) <= 120
+    assert [word for word in ("Q4_K_M", "75%", "503", "waiting for some") if word not in text] == []
+    assert text.count("some") == 20
 
 
 def test_csv_keeps_a_formula_as_text(daemon):

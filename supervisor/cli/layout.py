@@ -1,0 +1,58 @@
+"""Fits paragraphs and tables into the width of a terminal."""
+
+import textwrap
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from supervisor.cli.show import printable, table
+
+WIDTH = 120
+WIDEST_NAME = 48
+NARROWEST_TEXT = 24
+_GAP = 2
+
+
+def wrapped(text: str, indent: int = 2, width: int = WIDTH) -> str:
+    """`indent` is that of the lines after the first. No flag or path is split, so each can still be copied."""
+    return textwrap.fill(
+        printable(text), width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def shortened(text: str, longest: int = WIDTH) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"
+
+
+def elided(name: str, longest: int = WIDEST_NAME) -> str:
+    """Model names tend to differ at their ends."""
+    half = longest // 2
+    return name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def fitted_table(header: Sequence[str], rows: Sequence[Sequence[object]], keys: int = 1) -> str:
+    """The last column is wrapped. Columns that still do not fit follow below, beside the first `keys` again."""
+    columns = [["-" if cell is None else str(cell) for cell in column] for column in zip(header, *rows, strict=True)]
+    blocks = [columns[:keys]]
+    for column in columns[keys:]:
+        needed = min(_width(column), NARROWEST_TEXT) if column is columns[-1] else _width(column)
+        if needed > _room_beside(blocks[-1]) and len(blocks[-1]) > keys:
+            blocks.append(columns[:keys])
+        blocks[-1].append(column)
+    return "\n\n".join(map(_block, blocks))
+
+
+def _width(column: Sequence[str]) -> int:
+    return max(map(len, column))
+
+
+def _room_beside(columns: Sequence[Sequence[str]]) -> int:
+    return WIDTH - sum(_width(column) + _GAP for column in columns)
+
+
+def _block(columns: Sequence[Sequence[str]]) -> str:
+    room = max(_room_beside(columns[:-1]), 1)
+    lines: list[Sequence[str]] = []
+    for *cells, text in zip(*columns, strict=True):
+        parts = textwrap.wrap(printable(text), room, break_on_hyphens=False)
+        lines += zip_longest(*([cell] for cell in cells), parts, fillvalue="")
+    return table(lines)
