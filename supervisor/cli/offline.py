@@ -14,7 +14,7 @@ import msgspec
 import typer
 
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
-from supervisor.cli.event_text import event_line
+from supervisor.cli.event_text import event_paragraph
 from supervisor.cli.show import print_json, printable
 from supervisor.config.discover import discover
 from supervisor.config.generated import GeneratedConfig
@@ -145,7 +145,7 @@ def explain(
         print_json({"cause": cause, "evidence": evidence, "remedy": remedy, "events": events})
         return
     for event in events:
-        print(event_line(event))
+        print(event_paragraph(event))
     print(f"cause: {cause or 'nothing fatal'}")
     for line in evidence:
         print(f"  > {printable(line)}")

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -13,8 +14,9 @@ import typer
 from supervisor.cli import show
 from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import FAILED, NOT_FOUND, UNIT_FAILED, AsJson, UnitName, fail
-from supervisor.cli.event_text import event_line
+from supervisor.cli.event_text import NOTABLE_TYPES, event_paragraph
 from supervisor.cli.follow import follow_stream
+from supervisor.cli.layout import wrapped
 from supervisor.cli.show import Json
 from supervisor.cli.since import Since
 
@@ -127,13 +129,18 @@ def events(
     context: typer.Context,
     follow: Follow = False,
     kinds: Annotated[list[str] | None, typer.Option("--type", help="Only these types, such as crash,perf.")] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also buffer, progress and perf events, and the server's lines for a crash.")
+    ] = False,
     unit: Annotated[str | None, typer.Option(help="Only this unit's events.")] = None,
     since: Since = None,
     lines: LineCount = 200,
     as_json: AsJson = False,
 ) -> None:
-    """Print what has happened: state changes, crashes, profiles, requests, timings and warnings."""
-    query = {"type": ",".join(kinds) if kinds else None, "unit": unit, "since": since, "limit": lines}
+    """Print what has happened: starts, sleeps, crashes, requests, leases and warnings."""
+    types = ",".join(kinds) if kinds else None if everything or as_json else NOTABLE_TYPES
+    query = {"type": types, "unit": unit, "since": since, "limit": lines}
+    as_text = partial(event_paragraph, with_evidence=everything or bool(kinds))
     if follow:
         is_complete_wanted = since is not None
         for record in follow_stream(context.obj, "/control/events", **query):
@@ -141,14 +148,16 @@ def events(
                 _say_what_was_left_out(record)
             is_complete_wanted |= "cursor" in record  # -n applies only to the past at the first connection
             if event := record.get("event"):
-                print(_compact_json(event) if as_json else event_line(event), flush=True)
+                print(_compact_json(event) if as_json else as_text(event), flush=True)
         return
     reply = context.obj.get("/control/events", **query)
     if as_json:
         show.print_json(reply)
     else:
         for event in reply["events"]:
-            print(event_line(event))
+            print(as_text(event))
+        if not (everything or kinds) and any(event.get("evidence") for event in reply["events"]):
+            _say("`supervisorctl events --type crash` adds the server's own lines to each crash")
     if since or "crash" in reply.get("left_out", ()):
         _say_what_was_left_out(reply)
 
@@ -161,8 +170,12 @@ def _say_what_was_left_out(reply: Json) -> None:
     if left_out := reply.get("left_out"):
         kinds = sorted(left_out, key=lambda kind: (kind != "crash", kind))
         counts = ", ".join(f"{left_out[kind]} {kind}" for kind in kinds)
-        sys.stdout.flush()
-        print(f"older events were left out ({counts}); raise -n, or choose as in --type {kinds[0]}", file=sys.stderr)
+        _say(f"older events were left out ({counts}); raise -n, or choose as in --type {kinds[0]}")
+
+
+def _say(note: str) -> None:
+    sys.stdout.flush()
+    print(wrapped(note), file=sys.stderr)
 
 
 def _act(client: Client, unit: str, action: str, options: dict[str, object], as_json: bool) -> None:
