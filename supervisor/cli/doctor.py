@@ -9,8 +9,9 @@ import msgspec
 import typer
 
 from supervisor.cli.common import FAILED, AsJson
+from supervisor.cli.layout import wrapped
 from supervisor.cli.offline import load_or_fail, spec_named
-from supervisor.cli.show import Json, print_result, printable
+from supervisor.cli.show import Json, print_result
 from supervisor.cli.since import Since
 from supervisor.recorder.advice.gather import examine_commands
 from supervisor.runtime.planning import plan_without_daemon
@@ -38,7 +39,7 @@ def _paragraph(finding: Json) -> str:
         f"  evidence: {finding['evidence']}",
         f"  fix: {finding['fix']}",
     )
-    return "\n".join(map(printable, lines))
+    return "\n".join(wrapped(line, indent=4) for line in lines)
 
 
 def _examine_config(path: Path, unit: str | None) -> Json:

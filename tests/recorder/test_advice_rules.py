@@ -2,12 +2,14 @@
 
 import shlex
 import struct
+from dataclasses import replace
 
 import gguf
 import pytest
 
 from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
 from supervisor.core.ledger import Reading
+from supervisor.core.plan import GpuPlan, Plan, UnitPlan
 from supervisor.core.quantities import GIB, MIB
 from supervisor.core.spec import UnitSpec
 from supervisor.engines.llama.build import read_help
@@ -182,6 +184,28 @@ def test_a_rule_fires_alone_and_stays_silent_nearby(rule):
 def test_the_override_names_the_last_layers():
     (finding,) = judge({"a": facts("--n-cpu-moe 3", model=MOE)})
     assert r"-ot 'blk\.(45|46|47)\.ffn_.*_exps=CPU'" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("rival_gib", "fix"),
+    [
+        (9, "b needs 9216 MiB, which together is 2048 MiB too much. Lower its context from 32768 to 24576"),
+        (20, "which together is 13.0 GiB too much. Free that much"),
+        (1, "Lower -c until it fits beside b"),
+    ],
+)
+def test_swap_thrash_names_the_rival_and_what_would_fit(rival_gib, fix):
+    own = UnitPlan(
+        name="a", source="measured", profile="full", gpus=[0], memory_bytes=16 * GIB, kv_bytes=8 * GIB, context=32768
+    )
+    rival = UnitPlan(name="b", source="measured", profile="full", gpus=[0], memory_bytes=rival_gib * GIB)
+    plan = Plan([own, rival], [], True, [GpuPlan(0, 24 * GIB, 24 * GIB)], GIB)
+    events = [*stops(1, 60, "making room for c").events, *stops(6, 60).events]
+    (finding,) = judge({"a": replace(stops(6, 60), events=events, unit="a", plan=plan, max_wait=45)})
+    assert "swapped out for b," in finding.message
+    assert "6 times for b, once for c" in finding.evidence
+    assert fix in finding.fix
+    assert "max_wait from 45 s" in finding.fix
 
 
 def model_at(path):

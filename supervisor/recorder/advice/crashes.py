@@ -1,6 +1,7 @@
 """An incident as one of the doctor's findings."""
 
 from supervisor.core.crash import Cause
+from supervisor.core.error_codes import describe_crash
 from supervisor.host.times import format_time
 from supervisor.recorder.advice.rules import Finding, Severity
 from supervisor.recorder.incidents import Incident
@@ -20,7 +21,8 @@ def crash_finding(incident: Incident) -> Finding:
     rule = "failed" if incident.failures else "reduced" if incident.reductions else "crashed"
     severity: Severity = "error" if incident.failures and not incident.ready_time else "warning"
     ending = f" (exit {incident.exit})" if incident.exit else ""
-    evidence = ": ".join(filter(None, [incident.cause + ending, " | ".join(incident.evidence)]))
+    lines = incident.evidence[:1] if incident.cause.startswith("oom_") else incident.evidence  # the rest only repeat it
+    evidence = ": ".join(filter(None, [incident.cause + ending, " | ".join(lines)]))
     if not incident.crashes:
         story = f"It started reduced at {format_time(incident.last_time)}."
         return Finding(rule, incident.unit, severity, story, incident.evidence[0], f"Try to {incident.remedy}.")
@@ -32,7 +34,7 @@ def crash_finding(incident: Incident) -> Finding:
 def _story(incident: Incident) -> str:
     first, last = format_time(incident.first_time), format_time(incident.last_time)
     when = f"at {last}" if incident.crashes == 1 else f"{incident.crashes} times from {first} to {last}"
-    sentences = [f"It crashed {when} ({incident.cause}). Outcome: {incident.remedy}."]
+    sentences = [f"It crashed {when}: it {describe_crash(incident.cause)}; {incident.remedy}."]
     if incident.reduced_time:
         sentences.append(f"It was reduced to {incident.reduced_to} at {format_time(incident.reduced_time)}.")
     if incident.failed_time:

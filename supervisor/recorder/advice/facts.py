@@ -9,7 +9,9 @@ from msgspec import Struct
 
 from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
 from supervisor.core.ledger import Reading
+from supervisor.core.plan import Plan
 from supervisor.core.profile import Traits
+from supervisor.core.spec import ServerSpec
 from supervisor.engines.llama.build import Build
 from supervisor.engines.llama.flags import LlamaFlags
 
@@ -61,6 +63,10 @@ class Facts:
     """From the latest start, if it used the current command."""
     samples: Sequence[GpuSample] = ()
     """For a unit, only the samples since that start in which it held memory."""
+
+    unit: str = ""
+    plan: Plan | None = None
+    max_wait: float = ServerSpec().max_wait
 
     @cached_property
     def traits(self) -> Traits:

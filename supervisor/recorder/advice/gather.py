@@ -49,11 +49,12 @@ async def examine_commands(specs: Sequence[UnitSpec], plan: Plan) -> list[Findin
 
 
 async def examine(
-    units: Sequence[Unit], gpus: Sequence[Reading], plan: Plan, recorder: Recorder, period: float
+    units: Sequence[Unit], gpus: Sequence[Reading], plan: Plan, recorder: Recorder, period: float, max_wait: float
 ) -> list[Finding]:
     """The last `period` seconds of the history count."""
     since, names = time.time() - period, {unit.name for unit in units}
     subjects, problems = await _facts_by_unit((unit.latest.definition.spec for unit in units), gpus)
+    subjects = {name: replace(facts, unit=name, plan=plan, max_wait=max_wait) for name, facts in subjects.items()}
     have_run = {unit.name for unit in units if _has_run(unit)}
 
     def findings_with(history: History) -> list[Finding]:

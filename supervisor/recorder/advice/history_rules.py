@@ -1,14 +1,18 @@
 """Rules that read the history. Each needs enough cases that one odd request cannot trigger it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from supervisor.core.crash import CURE_FOR_CUDA
 from supervisor.core.diagnosis import is_nearly_full
 from supervisor.core.events import RequestEvent, StateEvent, WarningEvent
-from supervisor.core.quantities import format_duration, format_size
+from supervisor.core.fallback import USABLE_CONTEXT
+from supervisor.core.lifecycle import making_room_for
+from supervisor.core.quantities import MIB, format_duration, format_size
+from supervisor.core.sizes import CONTEXT_STEP
 from supervisor.engines.llama import flags as f
+from supervisor.host.times import format_time
 from supervisor.recorder.advice.facts import Advice, Facts
 
 A_FEW, SEVERAL, MANY = 3, 5, 20
@@ -62,29 +66,30 @@ def vram_nearly_full(facts: Facts) -> Advice | None:
         "GPU memory is over 95% full, so a long prompt may crash the server.",
         f"{len(full)} of {len(facts.samples)} readings; at worst GPU {worst.gpu} had {format_size(worst.free_bytes)}"
         f" of {format_size(worst.total_bytes)} free",
-        "Lower -c or -ub, or raise --fit-target.",
+        f"Lower {_flag_now('-c', facts.traits.context)} or {_flag_now('-ub', facts.traits.ubatch)},"
+        " or raise --fit-target.",
     )
 
 
 def kv_cache_full(facts: Facts) -> Advice | None:
-    codes = [event.code for event in facts.events_since_change if isinstance(event, WarningEvent)]
-    if not (times := codes.count("kv_cache_full")):
+    warnings = (event for event in facts.events_since_change if isinstance(event, WarningEvent))
+    if not (times := [warning.time for warning in warnings if warning.code == "kv_cache_full"]):
         return None
     return Advice(
         "Requests that run together fill the KV cache, so the server halves its batch and may drop them all.",
-        f"times that the cache filled up: {times}",
-        "Raise -c, or run fewer at once with `parallel` or -np.",
+        f"the cache filled up {_times(len(times))}, last at {format_time(times[-1])}",
+        f"Raise {_flag_now('-c', facts.traits.context)}, or run fewer at once with `parallel` or -np.",
     )
 
 
 def prompt_cache_missed(facts: Facts) -> Advice | None:
     turns = list(_successive_turns(facts.requests))
-    missed = sum((after.cached_tokens or 0) < (before.prompt_tokens or 0) / 2 for before, after in turns)
-    if missed < SEVERAL or not _is_frequent(missed, len(turns), 0.8):
+    missed = [after for before, after in turns if (after.cached_tokens or 0) < (before.prompt_tokens or 0) / 2]
+    if len(missed) < SEVERAL or not _is_frequent(len(missed), len(turns), 0.8):
         return None
     return Advice(
         "Conversations are read again from the start, turn after turn.",
-        f"{missed} of {len(turns)} follow-up turns reused under half of the previous prompt",
+        f"{len(missed)} of {len(turns)} follow-up turns reused under half of the previous prompt{_clients(missed)}",
         "Keep the start of the prompt the same (no clock in the system prompt), remove --no-cache-prompt, and try"
         " --cache-reuse 256, or --swa-full for a sliding-window model.",
     )
@@ -118,9 +123,11 @@ def _seconds_rereading(requests: Iterable[RequestEvent]) -> float:
 def context_nearly_full(facts: Facts) -> Advice | None:
     fix = "Raise -c, or lower -np if that divides it."
     own = facts.current_requests
-    refused = sum(each.error == "exceed_context_size_error" for each in own)
-    if _is_frequent(refused, len(own), 0.05):
-        return Advice("Prompts do not fit the context.", f"{refused} of {len(own)} were refused as too long", fix)
+    refused = [each for each in own if each.error == "exceed_context_size_error"]
+    if _is_frequent(len(refused), len(own), 0.05):
+        limit = f" for its {refused[-1].context} tokens" if refused[-1].context else ""
+        evidence = f"{len(refused)} of {len(own)} were refused as too long{limit}"
+        return Advice("Prompts do not fit the context.", evidence, fix)
     used = [((each.prompt_tokens or 0) + (each.completion_tokens or 0), each.context) for each in facts.requests]
     full = [(tokens, context) for tokens, context in used if context and tokens >= 0.9 * context]
     if not _is_frequent(len(full), len(used), 0.05):
@@ -150,13 +157,14 @@ def only_thinking(facts: Facts) -> Advice | None:
     # Only the latest: the fix may be in `params` or in the client, which no fingerprint covers.
     latest = facts.requests[-MANY:]
     spent = [each for each in latest if each.thinking_tokens and each.answer_tokens == 0]
-    cut = sum(each.stop_reason in CUT_SHORT for each in spent)
-    if cut < A_FEW:
+    cut = [each for each in spent if each.stop_reason in CUT_SHORT]
+    if len(cut) < A_FEW:
         return None
+    shortest = min(each.thinking_tokens or 0 for each in cut)
     return Advice(
         "Replies run out while the model is still thinking, so the client gets no answer.",
-        f"{cut} of the last {len(latest)} replies were all thinking",
-        "Set --reasoning-budget below the requests' max_tokens, or raise max_tokens.",
+        f"{len(cut)} of the last {len(latest)} replies were all thinking{_clients(cut)}",
+        f"Set --reasoning-budget below {shortest}, where the shortest was cut off, or raise the requests' max_tokens.",
     )
 
 
@@ -171,17 +179,44 @@ def unused_mmproj(facts: Facts) -> Advice | None:
 
 
 def swap_thrash(facts: Facts) -> Advice | None:
-    times = [event.time for event in facts.events_since_change if isinstance(event, StateEvent) and event.is_eviction]
+    evictions = [event for event in facts.events_since_change if isinstance(event, StateEvent) and event.is_eviction]
+    times = [event.time for event in evictions]
     spans = [last - first for first, last in zip(times, times[THRASH_EVICTIONS - 1 :], strict=False)]
     if not spans or min(spans) > THRASH_WINDOW:
         return None
-    loading = sum(request.loading_seconds for request in facts.requests)
+    # The history has the rival's name only in this sentence.
+    rivals = Counter(event.why.removeprefix(making_room_for("").text) for event in evictions).most_common(A_FEW)
+    (rival, _), loading = rivals[0], sum(request.loading_seconds for request in facts.requests)
+    longer_turns = f"raise [server] max_wait from {format_duration(facts.max_wait)}, so that each turn lasts longer"
     return Advice(
-        "The unit keeps being swapped out and loaded again.",
-        f"evicted {len(times)} times, {THRASH_EVICTIONS} of them within {format_duration(min(spans))};"
+        f"It keeps being swapped out for {rival}, and loaded again.",
+        f"it made room {', '.join(f'{_times(count)} for {name}' for name, count in rivals)};"
+        f" {THRASH_EVICTIONS} swaps came within {format_duration(min(spans))};"
         f" its requests waited {format_duration(loading)} for loads",
-        "Lower -c until the units fit together, or raise [server] max_wait so that each turn lasts longer.",
+        f"{_to_fit_together(facts, rival)}, or {longer_turns}.",
     )
+
+
+def _to_fit_together(facts: Facts, rival: str) -> str:
+    """With figures, if the plan has them for two units on the same GPU."""
+    plan, vague = facts.plan, f"Lower {_flag_now('-c', facts.traits.context)} until it fits beside {rival}"
+    units = {unit.name: unit for unit in plan.units} if plan else {}
+    own, other = units.get(facts.unit), units.get(rival)
+    if not (plan and own and other and own.memory_bytes and other.memory_bytes):
+        return vague
+    shared = [gpu for gpu in plan.gpus if own.gpus == other.gpus == [gpu.index]]
+    room = shared[0].available_bytes - plan.headroom_bytes if shared else None
+    if room is None or (missing := own.memory_bytes + other.memory_bytes - room) <= 0:
+        return vague
+    needs = (
+        f"It needs {format_size(own.memory_bytes)} and {rival} needs {format_size(other.memory_bytes)},"
+        f" which together is {format_size(max(missing, MIB))} too much."
+    )
+    if own.kv_bytes and own.context:
+        context = own.context * (own.kv_bytes - missing) // own.kv_bytes // CONTEXT_STEP * CONTEXT_STEP
+        if context >= USABLE_CONTEXT:
+            return f"{needs} Lower its context from {own.context} to {context} with -c"
+    return f"{needs} Free that much with a lower -c or -ub or a smaller model"
 
 
 def speed_drop(facts: Facts) -> Advice | None:
@@ -217,6 +252,19 @@ def thermal_throttling(facts: Facts) -> Advice | None:
         f"GPU {gpus} was throttled in {len(hot)} readings" + (f", at up to {peak} °C" if peak else ""),
         "Improve the airflow, or lower the power limit with `nvidia-smi -pl`.",
     )
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"
+
+
+def _flag_now(flag: str, value: int | None) -> str:
+    return f"{flag} from {value}" if value else flag
+
+
+def _clients(requests: Iterable[RequestEvent]) -> str:
+    most = Counter(request.client for request in requests if request.client).most_common(1)
+    return "".join(f"; {count} came from {client}" for client, count in most)
 
 
 def _is_frequent(count: int, among: int, share: float) -> bool:
