@@ -1,4 +1,4 @@
-"""The routes that read the history: events, logs, the report, the doctor's findings and the dashboard's timeline."""
+"""The routes that read the history: events, logs, past requests, the report, advice and the timeline."""
 
 import math
 import sqlite3
@@ -12,7 +12,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from supervisor.control.endpoint import UnitName, endpoint, unit_named
-from supervisor.control.events import EventFilter, EventReader, Events
+from supervisor.control.events import Count, EventFilter, EventReader, Events
 from supervisor.control.logs import Lines, LogArguments, LogReader
 from supervisor.core.quantities import parse_duration
 from supervisor.gateway.errors import ApiError
@@ -21,6 +21,7 @@ from supervisor.recorder.advice.gather import examine
 from supervisor.recorder.advice.rules import Finding
 from supervisor.recorder.incidents import read_incidents
 from supervisor.recorder.past_events import has_unit
+from supervisor.recorder.past_requests import Order, Outcome, Page, PastRequests, read_requests
 from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
 from supervisor.recorder.report import By, Report, report
 from supervisor.recorder.timeline import Timeline, read_timeline
@@ -48,6 +49,16 @@ def _range(given: object) -> float:
 
 class TimelineArguments(Struct):
     since: Annotated[float, _range, Meta(description="How far back, up to 366 days.")] = 3600
+
+
+class PastRequestsArguments(Struct):
+    since: Annotated[float | None, _period, Meta(description="How far back. Without it, the whole history.")] = None
+    unit: Annotated[str | None, Meta(description="Only the requests to this unit.")] = None
+    outcome: Annotated[Outcome, Meta(description="A request whose client left counts as failed.")] = "any"
+    order: Annotated[Order, Meta(description="Which come first.")] = "newest"
+    offset: Annotated[Count, Meta(description="How many to skip.")] = 0
+    limit: Annotated[int, Meta(ge=1, le=1000, description="How many to list.")] = 50
+    up_to: Annotated[Count | None, Meta(description="From the first page's reply. Leaves out later requests.")] = None
 
 
 class AdviceArguments(Struct):
@@ -81,10 +92,25 @@ class HistoryRoutes:
         """What a unit's server has printed, and what it printed before its last crash. Wakes nothing."""
         return await self._logs.reply(request, name, given)
 
+    @endpoint("GET", "/control/past-requests")
+    async def list_past_requests(self, given: PastRequestsArguments) -> PastRequests:
+        """The requests that have ended, a page at a time, with where their time went and why any failed."""
+        unit = await self._unit_on_record(given.unit) if given.unit else None
+        page = Page(_start_of(given.since), given.order, given.outcome, unit, given.up_to, given.offset, given.limit)
+        with _unreadable_as_503():
+            return await self._recorder.read("past requests", partial(read_requests, page=page))
+
+    async def _unit_on_record(self, name: str) -> str:
+        """The unit's own name. One that has left the config may still have a history."""
+        with _unreadable_as_503():
+            if not self._supervisor.find(name) and await self._recorder.read("units", partial(has_unit, unit=name)):
+                return name
+        return unit_named(self._supervisor, name).name
+
     @endpoint("GET", "/control/report")
     async def get_report(self, given: ReportArguments) -> Report:
         """How fast past requests were, where their time went, the ten slowest, and what crashed."""
-        start, name = 0.0 if given.since is None else time.time() - given.since, given.unit or None
+        start, name = _start_of(given.since), given.unit or None
         unit = self._supervisor.find(name) if name else None
 
         def read(history: sqlite3.Connection) -> Report:
@@ -107,8 +133,9 @@ class HistoryRoutes:
         """Find what makes units slow or unreliable, from their commands, crashes and history. Wakes nothing."""
         supervisor = self._supervisor
         units = [unit_named(supervisor, given.unit)] if given.unit else list(supervisor.world.units.values())
-        plan = await plan_in_daemon(supervisor, for_advice=True)
-        return Advice(await examine(units, supervisor.gpu_sampler.latest.readings, plan, self._recorder, given.since))
+        plan = await plan_in_daemon(supervisor, is_polled=True)
+        gpus, max_wait = supervisor.gpu_sampler.latest.readings, supervisor.config.server.max_wait
+        return Advice(await examine(units, gpus, plan, self._recorder, given.since, max_wait))
 
     @endpoint("GET", "/control/timeline")
     async def get_timeline(self, given: TimelineArguments) -> Timeline:
@@ -117,6 +144,10 @@ class HistoryRoutes:
         query = partial(read_timeline, start=now - given.since, end=now)
         with _unreadable_as_503():
             return await self._recorder.read_file("the timeline", query)
+
+
+def _start_of(since: float | None) -> float:
+    return 0.0 if since is None else time.time() - since
 
 
 @contextmanager

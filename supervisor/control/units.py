@@ -3,10 +3,12 @@
 from typing import Annotated
 
 from aiohttp import web
+from anyio import current_time
 from msgspec import Meta, Struct
 
 from supervisor.config.tables import ConfigError
 from supervisor.control.endpoint import UnitName, endpoint, unit_named
+from supervisor.core.evictions import Evictions, foresee_evictions
 from supervisor.core.lifecycle import State
 from supervisor.core.plan import Plan
 from supervisor.core.quantities import parse_duration
@@ -28,6 +30,12 @@ def _hold(given: object) -> float:
 class ActionArguments(Struct):
     force: Annotated[bool, Meta(description="Do not wait for running work, which gets an error.")] = False
     hold: Annotated[float | None, _hold, Meta(description="For swap: how long nothing may evict the unit.")] = None
+
+
+class PlanArguments(Struct):
+    polled: Annotated[bool, Meta(description="Repeat no estimate that has failed, and make none without a GPU.")] = (
+        False
+    )
 
 
 class UnitRoutes:
@@ -52,9 +60,15 @@ class UnitRoutes:
         return status(self._supervisor, config_changed=await self._reloader.has_changed_on_disk())
 
     @endpoint("GET", "/control/plan")
-    async def get_plan(self) -> Plan:
+    async def get_plan(self, given: PlanArguments) -> Plan:
         """Each unit's GPU memory, whether it fits, the flags that would, and which fit together. Wakes nothing."""
-        return await plan_in_daemon(self._supervisor)
+        return await plan_in_daemon(self._supervisor, is_polled=given.polled)
+
+    @endpoint("GET", "/control/evictions")
+    async def get_evictions(self) -> Evictions:
+        """For each unit that is not running: which others a start of it would put to sleep. Wakes nothing."""
+        await self._supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
+        return foresee_evictions(self._supervisor.world, current_time())
 
     @endpoint("POST", "/control/units/all/sleep")
     async def sleep_all(self, given: ActionArguments) -> Status:

@@ -45,12 +45,13 @@ def would_fit_afresh(world: World, unit: Unit) -> bool:
     return fits(world, demand) or not (units_on(world, demand.gpus, but=unit) or granted_leases(world, demand.gpus))
 
 
-def full_profile_demand(world: World, unit: Unit) -> Demand | None:
-    """None unless the unit is reduced, and the pressure that reduced it has gone."""
-    pressure = unit.sizing.pressure
+def plan_for_full_profile(world: World, unit: Unit, now: float) -> EvictionPlan | None:
+    """None unless the unit is reduced, starts cold, and can have its full size because the pressure has gone."""
+    pressure = unit.sizing.pressure if unit.state in (State.ASLEEP, State.FAILED) else None
     if not pressure or (free := free_for(world, unit)) is None or free - pressure.free < pressure.margin:
         return None
-    return _demand(world, unit, footprint_in(world, unit, FULL))
+    plan = plan_eviction(world, _demand(world, unit, footprint_in(world, unit, FULL)), now)
+    return None if plan.obstacle else plan
 
 
 def margin_for(world: World, unit: Unit) -> int:

@@ -19,6 +19,15 @@ _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _FLAGS = {"allowed_origins": "--allow-origin", "allowed_hosts": "--allow-host"}
 _EXPOSED = "X-Supervisor-Unit, X-Supervisor-Profile, Retry-After"
 
+NO_ADMIN_KEYS = "X-Supervisor-No-Admin-Keys"
+"""Tells the dashboard that asking for a key is of no use."""
+_ONLY_API_KEYS = (
+    "`api_keys` are for inference only; add `admin_keys` to [server] in the config, and run `supervisorctl reload`"
+)
+_ONLY_API_KEY_FLAG = (
+    "`--api-key` is for inference only; use `supervisorctl` on that machine, or a config file with `admin_keys`"
+)
+
 
 class Level(IntEnum):
     PUBLIC = 0
@@ -64,7 +73,7 @@ class Auth:
         keys, is_ambient = _presented_keys(request)
         granted = _level_of(keys, server)
         if server.has_keys and granted < required:
-            raise _key_error(granted)
+            raise _key_error(granted, required, config)
         if required is Level.CONTROL and config.standalone_unit and not self._loopback:
             raise ApiError(403, "forbidden", "control is on the Unix socket only; use supervisorctl on that machine")
         if not granted or is_ambient:
@@ -115,11 +124,16 @@ def _level_of(presented: list[bytes], server: ServerSpec) -> Level:
     return Level.CONTROL if among(server.admin_keys) else Level.INFERENCE if among(server.api_keys) else Level.PUBLIC
 
 
-def _key_error(granted: Level) -> ApiError:
+def _key_error(granted: Level, required: Level, config: Config) -> ApiError:
     if granted:
-        return ApiError(403, "admin_key_needed", "this key is for inference only; use one of [server] admin_keys")
-    challenge = {"WWW-Authenticate": 'Basic realm="llama-supervisor"'}
-    return ApiError(401, "invalid_api_key", "send a valid key, as `Authorization: Bearer KEY`", challenge)
+        error = ApiError(403, "admin_key_needed", "this key is for inference only; use one of [server] admin_keys")
+    else:
+        challenge = {"WWW-Authenticate": 'Basic realm="llama-supervisor"'}
+        error = ApiError(401, "invalid_api_key", "send a valid key, as `Authorization: Bearer KEY`", challenge)
+    if required is Level.CONTROL and not config.server.admin_keys:
+        error.message = _ONLY_API_KEY_FLAG if config.standalone_unit else _ONLY_API_KEYS
+        error.headers[NO_ADMIN_KEYS] = "1"
+    return error
 
 
 def is_in_allowed_origins(origin: str, server: ServerSpec) -> bool:

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from supervisor.core.error_codes import describe_crash
 from supervisor.recorder.schema import reading
 
 STEPS = 360
@@ -37,10 +38,13 @@ class GpuHistory(Struct):
 
 
 class Mark(Struct):
+    """`text` is the cause of a crash or the reason for a swap. `description` says it in words that follow `unit`."""
+
     time: float
     kind: Literal["crash", "swap"]
     unit: str
     text: str
+    description: str
 
 
 class SpeedPoint(Struct):
@@ -90,10 +94,10 @@ _MEMORY = """
 """
 # Rows that the first release wrote have no `reason`, and only their sentence tells an eviction.
 _MARKS = f"""
-    SELECT time, 'crash', unit, json_extract(data, '$.cause') FROM events
+    SELECT time, 'crash', unit, json_extract(data, '$.cause'), json_extract(data, '$.remedy') FROM events
     WHERE type = 'crash' AND time BETWEEN :start AND :end
     UNION ALL
-    SELECT time, 'swap', unit, json_extract(data, '$.why') AS why FROM events
+    SELECT time, 'swap', unit, json_extract(data, '$.why') AS why, NULL FROM events
     WHERE type = 'state' AND time BETWEEN :start AND :end
         AND json_extract(data, '$.state') = 'stopping'
         AND coalesce(json_extract(data, '$.reason') = 'evicted', why LIKE 'making room for %')
@@ -131,11 +135,16 @@ def read_timeline(path: Path, start: float, end: float) -> Timeline:
             end,
             window["step"],
             gpus=_memory(history.execute(_MEMORY, window)),
-            marks=[Mark(*row) for row in history.execute(_MARKS, window)],
+            marks=[_mark(*row) for row in history.execute(_MARKS, window)],
             speeds=[SpeedPoint(*row) for row in history.execute(_SPEEDS, window)],
             requests=[RequestRow(*row) for row in history.execute(_REQUESTS, window)],
             request_count=history.execute(_COUNT, window).fetchone()[0],
         )
+
+
+def _mark(time: float, kind: Literal["crash", "swap"], unit: str, text: str, remedy: str | None) -> Mark:
+    description = f"{describe_crash(text)}; {remedy}" if kind == "crash" else f"went to sleep, {text}"
+    return Mark(time, kind, unit, text, description)
 
 
 def _memory(rows: sqlite3.Cursor) -> list[GpuHistory]:

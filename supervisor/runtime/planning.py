@@ -23,12 +23,12 @@ from supervisor.runtime.supervisor import Supervisor
 from supervisor.runtime.unit_files import examine_all
 
 
-async def plan_in_daemon(supervisor: Supervisor, *, for_advice: bool = False) -> Plan:
-    """Advice is polled, so it repeats no dry run that has failed. With no GPU it has no use for any."""
+async def plan_in_daemon(supervisor: Supervisor, *, is_polled: bool = False) -> Plan:
+    """A plan that is polled repeats no dry run that has failed, and with no GPU has no use for any."""
     await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)
-    if not for_advice:
+    if not is_polled:
         supervisor.tell(facts.estimates_wanted)
-    if supervisor.world.gpus or not for_advice:
+    if supervisor.world.gpus or not is_polled:
         await supervisor.rechecker.recheck(unit.spec for unit in supervisor.world.units.values() if not unit.process)
         await supervisor.estimator.estimate_all()
         await supervisor.gpu_sampler.read(FRESH_ENOUGH_TO_SHOW)

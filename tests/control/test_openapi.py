@@ -73,6 +73,8 @@ def test_every_control_operation_answers_as_documented(serve, simgpu):
     call("release_lease", lease_id=lease["id"])
     wait_for(lambda: call("get_report", since="1h", by="profile")["groups"])
     assert call("get_timeline", since="10m")["requests"]
+    assert call("list_past_requests", since="10m", order="longest", limit=1)["requests"]
+    assert call("get_evictions")["evictions"] == [{"unit": "a", "evicts": [], "blocked_by": None}]
     assert call("get_logs", name="a", lines=5)["lines"]
     for name in ("get_plan", "get_advice", "reload_config", "sleep_all", "get_cache", "clear_cache", "stop_all"):
         call(name)

@@ -1,22 +1,20 @@
-"""The dashboard in real Chromium, against the real daemon on the simulated GPU."""
+"""The dashboard in real Chromium, against the real daemon on the simulated GPU: getting in, and the page as a whole."""
 
 import json
 import os
 import shlex
 import signal
-import sqlite3
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from urllib.parse import unquote
 
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from supervisor.recorder.schema import MIGRATIONS
-from supervisor.recorder.timeline import MOST_REQUESTS, STEPS, read_timeline
 from tests.support import tools
-from tests.support.browser import chromium, visit
+from tests.support.browser import PHONE, visit
 from tests.support.daemon import Daemon, chat_body, free_port, llama, wait_for
 from tests.support.simgpu import SimGpu
 
@@ -33,12 +31,6 @@ http {{
     server {{ listen 127.0.0.1:{port}; location /llm/ {{ proxy_pass {url}/; }} }}
 }}
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -98,22 +90,26 @@ def test_the_page_is_public_and_its_data_needs_an_admin_key(browser, daemon):
 
 def test_the_history_is_drawn(browser, daemon):
     with dashboard(browser, daemon) as page:
-        expect(page.locator("#memory .legend")).to_contain_text("(outside)")
-        expect(page.locator("#memory .mark.crash title").last).to_contain_text("chat")
-        expect(page.locator("#memory .mark.swap title").last).to_contain_text("making room for chat")
+        expect(page.locator("#memory .legend").last).to_contain_text("(outside)")
+        expect(page.locator("#memory line.mark.crash").first).to_be_attached()
+        page.get_by_text("Crashes (✕) and swaps (⇄)").click()
+        expect(page.locator("#marks")).to_contain_text("chat was killed")
+        expect(page.locator("#marks")).to_contain_text("went to sleep, making room for chat")
         expect(page.locator("#speed circle").first).to_be_visible()
         expect(page.locator(".request").last.locator("[data-phase=loading]")).to_be_visible()
-        expect(page.locator("#advice > *").first).to_be_visible()
+        expect(page.locator("#advice li").first).to_be_visible()
         with page.expect_response("**/timeline?since=7d") as week:
             page.get_by_text("7 d", exact=True).click()
         assert week.value.json()["start"] > psutil.Process(daemon.process.pid).create_time() - 60
+        page.reload()
+        expect(page.get_by_label("7 d")).to_be_checked()
 
 
-def test_the_buttons_swap_a_unit_in_and_put_it_to_sleep(browser, daemon):
+def test_the_buttons_load_a_unit_and_put_it_to_sleep(browser, daemon):
     with dashboard(browser, daemon) as page:
         card = page.locator(".unit").first
-        for button, state in (("Swap in", "ready"), ("Sleep", "asleep")):
-            card.get_by_role("button", name=button).click()
+        for button, state in (("Load", "ready"), ("Sleep", "asleep")):
+            card.get_by_role("button", name=button, exact=True).click()
             expect(card.locator(".badge")).to_have_text(state)
             assert unit(daemon, HOSTILE)["state"] == state
 
@@ -121,13 +117,44 @@ def test_the_buttons_swap_a_unit_in_and_put_it_to_sleep(browser, daemon):
 def test_names_and_log_lines_stay_text_and_fit_a_phone(browser, daemon):
     daemon.post("/control/units/noisy/start", None, ADMIN)
     daemon.post("/control/units/noisy/stop", None, ADMIN)
-    with dashboard(browser, daemon, viewport={"width": 360, "height": 740}) as page:
+    with dashboard(browser, daemon, **PHONE) as page:
         assert page.locator(".unit h3").first.text_content() == HOSTILE
         for name, line in ((HOSTILE, "listening"), ("noisy", HOSTILE_LINE)):
-            page.locator("#log-unit").select_option(value=name)
+            page.get_by_label("Unit whose log is shown").select_option(value=name)
             expect(page.locator("#log")).to_contain_text(line)
         assert page.locator("main img, main script").count() == 0
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.locator(".unit h3").first.evaluate("name => name.scrollWidth <= name.clientWidth")
+
+
+def test_the_example_runs_as_it_is_copied(browser, serve):
+    daemon = serve({'it\'s "$(x)" `y`': llama()}, server={"api_keys": [USER_KEY], "admin_keys": [ADMIN_KEY]})
+    with visit(browser, daemon.url, permissions=["clipboard-read"]) as page:
+        enter_key(page, ADMIN_KEY)
+        page.get_by_role("button", name="Copy").click()
+        copied = page.evaluate("navigator.clipboard.readText()")
+    env = {"PATH": os.environ["PATH"], "LLAMA_API_KEY": USER_KEY}
+    assert json.loads(subprocess.check_output(["sh", "-c", copied], env=env))["choices"]
+
+
+def test_the_link_to_a_units_own_page_reaches_its_server(browser, daemon):
+    with dashboard(browser, daemon) as page:
+        link = page.locator(".unit").first.get_by_role("link", name="Its own page").evaluate("link => link.href")
+    assert unquote(daemon.get(link.removeprefix(daemon.url), ADMIN).headers["X-Supervisor-Unit"]) == HOSTILE
+
+
+@pytest.mark.parametrize("form", ["config", "command"])
+def test_with_no_admin_key_the_page_says_what_to_do_instead(browser, new_daemon, form):
+    daemon = new_daemon().configure({"a": llama()}, {"api_keys": [USER_KEY]})
+    daemon.start(*(["--", *shlex.split(llama(f"--port 0 --api-key {USER_KEY}"))] if form == "command" else []))
+    with visit(browser, daemon.url, "/ui") as page:
+        expect(page.locator("#login")).to_contain_text("supervisorctl top")
+        expect(page.locator("#login")).to_contain_text("--api-key is for" if form == "command" else "add admin_keys")
+        expect(page.get_by_label("Admin key")).to_have_count(0)
+        if form == "config":
+            daemon.configure({"a": llama()}, {"api_keys": [USER_KEY], "admin_keys": [ADMIN_KEY]})
+            assert daemon.ctl("reload").returncode == 0
+            enter_key(page, ADMIN_KEY)
+            expect(page.locator(".unit")).to_have_count(1)
 
 
 def test_it_works_under_a_sub_path_of_a_proxy(browser, daemon, tmp_path):
@@ -149,7 +176,7 @@ def test_advice_comes_with_its_fix(browser, serve, simgpu):
     finding = wait_for(lambda: daemon.get("/control/advice").json["findings"])[0]
     with visit(browser, daemon.url) as page:
         for field in ("message", "fix"):
-            expect(page.locator("#advice")).to_contain_text(finding[field])
+            expect(page.locator("#advice")).to_contain_text(finding[field].replace("`", ""))
 
 
 def test_in_the_no_config_form_the_root_stays_with_the_server(new_daemon):
@@ -168,10 +195,10 @@ def test_the_colours_follow_the_system(browser, daemon):
 def test_a_new_daemon_has_empty_states_and_watching_it_wakes_nothing(browser, serve):
     daemon = serve({"a": llama()}, env={"CUDA_VISIBLE_DEVICES": ""})
     with visit(browser, daemon.url) as page:
-        expect(page.locator("#requests")).to_have_text("No requests in this range.")
-        expect(page.locator("#speed")).to_have_text("Nothing was generated in this range.")
+        expect(page.locator("#requests")).to_contain_text("No requests in this range.")
+        expect(page.locator("#speed")).to_contain_text("Nothing was generated in this range.")
         expect(page.locator("#memory .empty").first).to_be_visible()
-        expect(page.locator("#advice > *").first).to_be_visible()
+        expect(page.locator("#advice")).not_to_contain_text("Loading")
     assert not daemon.events("state")
 
 
@@ -186,10 +213,12 @@ def test_a_hidden_page_stops_polling(browser, daemon):
         enter_key(page, ADMIN_KEY)
         expect(page.locator(".request")).to_have_count(3)
         page.evaluate(hide, True)
-        page.evaluate("() => { const real = fetch; window.calls = 0; fetch = (...a) => (calls++, real(...a)) }")
+        page.evaluate(
+            "() => { const real = fetch; window.calls = []; fetch = (...a) => (calls.push(a[0]), real(...a)) }"
+        )
         page.clock.run_for("10:00")
-        assert page.evaluate("calls") == 0
-        assert page.evaluate(hide, False) == 4
+        assert page.evaluate("calls") == []
+        assert {"../control/status", "../control/advice"} < set(page.evaluate(hide, False))
 
 
 @pytest.mark.parametrize("since", ["soon", "0", "never", "400d"])
@@ -203,24 +232,3 @@ def test_only_the_page_is_served_and_its_address_is_relative(daemon):
     assert [daemon.get(path).headers["Location"] for path in ("/", "/ui")] == ["ui/", "ui/"]
     assert "default-src 'none'" in daemon.get("/ui/").headers["Content-Security-Policy"]
     assert daemon.get("/ui/..%2Fdashboard.py").status == 404
-
-
-def test_a_long_history_is_thinned_and_keeps_its_peak(tmp_path):
-    path, seconds = tmp_path / "history", range(36_000)
-    assert read_timeline(path, 0, 36_000).requests == []
-    with closing(sqlite3.connect(path)) as history, history:
-        history.executescript("".join(MIGRATIONS))
-        held = {time: 90 if time == 12_345 else 10 for time in seconds}
-        history.executemany(
-            "INSERT INTO gpu_samples (time, gpu, total_bytes, free_bytes, holders) VALUES (?, 0, 100, ?, ?)",
-            [(t, 100 - n, json.dumps([{"name": "a", "kind": "unit", "memory_bytes": n}])) for t, n in held.items()],
-        )
-        history.executemany(
-            "INSERT INTO requests (start_time, unit, completion_tokens, generation_seconds) VALUES (?, 'a', 50, 2)",
-            zip(seconds),
-        )
-    timeline = read_timeline(path, 0, 36_000)
-    points = timeline.gpus[0].points
-    assert (len(points), len(timeline.requests), timeline.request_count) == (2 * STEPS, MOST_REQUESTS, 36_000)
-    assert [point.time for point in points if point.holders[0].memory_bytes == 90] == [12_345]
-    assert [point.tokens_per_second for point in timeline.speeds] == [25] * STEPS

@@ -1,6 +1,7 @@
 """The machine's own Chromium: the one that CHROMIUM names, or else the one on PATH."""
 
 import os
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_MS = 60_000
+MOST_TABS = 200
+PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True}
 
 
 @contextmanager
@@ -25,8 +28,8 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, url, **options):
-    """A page in a fresh profile. It may log no error but a refused request, and may ask no other host."""
+def visit(browser, url, path="", **options):
+    """A page in a fresh profile. It may log no error but a failed request, ask no other host, nor scroll sideways."""
     errors, asked = [], []
     with browser.new_context(**options) as context:
         page = context.new_page()
@@ -34,7 +37,24 @@ def visit(browser, url, **options):
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("request", lambda request: asked.append(request.url))
-        page.goto(url)
+        page.goto(url + path)
         yield page
-    assert [error for error in errors if "status of 401" not in error and "status of 403" not in error] == []
+        assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+    assert [error for error in errors if not re.search(r"status of (401|403|409|422|503)|net::ERR_", error)] == []
     assert [address for address in asked if not address.startswith(url)] == []
+
+
+def tab_to(target):
+    """Presses Tab until the target has the focus."""
+    expect(target).to_be_visible()
+    for _ in range(MOST_TABS):
+        if target.evaluate("element => element === document.activeElement"):
+            return
+        target.page.keyboard.press("Tab")
+    pytest.fail(f"Tab never reaches {target}")
+
+
+def press_with_keyboard(target):
+    expect(target).to_be_enabled()
+    tab_to(target)
+    target.page.keyboard.press("Enter")

@@ -1,84 +1,125 @@
-import { control, unitPath } from "./api.js";
-import { badge, empty, html, show, swatch } from "./dom.js";
-import { count, duration, joined, size, speed, unitColour } from "./format.js";
+// A card for each unit: its state, what is wrong with it, and its buttons.
 
-const ACTIONS = [
-  { action: "swap", label: "Swap in", disabledIn: ["ready"] },
-  { action: "sleep", label: "Sleep", disabledIn: ["asleep", "stopped"] },
-];
+import { Actions } from "./actions.js";
+import { unitPath } from "./api.js";
+import { choices, choose } from "./choices.js";
+import { h } from "./dom.js";
+import { capitalised, count, duration, joined, listed, moment, sentence, size, speed } from "./format.js";
+import { badge, disclosure, empty, prose, quiet, unitName } from "./parts.js";
+import { evictions, status } from "./sources.js";
 
-function describe(unit) {
-  const { profile } = unit;
-  const line = (attributes, ...parts) => joined(...parts) && html("p", attributes, joined(...parts));
-  return html(
-    "div",
-    {},
-    html("div", { class: "title" }, html("h3", {}, swatch(unitColour(unit.name)), unit.name), badge(unit.state)),
-    line(
-      profile.reduced ? { "data-tone": "warning" } : {},
-      `${profile.name} profile`,
-      profile.context && `${count(profile.context)} context`,
-      unit.memory_bytes && size(unit.memory_bytes),
+const MOST_WITHOUT_SEARCH = 8;
+const RUNNING = ["starting", "ready", "draining"];
+
+export function units({ units }) {
+  if (!units.length) return empty("The config has no units.");
+  const canSearch = units.length > MOST_WITHOUT_SEARCH;
+  const wanted = canSearch ? choices.search.trim().toLowerCase() : "";
+  const found = units.filter(({ name, aliases, state }) =>
+    [name, ...aliases, state].join("\n").toLowerCase().includes(wanted),
+  );
+  return [
+    canSearch && searchBox(),
+    h("div", { class: "cards" }, found.map(card)),
+    !found.length && empty("No unit matches."),
+  ];
+}
+
+function searchBox() {
+  const label = "Find by name or state";
+  const oninput = (event) => choose({ search: event.target.value });
+  return h("input", { type: "search", "aria-label": label, placeholder: label, value: choices.search, oninput });
+}
+
+function card(unit) {
+  const actions = new Actions(`unit ${unit.name}`, () => situationOf(unit.name));
+  const isInANotice = ({ cause }) =>
+    unit.notices.some((each) => each.severity === "error" && (each.cause ?? "config_error") === cause);
+  return h(
+    "article",
+    { key: unit.name, class: "panel unit", "aria-label": unit.name },
+    h(
+      "div",
+      { class: "facts" },
+      h(
+        "div",
+        { class: "title" },
+        h("h3", {}, unitName(unit.name)),
+        badge(unit.state),
+        quiet(`for ${duration(unit.seconds_in_state)}`),
+      ),
+      quiet(joined(capitalised(unit.why), ...figures(unit))),
+      unit.waiting_for && h("p", { "data-tone": "warning" }, `Waits for ${unit.waiting_for}.`),
+      unit.download && downloadBar(unit.download),
+      unit.last_line && h("p", { class: "quiet clipped" }, unit.last_line),
+      unit.notices.map((each) => notice(each, unit, actions)),
+      actions.failure({ unless: isInANotice }),
     ),
-    line(
-      { class: "quiet" },
-      unit.why,
-      `${duration(unit.seconds_in_state)} ago`,
-      unit.tokens_per_second && speed(unit.tokens_per_second),
-      unit.hold_seconds && `held for ${duration(unit.hold_seconds)}`,
-    ),
-    line(
-      {},
-      unit.in_flight && `${unit.in_flight} running`,
-      unit.queued && `${unit.queued} waiting`,
-      unit.waiting_for && `waiting for ${unit.waiting_for}`,
-    ),
-    line({ class: "quiet clipped" }, unit.last_line),
-    line(
-      { class: unit.state === "failed" ? "problem" : "quiet clipped", title: unit.last_error },
-      unit.restarts && `${unit.restarts} ${unit.restarts === 1 ? "crash" : "crashes"}`,
-      unit.last_error,
-    ),
+    h("div", { class: "controls" }, buttons(unit, actions), evictionWarning(unit), rarerButtons(unit, actions)),
   );
 }
 
-/** A unit's panel is kept across polls, so that no button is replaced during a click. */
-function makePanel(name, changed) {
-  const facts = html("div", {});
-  const problem = html("p", { class: "problem", role: "alert" });
-  const pending = new Set();
-  const buttons = ACTIONS.map(({ action, label }) => {
-    const button = html("button", {}, label);
-    button.addEventListener("click", async () => {
-      pending.add(action);
-      button.disabled = true;
-      problem.textContent = "";
-      await control(unitPath(name, action), "POST").catch((error) => (problem.textContent = error.message));
-      pending.delete(action);
-      changed();
-    });
-    return button;
-  });
-  return {
-    element: html("article", { class: "panel unit" }, facts, problem, html("div", { class: "actions" }, buttons)),
-    update(unit) {
-      show(facts, describe(unit));
-      ACTIONS.forEach(({ action, disabledIn }, index) => {
-        buttons[index].disabled = pending.has(action) || disabledIn.includes(unit.state);
-      });
-    },
-  };
+function situationOf(name) {
+  const unit = status.data.units.find((each) => each.name === name);
+  return [unit?.state, unit?.why, unit?.pid, status.data.leases.map(({ id }) => id)];
 }
 
-let panels = [];
-let names;
+function figures({ profile, memory_bytes, tokens_per_second, in_flight, queued, hold_seconds }) {
+  return [
+    profile.context && `${count(profile.context)} context`,
+    memory_bytes && size(memory_bytes),
+    tokens_per_second && speed(tokens_per_second),
+    in_flight && `${in_flight} running`,
+    queued && `${queued} waiting`,
+    hold_seconds && `keeps its GPU for ${duration(hold_seconds)}`,
+  ];
+}
 
-export function showUnits(parent, units, changed) {
-  const current = JSON.stringify(units.map((unit) => unit.name));
-  if (current !== names) {
-    names = current;
-    panels = units.map((unit) => makePanel(unit.name, changed));
-    parent.replaceChildren(...(panels.length ? panels.map((each) => each.element) : [empty("The config has no units.")]));
-  }
-  units.forEach((unit, index) => panels[index].update(unit));
+/** Builds of llama.cpp before 1.0 do not tell the total. */
+const downloadBar = ({ done, total }) =>
+  h("progress", { "aria-label": "Download", ...(total && { value: done / total }) });
+
+function notice({ code, severity, text, advice, time, evidence }, unit, actions) {
+  const reset = actions.button("Reset", "POST", unitPath(unit.name, "reset"));
+  return h(
+    "div",
+    { key: code, class: "notice", "data-severity": severity },
+    h("p", {}, prose(sentence(text)), time && h("span", { class: "quiet" }, ` ${moment(time)}`)),
+    advice && quiet(prose(sentence(advice))),
+    evidence.length &&
+      h("details", { open: true }, h("summary", {}, "The server said"), h("pre", {}, evidence.join("\n"))),
+    code === "reduced" && h("div", { class: "buttons" }, reset),
+  );
+}
+
+function evictionWarning(unit) {
+  const eviction = !RUNNING.includes(unit.state) && evictions.data?.evictions.find((each) => each.unit === unit.name);
+  if (!eviction || unit.waiting_for || unit.notices.some(({ code }) => code === "missing_file")) return undefined;
+  const { evicts, blocked_by } = eviction;
+  const text = blocked_by
+    ? `Loading it has to wait for ${blocked_by}.`
+    : `Loading it takes the GPU from ${listed(evicts)}.`;
+  return (blocked_by || evicts.length) && h("p", { class: "eviction", "data-tone": "warning" }, text);
+}
+
+function buttons({ name, kind, state }, actions) {
+  const action = (label, verb) => actions.button(label, "POST", unitPath(name, verb));
+  return h(
+    "div",
+    { class: "buttons" },
+    RUNNING.includes(state) ? action("Sleep", "sleep") : action("Load", "start"),
+    state === "draining" && action("End its work now", "sleep?force=true"),
+    kind !== "rpc" && h("a", { href: `../upstream/${encodeURIComponent(name)}/`, target: "_blank" }, "Its own page"),
+    h("a", { href: "#log", onclick: () => choose({ log: name }) }, "Log"),
+  );
+}
+
+function rarerButtons({ name }, actions) {
+  const action = (label, verb) => actions.button(label, "POST", unitPath(name, verb));
+  return disclosure(
+    "More",
+    h("div", { class: "buttons" }, action("Restart", "restart"), action("Load alone", "swap"), action("Stop", "stop")),
+    quiet("Load alone puts the others on its GPU to sleep, unless they are pinned."),
+    quiet("Stop refuses its requests until you load it."),
+  );
 }
