@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from supervisor.cli.common import FAILED, AsJson
-from supervisor.cli.layout import wrapped
+from supervisor.cli.layout import paragraph
 from supervisor.cli.offline import load_or_fail, spec_named
 from supervisor.cli.show import Json, print_result
 from supervisor.cli.since import Since
@@ -30,16 +30,18 @@ def doctor(
     """Find what crashed or slows the units down, and the flag to change. Looks 7 days back by default."""
     unit = None if unit == "all" else unit
     report = _examine_config(config, unit) if config else context.obj.get("/control/advice", unit=unit, since=since)
-    print_result(report, lambda _: "\n\n".join(map(_paragraph, report["findings"])) or "no findings", as_json=as_json)
+    print_result(
+        report, lambda _: "\n\n".join(map(_finding_text, report["findings"])) or "no findings", as_json=as_json
+    )
 
 
-def _paragraph(finding: Json) -> str:
+def _finding_text(finding: Json) -> str:
     lines = (
         f"{finding['severity']}: {finding['unit'] or 'this machine'}: {finding['message']} [{finding['rule']}]",
         f"  evidence: {finding['evidence']}",
         f"  fix: {finding['fix']}",
     )
-    return "\n".join(wrapped(line, indent=4) for line in lines)
+    return "\n".join(paragraph(line, indent=4) for line in lines)
 
 
 def _examine_config(path: Path, unit: str | None) -> Json:

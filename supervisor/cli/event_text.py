@@ -2,7 +2,7 @@
 
 import shlex
 
-from supervisor.cli.layout import shortened, wrapped
+from supervisor.cli.layout import paragraph, shortened
 from supervisor.cli.show import Json, printable
 from supervisor.core.error_codes import describe_crash, describe_error
 from supervisor.core.quantities import MIB, format_duration, format_size
@@ -41,8 +41,8 @@ def event_line(event: Json) -> str:
 def event_paragraph(event: Json, *, with_evidence: bool = False) -> str:
     """The whole sentence, and for a crash perhaps the server's own lines."""
     indent = len(_clock(event)) or 2
-    evidence = [wrapped(f"{' ' * indent}> {line}", indent + 2) for line in event.get("evidence", ()) if with_evidence]
-    return "\n".join([wrapped(_clock(event) + _sentence(event), indent), *evidence])
+    evidence = [paragraph(f"{' ' * indent}> {line}", indent + 2) for line in event.get("evidence", ()) if with_evidence]
+    return "\n".join([paragraph(_clock(event) + _sentence(event), indent), *evidence])
 
 
 def _clock(event: Json) -> str:

@@ -4,19 +4,16 @@ import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from supervisor.cli.show import printable, table
+from supervisor.cli.show import WIDTH, printable, table, wrapped
 
-WIDTH = 120
 WIDEST_NAME = 48
 NARROWEST_TEXT = 24
 _GAP = 2
 
 
-def wrapped(text: str, indent: int = 2, width: int = WIDTH) -> str:
+def paragraph(text: str, indent: int = 2) -> str:
     """`indent` is that of the lines after the first. No flag or path is split, so each can still be copied."""
-    return textwrap.fill(
-        printable(text), width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
+    return "\n".join(wrapped(text, indent=" " * indent, splits_words=False))
 
 
 def shortened(text: str, longest: int = WIDTH) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from supervisor.cli.common import USAGE, AsJson, fail
-from supervisor.cli.layout import elided, fitted_table, wrapped
+from supervisor.cli.layout import elided, fitted_table, paragraph
 from supervisor.cli.show import Json, print_json, printable
 from supervisor.cli.since import Since
 from supervisor.core.error_codes import describe_crash
@@ -94,7 +94,7 @@ def _incident_text(incident: Json) -> str:
     }
     moments = sorted((incident[key], text) for key, text in outcomes.items() if incident[key])
     lines += [f"  {text} at {format_time(moment)}" for moment, text in moments]
-    return "\n".join(wrapped(line, indent=4) for line in lines)
+    return "\n".join(paragraph(line, indent=4) for line in lines)
 
 
 def _text(answer: Json) -> str:

@@ -54,10 +54,17 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def wrapped(text: str, first: str = "", indent: str = "  ") -> list[str]:
+def wrapped(text: str, first: str = "", indent: str = "  ", *, splits_words: bool = True) -> list[str]:
     """Lines that fit `WIDTH`, the first after `first`. A command in backticks stays on one line, to be copied."""
     joined = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), printable(text))
-    lines = textwrap.wrap(joined, WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+    lines = textwrap.wrap(
+        joined,
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=splits_words,
+        break_on_hyphens=False,
+    )
     return [line.replace("\0", " ") for line in lines] or [first.rstrip()]
 
 

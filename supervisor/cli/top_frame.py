@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from supervisor.cli.event_text import event_line
+from supervisor.cli.layout import elided
 from supervisor.cli.show import CONFIG_CHANGED, Json, activity, request_activity, table
 from supervisor.core.quantities import format_duration, format_size
 
@@ -42,9 +43,7 @@ def _shortened(lines: list[Line], size: int) -> list[Line]:
 
 
 def _elide_middle(name: str) -> str:
-    """Model names tend to differ at their ends."""
-    half = NAME_WIDTH // 2
-    return name if len(name) <= NAME_WIDTH else f"{name[: half - 1]}…{name[-half:]}"
+    return elided(name, NAME_WIDTH)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]], styles: Sequence[str]) -> list[Line]:

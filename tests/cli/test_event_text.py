@@ -72,10 +72,11 @@ def test_measurements_and_allocator_lines_are_a_step_away(serve, simgpu):
     shown, everything = daemon.ctl("events"), daemon.ctl("events", "--all").stdout
     assert "a ran out of memory for its compute buffer; " in shown.stdout
     assert "--type crash" in shown.stderr
-    for noise in ("cudaMalloc", "for its KV cache", " t/s"):
+    evidence = " ".join(daemon.events("crash")[0]["evidence"][0].split()[:4])
+    for noise in (evidence, "for its KV cache", " t/s"):
         assert (noise in shown.stdout, noise in everything) == (False, True)
     assert max(map(len, everything.splitlines())) <= 120
-    assert "cudaMalloc" in daemon.ctl("events", "--type", "crash").stdout
+    assert evidence in daemon.ctl("events", "--type", "crash").stdout
     assert json.loads(daemon.ctl("events", "--json").stdout) == daemon.get("/control/events").json
     notable = len(daemon.events(NOTABLE_TYPES))
     assert len(re.findall(r"(?m)^\d{4}-", daemon.ctl("events", "-n", notable - 1).stdout)) == notable - 1
