@@ -161,7 +161,7 @@ def _lease_text(lease: Json) -> str:
         return f"{lease['program']} has {room} for as long as it runs, as `yield_to` in the config says"
     name = f"Lease {lease['id']}" + (f" ({lease['note']})" if lease["note"] else "")
     if lease["state"] == "waiting":
-        return f"{name} waits for {room}"
+        return f"{name} asks for {room}, and waits for {lease.get('waiting_for') or 'its turn'}"
     left = lease["expires_in_seconds"]
     ending = "" if left is None else f"; it ends in {format_duration(max(round(left), 0))} unless it is renewed"
     return f"{name} reserves {room}{ending}"

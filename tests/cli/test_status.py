@@ -86,7 +86,7 @@ def busy_report(name):
     lease = {"id": "ab12", "state": "granted", "gpu": 0, "memory_bytes": None, "note": "", "expires_in_seconds": 14.6}
     leases = [
         lease | {"memory_bytes": 300 * MIB, "note": "train"},
-        lease | {"state": "waiting", "expires_in_seconds": None},
+        lease | {"state": "waiting", "expires_in_seconds": None, "waiting_for": "the work on m"},
         lease | {"note": "blender", "program": "blender"},
     ]
     return {"units": [unit], "gpus": [gpu], "leases": leases}
@@ -104,6 +104,6 @@ def test_status_fits_a_terminal_and_loses_no_word(name):
 def test_leases_read_plainly():
     assert status_text(busy_report("m")).splitlines()[-3:] == [
         "Lease ab12 (train) reserves 300 MiB of GPU 0; it ends in 15 s unless it is renewed",
-        "Lease ab12 waits for all of GPU 0",
+        "Lease ab12 asks for all of GPU 0, and waits for the work on m",
         "blender has all of GPU 0 for as long as it runs, as `yield_to` in the config says",
     ]

@@ -143,7 +143,7 @@ def test_the_language_of_a_translation_is_detected_unless_the_command_names_one(
 
 def test_a_missing_model_is_named(serve):
     daemon = serve({"ears": whisper(command=f"{tools.whisper_server()} -m /nowhere/ears.bin")})
-    with pytest.raises(InternalServerError, match=r"config_error.*/nowhere/ears\.bin"):
+    with pytest.raises(InternalServerError, match=r"cannot run.*/nowhere/ears\.bin"):
         transcribe(daemon)
 
 

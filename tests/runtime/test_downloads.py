@@ -87,7 +87,7 @@ def test_the_card_is_taken_only_after_the_download(beside_chat, hub, background,
         assert unit["state"] == "starting"
         assert [holder["name"] for holder in daemon.status()["gpus"][0]["holders"]] == ["chat"]
         total = " of 3 MiB" if tools.is_llama_1_0() else ""
-        assert f": 1 MiB{total}," in daemon.ctl("status").stdout
+        assert f": 1 MiB{total};" in daemon.ctl("status").stdout
         assert daemon.chat("chat").status == 200
         assert was_left_alone(daemon)
     assert reply.result().status == 200

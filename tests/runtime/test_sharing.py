@@ -141,7 +141,7 @@ def test_a_run_that_fit_squeezed_is_reduced_and_grows_back(serve, simgpu):
     daemon.stop()
     (incident,) = daemon.start().get("/control/report").json["incidents"]
     assert (incident["cause"], incident["crashes"], incident["reductions"]) == ("reduced", 0, 1)
-    assert "others held memory" in daemon.ctl("report").stdout
+    assert "others held GPU memory" in daemon.ctl("report").stdout
     assert "It started reduced" in daemon.ctl("doctor").stdout
 
 
