@@ -10,7 +10,7 @@ from supervisor.core.error_codes import describe_error
 Order = Literal["newest", "oldest", "longest", "slowest_first_token", "slowest_generation"]
 Outcome = Literal["any", "failed", "succeeded"]
 
-_SPEED = "iif(completion_tokens > 1, completion_tokens / generation_seconds, NULL)"
+_SPEED = "iif(completion_tokens > 1 AND first_token_time IS NOT NULL, completion_tokens / generation_seconds, NULL)"
 _ORDERS: dict[Order, str] = {
     "newest": "start_time DESC, id DESC",
     "oldest": "start_time, id",

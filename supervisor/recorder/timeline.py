@@ -106,6 +106,7 @@ _MARKS = f"""
 _SPEEDS = """
     SELECT avg(start_time) AS time, unit, sum(completion_tokens) / sum(generation_seconds) FROM requests
     WHERE start_time BETWEEN :start AND :end AND completion_tokens > 1 AND generation_seconds > 0
+        AND first_token_time IS NOT NULL
     GROUP BY unit, CAST(start_time / :step AS INTEGER) ORDER BY time
 """
 _REQUESTS = f"""

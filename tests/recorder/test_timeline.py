@@ -17,7 +17,8 @@ def test_a_long_history_is_thinned_and_keeps_its_peak(tmp_path):
             [(t, 100 - n, json.dumps([{"name": "a", "kind": "unit", "memory_bytes": n}])) for t, n in held.items()],
         )
         history.executemany(
-            "INSERT INTO requests (start_time, unit, completion_tokens, generation_seconds) VALUES (?, 'a', 50, 2)",
+            "INSERT INTO requests (start_time, first_token_time, unit, completion_tokens, generation_seconds) "
+            "VALUES (?1, ?1, 'a', 50, 2)",
             zip(seconds),
         )
     timeline = read_timeline(path, 0, 36_000)

@@ -100,7 +100,7 @@ function particulars(request, phases) {
     joined(
       waited_for && `waited for ${waited_for}`,
       first_token_time && `first token after ${duration(first_token_time - start_time)}`,
-      completion_tokens > 1 && generation_seconds && speed(completion_tokens / generation_seconds),
+      first_token_time && completion_tokens > 1 && generation_seconds && speed(completion_tokens / generation_seconds),
       cached_tokens && `${counted(cached_tokens, "token")} from the cache`,
     ),
     joined(
