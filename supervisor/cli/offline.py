@@ -23,7 +23,7 @@ from supervisor.config.tables import ConfigError
 from supervisor.config.without_daemon import STAND_IN, load_with_secrets, notes_on_commands, notes_on_secrets
 from supervisor.core.events import Event
 from supervisor.core.fallback import describe_remedy
-from supervisor.core.notify_policy import Notice
+from supervisor.core.notify_policy import Notification
 from supervisor.core.spec import Config, NotifySpec, UnitSpec
 from supervisor.engines.llama.explain import explain as read
 from supervisor.engines.registry import engine_for
@@ -86,11 +86,11 @@ async def _send_test_messages(rules: Sequence[NotifySpec]) -> None:
     if not rules:
         raise ConfigError("there is no [[notify]] rule to try")
     sentence = "This is a test message from llama-supervisor; there is nothing to do."
-    notice = Notice("test", sentence, _TestEvent(time=time.time()))
+    notification = Notification("test", sentence, _TestEvent(time=time.time()))
     problems = [
         f"[[notify]] {program_name(rule)}: {without_arguments(problem, rule)}"
         for rule in rules
-        if (problem := await deliver(rule, notice))
+        if (problem := await deliver(rule, notification))
     ]
     if problems:
         raise ConfigError("; ".join(problems))

@@ -47,7 +47,7 @@ def notices(unit: Unit, now: float) -> list[Notice]:
 
 def _missing_file(problem: str) -> Notice:
     text = sentences.plain(problem, LONGEST_FILE_PROBLEM)
-    advice = "Mend that, or correct the config and run `supervisorctl reload`"
+    advice = "Fix that, or correct the config and run `supervisorctl reload`"
     return Notice("missing_file", "error", _capitalised(text), advice, None, (), None)
 
 

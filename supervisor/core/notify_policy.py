@@ -21,7 +21,7 @@ RETRY_AFTER = (60.0, 300.0, 1800.0)
 """The last is repeated until the message gets through, or a newer one outdates it."""
 
 
-class Notice(Struct, frozen=True):
+class Notification(Struct, frozen=True):
     word: str
     """The word of `on` that asked for it."""
     sentence: str
@@ -30,7 +30,7 @@ class Notice(Struct, frozen=True):
 
     @property
     def subject(self) -> tuple[str | None, str]:
-        """A notice outdates the earlier ones on its subject."""
+        """A notification outdates the earlier ones on its subject."""
         is_warning = isinstance(self.event, WarningEvent) and self.event.code != "reduced"
         return self.event.unit, self.word if is_warning else ""
 
@@ -100,7 +100,7 @@ class _Story:
             return self.since
         return max(self.since, self.sent_at + RELAPSE_GAP) if self._is_worse else self.since + self.hold
 
-    def tell(self, name: str, now: float) -> Notice | None:
+    def tell(self, name: str, now: float) -> Notification | None:
         word, news, before = self._word, self.latest, self.told.condition
         if not (self._is_first or self._is_worse):
             self.hold = min(2 * self.hold, LONGEST_HOLD)
@@ -111,7 +111,7 @@ class _Story:
         if not word:
             return None
         self.sent_at = now
-        return Notice(word, news.sentence or _recovered(name, before), news.event)
+        return Notification(word, news.sentence or _recovered(name, before), news.event)
 
 
 def _recovered(name: str, before: Condition) -> str:
@@ -128,8 +128,8 @@ class NotifyPolicy:
         self._on = on
         self._stories = {name: self._story(condition) for name, condition in troubles.items()}
         self._warned_at: dict[tuple[str | None, str], float] = {}
-        self._scheduled: dict[tuple[str | None, str], tuple[float, Notice]] = {}
-        """By subject: the latest notice, and when to send it; never, once it has been taken."""
+        self._scheduled: dict[tuple[str | None, str], tuple[float, Notification]] = {}
+        """By subject: the latest notification, and when to send it; never, once it has been taken."""
 
     def _story(self, condition: Condition) -> _Story:
         return _Story(self._on, News(condition, Event()), News(condition, Event()))
@@ -141,21 +141,24 @@ class NotifyPolicy:
         subject = warning.unit, warning.code
         if warning.code in self._on and now - self._warned_at.get(subject, -math.inf) >= WARNING_GAP:
             self._warned_at[subject] = now
-            self._scheduled[subject] = now, Notice(warning.code, sentences.warned(warning), warning)
+            self._scheduled[subject] = now, Notification(warning.code, sentences.warned(warning), warning)
 
-    def not_delivered(self, notice: Notice, now: float) -> None:
-        _, latest = self._scheduled.get(notice.subject, (now, None))
-        if latest is notice:
-            again = replace(notice, failures=notice.failures + 1)
-            self._scheduled[notice.subject] = now + RETRY_AFTER[min(notice.failures, len(RETRY_AFTER) - 1)], again
+    def not_delivered(self, notification: Notification, now: float) -> None:
+        _, latest = self._scheduled.get(notification.subject, (now, None))
+        if latest is notification:
+            again = replace(notification, failures=notification.failures + 1)
+            self._scheduled[notification.subject] = (
+                now + RETRY_AFTER[min(notification.failures, len(RETRY_AFTER) - 1)],
+                again,
+            )
 
-    def take_due(self, now: float, *, is_last_chance: bool = False) -> list[Notice]:
+    def take_due(self, now: float, *, is_last_chance: bool = False) -> list[Notification]:
         for name, story in self._stories.items():
             is_due = story.due_at < math.inf if is_last_chance else story.due_at <= now
-            if is_due and (notice := story.tell(name, now)):
-                self._scheduled[notice.subject] = now, notice
-        due = [notice for at, notice in self._scheduled.values() if at <= now]
-        self._scheduled |= {notice.subject: (math.inf, notice) for notice in due}
+            if is_due and (notification := story.tell(name, now)):
+                self._scheduled[notification.subject] = now, notification
+        due = [notification for at, notification in self._scheduled.values() if at <= now]
+        self._scheduled |= {notification.subject: (math.inf, notification) for notification in due}
         return due
 
     @property

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from supervisor.core.crash import Cause, Crash, Detail
+from supervisor.core.error_codes import describe_crash
 from supervisor.core.events import WarningEvent
 from supervisor.core.fallback import describe_remedy
 from supervisor.core.profile import FULL
@@ -13,11 +14,7 @@ from supervisor.core.unit import Unit
 
 LONGEST_QUOTE, LONGEST_QUOTE_IN_A_REPLY = 200, 1000
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_WHAT_HAPPENED: dict[Cause | Detail, str] = {
-    Cause.CONFIG_ERROR: "has an error in its command or its files",
-    Cause.STALLED: "stopped making progress",
-    Cause.UNREACHABLE: "could not reach a machine that it needs",
-    Cause.CRASH_OTHER: "hit an error",
+_DETAILS: dict[Detail | None, str] = {
     Detail.GPU_TIMEOUT: "took so long over one batch that the driver reset the GPU",
     Detail.IMAGE_TOO_LARGE: "got an image too large for its micro-batch",
     Detail.WRONG_BUILD: "was not built for this hardware",
@@ -34,12 +31,13 @@ def plain(text: str, longest: int) -> str:
 
 def what_happened(crash: Crash) -> str:
     """Follows "it", as in "it ran out of GPU memory"."""
-    if what := _WHAT_HAPPENED.get(crash.detail or crash.cause):
+    if what := _DETAILS.get(crash.detail):
         return what
-    if crash.cause is Cause.KILLED:
-        return "was killed, perhaps for lack of RAM" if crash.exit == "SIGKILL" else "was ended from outside"
-    if crash.cause is Cause.UNKNOWN:
-        return "exited unexpectedly" + (f" (exit {crash.exit})" if crash.exit else "")
+    if crash.cause is Cause.KILLED and crash.exit != "SIGKILL":
+        return "was ended from outside"
+    if not crash.cause.is_oom:
+        ending = f" (exit {crash.exit})" if crash.exit and crash.cause is Cause.UNKNOWN else ""
+        return describe_crash(crash.cause) + ending
     if crash.lacked_local_gpu_memory:
         return "ran out of GPU memory"
     return "ran out of memory on its RPC worker" if crash.on_gpu else "ran out of RAM"
@@ -82,9 +80,10 @@ def changes(unit: Unit) -> str:
 
 
 def advice_when_reduced(unit: Unit) -> str:
-    stored = unit.sizing.reduction
-    first = "mend that" if stored and not stored.cause.is_oom else "free some memory"
-    return f"{first}, then run {command('reset', unit.name)} to try its full size"
+    stored, reset = unit.sizing.reduction, command("reset", unit.name)
+    if stored and not stored.cause.is_oom:
+        return f"fix that, then run {reset} to try its full size"
+    return f"run `supervisorctl plan` to see what fits, or free some memory and run {reset}"
 
 
 def _why_reduced(unit: Unit) -> str:

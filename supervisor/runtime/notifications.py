@@ -13,7 +13,7 @@ from anyio import current_time
 
 from supervisor.core.events import CrashEvent, Event, ReloadEvent, StateEvent, WarningEvent
 from supervisor.core.news import Condition, news_in
-from supervisor.core.notify_policy import Notice, NotifyPolicy
+from supervisor.core.notify_policy import Notification, NotifyPolicy
 from supervisor.core.spec import NotifySpec
 from supervisor.host.blocking import in_thread
 from supervisor.host.paths import write_atomically
@@ -34,7 +34,7 @@ class _Saved(msgspec.Struct):
 class _Rule:
     spec: NotifySpec
     policy: NotifyPolicy
-    waiting: deque[Notice] = field(default_factory=deque)
+    waiting: deque[Notification] = field(default_factory=deque)
     """The first is being sent."""
 
 
@@ -94,13 +94,13 @@ class Notifications:
 
     def _send_due(self, *, is_last_chance: bool = False) -> None:
         for rule in self._rules.values():
-            for notice in rule.policy.take_due(current_time(), is_last_chance=is_last_chance):
+            for notification in rule.policy.take_due(current_time(), is_last_chance=is_last_chance):
                 if not rule.waiting:
                     self._supervisor.tasks.start_soon(self._send_waiting, rule)
                 if len(rule.waiting) < MOST_WAITING:
-                    rule.waiting.append(notice)
+                    rule.waiting.append(notification)
                 else:
-                    rule.policy.not_delivered(notice, current_time())
+                    rule.policy.not_delivered(notification, current_time())
         if self._rules:
             told = [item for rule in self._rules.values() for item in rule.policy.troubles.items()]
             self._troubles = dict(sorted(told))  # so that a unit's worst comes last, and stays

@@ -1,4 +1,4 @@
-"""Runs a [[notify]] rule's command for one notice."""
+"""Runs a [[notify]] rule's command for one notification."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from supervisor.config.tables import map_strings
-from supervisor.core.notify_policy import Notice
+from supervisor.core.notify_policy import Notification
 from supervisor.core.sentences import plain
 from supervisor.core.spec import NotifySpec
 from supervisor.host.blocking import in_thread
@@ -29,7 +29,7 @@ def program_name(rule: NotifySpec) -> str:
     return Path(rule.command[0].split()[0]).name
 
 
-async def deliver(rule: NotifySpec, notice: Notice) -> str | None:
+async def deliver(rule: NotifySpec, notification: Notification) -> str | None:
     """Returns what went wrong, if anything. After ": " comes the command's own last line, which may hold a token."""
     try:
         program = await in_thread(f"the disk with {program_name(rule)}", lambda: shutil.which(rule.command[0]))
@@ -38,8 +38,8 @@ async def deliver(rule: NotifySpec, notice: Notice) -> str | None:
     if not program:
         return NO_PROGRAM
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    command = Command([program, *rule.command[1:]], env | {"SUPERVISOR_EVENT": _as_json(notice)})
-    return await run_command(command, f"{plain(notice.sentence, LONGEST_TEXT)}\n".encode(), TIME_LIMIT)
+    command = Command([program, *rule.command[1:]], env | {"SUPERVISOR_EVENT": _as_json(notification)})
+    return await run_command(command, f"{plain(notification.sentence, LONGEST_TEXT)}\n".encode(), TIME_LIMIT)
 
 
 def without_arguments(problem: str, rule: NotifySpec) -> str:
@@ -50,8 +50,8 @@ def without_arguments(problem: str, rule: NotifySpec) -> str:
     return problem
 
 
-def _as_json(notice: Notice) -> str:
+def _as_json(notification: Notification) -> str:
     """The kernel refuses a variable that is very long."""
-    fields = msgspec.to_builtins(notice.event) | {"on": notice.word, "sentence": notice.sentence}
+    fields = msgspec.to_builtins(notification.event) | {"on": notification.word, "sentence": notification.sentence}
     fields = {key: value[-MOST_LINES:] if isinstance(value, list | tuple) else value for key, value in fields.items()}
     return json.dumps(map_strings(lambda text: plain(text, LONGEST_TEXT), fields), ensure_ascii=False)

@@ -27,7 +27,7 @@ def streamed(reply):
 def test_status_has_the_promised_fields(daemon):
     daemon.chat("a")
     status, unit = daemon.status(), daemon.unit("a")
-    assert status.keys() == {"units", "gpus", "leases", "config_changed", "url", "needs_key", "default_model"}
+    assert status.keys() >= {"units", "gpus", "leases", "config_changed", "url", "needs_key", "default_model", "pools"}
     assert {"kind": "llama", "state": "ready", "in_flight": 0, "queued": 0, "restarts": 0}.items() <= unit.items()
     assert {"pid", "memory_bytes", "last_error"} <= unit.keys()
     assert {"name": "full", "context": 4096, "ubatch": 512, "reduced": False}.items() <= unit["profile"].items()

@@ -74,7 +74,9 @@ def test_a_reduction_is_one_notice_with_its_cause_time_and_lines(rig):
     (notice,) = notices(unit, rig.now)
     assert (notice.code, notice.severity, notice.cause) == ("reduced", "warning", Cause.OOM_COMPUTE)
     assert notice.text == "Ran out of GPU memory; `-ub` lowered from 4096 to 2048"
-    assert notice.advice == "Free some memory, then run `supervisorctl reset m` to try its full size"
+    assert notice.advice == (
+        "Run `supervisorctl plan` to see what fits, or free some memory and run `supervisorctl reset m`"
+    )
     assert (notice.time, notice.evidence) == (EPOCH + 0.001, (NO_MEMORY,))
     assert [each.remedy for each in rig.events if isinstance(each, CrashEvent)] == ["lowered -ub from 4096 to 2048"]
     assert [each.message for each in rig.events if isinstance(each, WarningEvent)] == [

@@ -132,7 +132,7 @@ def test_reductions_in_a_row_are_one_message_and_later_one_with_the_size_that_st
     owner.crash(Cause.OOM_RUNTIME)
     assert [notice.sentence for notice in owner.notices] == [
         "chat is serving, but it ran out of GPU memory: context lowered from 16,384 to 8,192 tokens; "
-        "free some memory, then run 'supervisorctl reset chat' to try its full size."
+        "run 'supervisorctl plan' to see what fits, or free some memory and run 'supervisorctl reset chat'."
     ]
     for _ in range(48):
         owner.rest()
