@@ -61,7 +61,8 @@ async def serve(source: ConfigSource) -> None:
             await stack.enter_async_context(web_server(app, tls, listen_on(address, config)))
         await tasks.start(folder.keep_listening, control, listen, bus)
         host, port = tcp.getsockname()[:2]
-        log.info("listening", host=host, port=port, socket=control.getsockname(), state_dir=str(state_dir))
+        places = {"dashboard": f"{supervisor.url}/ui", "socket": control.getsockname(), "state_dir": str(state_dir)}
+        log.info("listening", host=host, port=port, **places)
         _report_to_systemd(supervisor, notifier)
 
         gc.freeze()  # or each full collection walks every imported module, while all streams wait

@@ -8,7 +8,7 @@ from supervisor.core.lifecycle import MOVES, RUNNING
 from supervisor.core.spec import GpuSpec, NotifySpec, PoolSpec, ServerSpec, UnitSpec
 from tests.support.daemon import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
     pytest.param(block, id=page.name)
     for page in PAGES
