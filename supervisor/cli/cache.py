@@ -6,7 +6,8 @@ import typer
 
 from supervisor.cli.client import with_query
 from supervisor.cli.common import AsJson
-from supervisor.cli.show import Json, print_result, printable, table
+from supervisor.cli.layout import printable, table
+from supervisor.cli.show import Json, print_result
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.host.times import format_time
 

@@ -2,9 +2,9 @@
 
 import shlex
 
-from supervisor.cli.layout import paragraph, shortened
-from supervisor.cli.show import Json, printable
-from supervisor.core.error_codes import describe_crash, describe_error
+from supervisor.cli.layout import paragraph, printable, shortened
+from supervisor.cli.show import Json
+from supervisor.core.error_codes import describe_crash, describe_error, has_failed
 from supervisor.core.quantities import MIB, format_duration, format_size
 from supervisor.host.times import format_time
 
@@ -112,7 +112,7 @@ def _profile(event: Json, unit: str) -> str:
 
 def _request(event: Json, unit: str) -> str:
     took, status = _duration(event["end_time"] - event["start_time"]), event["status"]
-    if status >= 400 or event["error"] or event["stop_reason"] == "error":
+    if has_failed(status, event["stop_reason"]):
         return f"A request to {unit} failed after {took} ({status}): {describe_error(event['error'], status)}"
     tokens = f" with {event['completion_tokens']:,} tokens" if event["completion_tokens"] else ""
     return f"{unit} answered {event['route']}{tokens} in {took}"

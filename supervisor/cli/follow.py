@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import NOT_FOUND
-from supervisor.cli.show import Json, printable
+from supervisor.cli.layout import printable
+from supervisor.cli.show import Json
 from supervisor.host.times import format_time
 
 RETRY_SECONDS = 0.25

@@ -1,14 +1,39 @@
 """Fits paragraphs and tables into the width of a terminal."""
 
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-from supervisor.cli.show import WIDTH, printable, table, wrapped
-
+WIDTH = 120
 WIDEST_NAME = 48
 NARROWEST_TEXT = 24
 _GAP = 2
+
+
+def printable(text: str) -> str:
+    """Replaces control characters, so that a server's output cannot control the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() or c == "\t" else "?" for c in text)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def wrapped(text: str, first: str = "", indent: str = "  ", *, splits_words: bool = True) -> list[str]:
+    """Lines that fit `WIDTH`, the first after `first`. A command in backticks stays on one line, to be copied."""
+    joined = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), printable(text))
+    lines = textwrap.wrap(
+        joined,
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=splits_words,
+        break_on_hyphens=False,
+    )
+    return [line.replace("\0", " ") for line in lines] or [first.rstrip()]
 
 
 def paragraph(text: str, indent: int = 2) -> str:

@@ -15,7 +15,8 @@ import typer
 
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.event_text import event_paragraph
-from supervisor.cli.show import print_json, printable
+from supervisor.cli.layout import printable
+from supervisor.cli.show import print_json
 from supervisor.config.discover import discover
 from supervisor.config.generated import GeneratedConfig
 from supervisor.config.importing import import_config

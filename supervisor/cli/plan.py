@@ -8,7 +8,8 @@ import typer
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import FAILED, AsJson
-from supervisor.cli.show import Json, print_result, table, wrapped
+from supervisor.cli.layout import table, wrapped
+from supervisor.cli.show import Json, print_result
 from supervisor.core.quantities import MIB, format_size
 
 app = typer.Typer()

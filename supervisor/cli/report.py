@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from supervisor.cli.common import USAGE, AsJson, fail
-from supervisor.cli.layout import elided, fitted_table, paragraph
-from supervisor.cli.show import Json, print_json, printable
+from supervisor.cli.layout import elided, fitted_table, paragraph, printable
+from supervisor.cli.show import Json, print_json
 from supervisor.cli.since import Since
 from supervisor.core.error_codes import describe_crash
 from supervisor.core.quantities import format_duration

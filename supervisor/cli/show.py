@@ -1,19 +1,17 @@
 """Text for a terminal: the daemon's answers, and the progress of a slow verb."""
 
 import json
-import re
 import shlex
 import sys
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from supervisor.cli.layout import WIDTH, printable, table, wrapped
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.host.times import format_time
 
 Json = dict[str, Any]
-WIDTH = 120
 NARROWEST_WHY = 24
 """With less room beside the table, each unit's WHY goes below its row."""
 CONFIG_CHANGED = "The config has changed on disk; `supervisorctl reload` applies it."
@@ -30,11 +28,6 @@ def print_result(result: Json, as_text: Callable[[Json], str], *, as_json: bool)
         print(as_text(result))
 
 
-def printable(text: str) -> str:
-    """Replaces control characters, so that a server's output cannot control the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() or c == "\t" else "?" for c in text)
-
-
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
     """Yields a function that shows a text on stderr: in one updating line on a terminal, else as a new line."""
@@ -46,26 +39,6 @@ def progress_line() -> Iterator[Callable[[str], None]]:
 
     with Console(stderr=True).status("") as line:
         yield lambda text: line.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
-
-
-def table(rows: Iterable[Sequence[object]]) -> str:
-    cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def wrapped(text: str, first: str = "", indent: str = "  ", *, splits_words: bool = True) -> list[str]:
-    """Lines that fit `WIDTH`, the first after `first`. A command in backticks stays on one line, to be copied."""
-    joined = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), printable(text))
-    lines = textwrap.wrap(
-        joined,
-        WIDTH,
-        initial_indent=first,
-        subsequent_indent=indent,
-        break_long_words=splits_words,
-        break_on_hyphens=False,
-    )
-    return [line.replace("\0", " ") for line in lines] or [first.rstrip()]
 
 
 def units_table(units: list[Json]) -> str:

@@ -19,7 +19,8 @@ from rich.text import Text
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import AsJson
-from supervisor.cli.show import Json, print_json, printable
+from supervisor.cli.layout import printable
+from supervisor.cli.show import Json, print_json
 from supervisor.cli.top_frame import Line, frame
 from supervisor.core.quantities import format_duration
 from supervisor.host.times import format_time

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from supervisor.cli.event_text import event_line
-from supervisor.cli.layout import elided
-from supervisor.cli.show import CONFIG_CHANGED, Json, activity, request_activity, table
+from supervisor.cli.layout import elided, table
+from supervisor.cli.show import CONFIG_CHANGED, Json, activity, request_activity
 from supervisor.core.quantities import format_duration, format_size
 
 Line = list[tuple[str, str]]

@@ -2,7 +2,8 @@
 
 import shlex
 
-from supervisor.cli.show import Json, table
+from supervisor.cli.layout import table
+from supervisor.cli.show import Json
 from supervisor.core.quantities import format_size
 
 

@@ -14,9 +14,10 @@ import typer
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, UnitName, fail
+from supervisor.cli.layout import printable
 from supervisor.cli.lease import leased
 from supervisor.cli.offline import load_or_fail, spec_named
-from supervisor.cli.show import print_result, printable, progress_line
+from supervisor.cli.show import print_result, progress_line
 from supervisor.cli.trial_text import bench_text, tune_text
 from supervisor.config.shell import read_words
 from supervisor.config.tables import ConfigError

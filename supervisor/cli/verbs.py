@@ -16,7 +16,7 @@ from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import FAILED, NOT_FOUND, UNIT_FAILED, AsJson, UnitName, fail
 from supervisor.cli.event_text import NOTABLE_TYPES, event_paragraph
 from supervisor.cli.follow import follow_stream
-from supervisor.cli.layout import paragraph
+from supervisor.cli.layout import paragraph, printable, table
 from supervisor.cli.show import Json
 from supervisor.cli.since import Since
 
@@ -84,7 +84,7 @@ def requests(context: typer.Context, as_json: AsJson = False) -> None:
 def _requests_table(result: Json) -> str:
     columns = ("id", "unit", "route", "state", "seconds", "tokens")
     rows = ([*map(each.get, (*columns, "client")), show.request_activity(each)] for each in result["requests"])
-    return show.table([[*map(str.upper, columns), "CLIENT", "DOING"], *rows])
+    return table([[*map(str.upper, columns), "CLIENT", "DOING"], *rows])
 
 
 @app.command()
@@ -116,7 +116,7 @@ def logs(
     if follow:
         for record in follow_stream(context.obj, path, lines=lines, follow="true"):
             if (line := record.get("line")) is not None:
-                print(json.dumps({"line": line}) if as_json else show.printable(line), flush=True)
+                print(json.dumps({"line": line}) if as_json else printable(line), flush=True)
     elif as_json:
         show.print_json(context.obj.get(path, lines=lines))
     else:

@@ -60,6 +60,14 @@ def error_type(status: int) -> str:
     return _TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "server_error")
 
 
+def has_failed(status: int | None, stop_reason: str | None) -> bool:
+    """A stream can fail after its status 200. `HAS_FAILED_SQL` asks the same of the history."""
+    return (status or 0) >= 400 or stop_reason == "error"
+
+
+HAS_FAILED_SQL = "(coalesce(status, 0) >= 400 OR stop_reason IS 'error')"
+
+
 def describe_error(error: str | None, status: int | None) -> str:
     """Why a request failed. `error` may be a server's own code, or missing in the history of an earlier release."""
     if (error, status) == ("upstream_error", 502):

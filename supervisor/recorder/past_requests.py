@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from supervisor.core.error_codes import describe_error
+from supervisor.core.error_codes import HAS_FAILED_SQL, describe_error
 
 Order = Literal["newest", "oldest", "longest", "slowest_first_token", "slowest_generation"]
 Outcome = Literal["any", "failed", "succeeded"]
@@ -18,8 +18,7 @@ _ORDERS: dict[Order, str] = {
     "slowest_first_token": "first_token_time - start_time DESC, id",
     "slowest_generation": f"{_SPEED} NULLS LAST, id",
 }
-_HAS_FAILED = "(coalesce(status, 0) >= 400 OR stop_reason IS 'error')"
-_OUTCOMES: dict[Outcome, str] = {"any": "TRUE", "failed": _HAS_FAILED, "succeeded": f"NOT {_HAS_FAILED}"}
+_OUTCOMES: dict[Outcome, str] = {"any": "TRUE", "failed": HAS_FAILED_SQL, "succeeded": f"NOT {HAS_FAILED_SQL}"}
 
 
 class PastRequest(Struct):
@@ -79,7 +78,7 @@ def read_requests(history: sqlite3.Connection, page: Page) -> PastRequests:
         FROM requests WHERE start_time >= :start AND +id <= :up_to AND {_OUTCOMES[page.outcome]}
         {"AND unit = :unit" if page.unit else ""}
     """
-    query = f"SELECT {_COLUMNS}, {_HAS_FAILED} {chosen} ORDER BY {_ORDERS[page.order]} LIMIT :limit OFFSET :offset"
+    query = f"SELECT {_COLUMNS}, {HAS_FAILED_SQL} {chosen} ORDER BY {_ORDERS[page.order]} LIMIT :limit OFFSET :offset"
     requests = []
     for *columns, has_failed in history.execute(query, values):
         requests.append(request := PastRequest(*columns))

@@ -14,9 +14,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from supervisor.core.error_codes import has_failed
 from supervisor.recorder.early_changes import EarlyChanges, read_early_changes
 from supervisor.recorder.incidents import Incident
-from supervisor.recorder.request_errors import ErrorCount, count_errors, has_failed
+from supervisor.recorder.request_errors import ErrorCount, count_errors
 
 By = Literal["model", "profile", "flags", "mtp", "client"]
 Rows = Sequence[sqlite3.Row]
@@ -109,8 +110,12 @@ def report(connection: sqlite3.Connection, start: float, name: str | None, by: B
     groups.sort(key=lambda group: (group.model or "", -group.requests))
     slowest = [_breakdown(row) for row in connection.execute(_SLOWEST, chosen)]
     changes = read_early_changes(connection, start, name)
-    errors = count_errors(connection, _KIND, chain(*kinds.values()), start)
+    errors = count_errors(connection, _KIND, _failed(chain(*kinds.values())), start)
     return Report(by, sum(group.requests for group in groups), groups, slowest, changes, errors)
+
+
+def _failed(kinds: Iterable[sqlite3.Row]) -> Rows:
+    return [kind for kind in kinds if has_failed(kind["status"], kind["stop_reason"])]
 
 
 def _group(model: str | None, key: str | None, kinds: Rows, samples: Rows, *, is_sampled: bool) -> Group:
@@ -127,7 +132,7 @@ def _group(model: str | None, key: str | None, kinds: Rows, samples: Rows, *, is
         model=model,
         key=key,
         requests=total["requests"],
-        errors=sum(kind["requests"] for kind in kinds if has_failed(kind)),
+        errors=sum(kind["requests"] for kind in _failed(kinds)),
         sampled=is_sampled,
         first_token_seconds=_distribution(sample[0] for sample in samples),
         tokens_per_second=_distribution(sample[1] for sample in samples),

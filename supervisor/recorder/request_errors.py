@@ -23,17 +23,13 @@ class ErrorCount(Struct):
     """When the latest of them began."""
 
 
-def has_failed(kind: sqlite3.Row) -> bool:
-    return (kind["status"] or 0) >= 400 or kind["stop_reason"] == "error"
-
-
 def count_errors(
     history: sqlite3.Connection, columns: Sequence[str], kinds: Iterable[sqlite3.Row], start: float
 ) -> list[ErrorCount]:
     """The most frequent first. Blocks.
 
-    No index has `error`. Each of the `kinds` gives values for the `columns` with which requests_by_kind begins, so
-    only the rows of failed requests are read from the table.
+    No index has `error`. Each of the failed `kinds` gives values for the `columns` with which requests_by_kind begins,
+    so only the rows of failed requests are read from the table.
     """
     query = f"""
         SELECT error, count(*), max(start_time) FROM requests INDEXED BY requests_by_kind
@@ -41,7 +37,7 @@ def count_errors(
     """
     counts = Counter[tuple[str | None, int | None, str | None]]()
     latest: dict[object, float] = {}
-    for kind in filter(has_failed, kinds):
+    for kind in kinds:
         for error, count, last_time in history.execute(query, {**kind, "start": start}):
             key = kind["model"], kind["status"], error
             counts[key] += count

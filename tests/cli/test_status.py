@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from supervisor.cli.show import WIDTH, status_text
+from supervisor.cli.layout import WIDTH
+from supervisor.cli.show import status_text
 from supervisor.host.times import format_time
 from tests.support import tools
 from tests.support.daemon import llama, wait_for

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
@@ -33,6 +35,8 @@ def test_a_slow_and_a_failed_request_are_found_after_55_others(browser, serve, d
             ask(daemon, 1)
         expect(rows).to_have_count(12)
         expect(panel.get_by_role("button", name="Next")).to_be_disabled()
+        press_with_keyboard(panel.get_by_role("button", name="Show newer"))
+        expect(panel).to_contain_text("1 to 15 of 60")
         panel.get_by_label("Order").select_option("Longest first")
         expect(rows.first).to_contain_text("3,000 out")
         panel.get_by_label("Outcome").select_option("Failed")
@@ -93,6 +97,18 @@ def test_the_log_follows_the_output_except_while_it_is_scrolled_back(browser, se
         press_with_keyboard(latest)
         expect(box).to_contain_text(last_lines())
         assert box.evaluate("box => box.scrollTop") == 0
+
+
+def test_a_history_that_cannot_be_read_is_told_once(browser, serve):
+    daemon = serve({"a": llama()})
+    ask(daemon, 1)
+    with closing(sqlite3.connect(daemon.state_dir / "recorder.sqlite")) as history, history:
+        history.execute("ALTER TABLE requests RENAME TO elsewhere")
+    with visit(browser, daemon.url) as page:
+        for section in ("#requests", "#speed", "#memory"):
+            expect(page.locator(section)).to_contain_text("Not available")
+        expect(page.get_by_role("alert").locator("p")).to_have_text([re.compile("recorder.sqlite cannot be read")])
+        expect(page.locator(".unit")).to_contain_text("ready")
 
 
 def test_the_labels_of_marks_do_not_overprint_at_any_width(browser, serve, simgpu):

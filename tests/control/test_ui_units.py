@@ -140,6 +140,18 @@ def test_a_lease_is_shown_and_ended_and_the_error_that_it_caused_goes(open_dashb
     board.until("a", "asleep")
 
 
+def test_loads_that_wait_for_a_lease_do_not_keep_it_from_being_ended(open_dashboard, serve, simgpu):
+    daemon = serve(dict.fromkeys("abcdefg", taking(1024)), simgpu(700))
+    daemon.post("/control/leases", {"ttl": "1h"})
+    board = open_dashboard(daemon)
+    for name in "abcdefg":
+        board.press("Load", board.card(name))
+        expect(board.card(name)).to_contain_text("Waits for lease")
+    board.press("End lease")
+    expect(board.page.locator(".unit .badge")).to_have_text(["ready"] * 7)
+    expect(board.page.get_by_role("alert")).to_have_count(0)
+
+
 def test_a_failed_load_is_told_once_and_no_longer_when_the_unit_is_ready(open_dashboard, serve, tmp_path):
     model = tmp_path / "late.gguf"
     daemon = serve({"a": llama("", model)})
@@ -167,6 +179,8 @@ def test_a_daemon_that_hangs_gets_a_warning_and_dimmed_cards_until_it_answers(op
         os.kill(daemon.process.pid, signal.SIGCONT)
     expect(board.page.get_by_role("alert")).to_have_count(0)
     expect(board.page.locator("main")).to_have_css("opacity", "1")
+    daemon.stop()
+    expect(board.page.get_by_role("alert")).to_have_text([re.compile("The daemon does not answer")])
 
 
 def test_an_edited_config_can_be_reloaded_and_a_mistake_in_it_is_named(open_dashboard, serve):

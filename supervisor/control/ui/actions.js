@@ -6,8 +6,16 @@ import { h } from "./dom.js";
 import { button, problem } from "./parts.js";
 import { SOURCES, status } from "./sources.js";
 
-const pending = new Set();
+/** A browser opens six connections to a host, and the polls need some. */
+const MOST_AWAITED = 2;
+const pending = new Map();
 const failures = new Map();
+
+/** An action on a unit goes on in the daemon, and the unit's card tells how it ends. */
+function stopAwaitingOldest() {
+  const onUnits = [...pending.values()].filter(({ path }) => path.startsWith("units/"));
+  onUnits.slice(0, -MOST_AWAITED).forEach(({ request }) => request.abort());
+}
 
 /** The buttons for one thing, such as a unit, of which only the last failure is shown. */
 export class Actions {
@@ -24,17 +32,19 @@ export class Actions {
   }
 
   async #perform(call, method, path) {
-    pending.add(call);
+    const request = new AbortController();
+    pending.set(call, { path, request });
+    stopAwaitingOldest();
     failures.delete(this.subject);
     changed();
-    const error = await control(path, { method }).then(
+    const error = await control(path, { method, signal: request.signal }).then(
       () => undefined,
       (error) => error,
     );
     SOURCES.forEach((source) => source.refresh());
     await status.refresh();
     pending.delete(call);
-    if (error) failures.set(this.subject, { error, situation: this.situation() });
+    if (error && !request.signal.aborted) failures.set(this.subject, { error, situation: this.situation() });
     changed();
   }
 

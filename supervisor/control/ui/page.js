@@ -14,7 +14,7 @@ import { problem, prose, quiet } from "./parts.js";
 import { plan } from "./plan.js";
 import { pastRequests } from "./requests.js";
 import { runningRequests } from "./running.js";
-import { status } from "./sources.js";
+import { SOURCES, status } from "./sources.js";
 import { speeds } from "./speed.js";
 import { units } from "./units.js";
 
@@ -40,7 +40,7 @@ export function page() {
     "div",
     {},
     h("header", {}, title, status.data && [rangePicker(), navigation()]),
-    status.problem && h("p", { id: "trouble", class: "banner", role: "alert" }, prose(trouble())),
+    banner(status.problem ? [troubleWithDaemon()] : troublesWithSections()),
     status.data && h("main", { class: status.problem ? "stale" : undefined }, reloadOffer(), SECTIONS.map(section)),
   );
 }
@@ -64,7 +64,21 @@ function rangePicker() {
   return h("fieldset", { id: "range", "aria-label": "Time range" }, Object.entries(RANGES).map(option));
 }
 
-function trouble() {
+const banner = (messages) =>
+  messages.length &&
+  h(
+    "div",
+    { class: "banner", role: "alert" },
+    messages.map((message) => h("p", {}, prose(message))),
+  );
+
+/** Several sections may have the same one. Whether the daemon answers at all is left to the status. */
+function troublesWithSections() {
+  const problems = SOURCES.map(({ problem }) => problem).filter((problem) => problem && !(problem instanceof NoAnswer));
+  return [...new Set(problems.map(({ message }) => sentence(message)))];
+}
+
+function troubleWithDaemon() {
   const { problem, answeredAt } = status;
   const what =
     problem instanceof NoAnswer ? "The daemon does not answer; check that it is running." : sentence(problem.message);

@@ -37,11 +37,9 @@ export function select(label, options, value, pick) {
   );
 }
 
-/** What `draw` makes of a source's reply, or why there is none. */
-export function from(source, draw) {
-  const waiting = !source.problem && empty("Loading…");
-  return [problem(source.problem?.message), source.data ? draw(source.data) : waiting];
-}
+/** What `draw` makes of a source's reply. The page's banner says why there is none. */
+export const from = (source, draw) =>
+  source.data ? draw(source.data) : empty(source.problem ? "Not available." : "Loading…");
 
 export function catchUpButton(source, label, then) {
   const catchUp = () => {

@@ -27,11 +27,15 @@ export function pastRequests({ units }) {
     picker("Outcome", "outcome", Object.entries(OUTCOMES)),
     picker("Order", "order", Object.entries(ORDERS)),
   ];
-  return [h("div", { class: "buttons" }, pickers, catchUpButton(requests, "Show newer")), from(requests, page)];
+  const newer = choices.offset
+    ? button("Show newer", () => chooseAndRewind({}))
+    : catchUpButton(requests, "Show newer");
+  return [h("div", { class: "buttons" }, pickers, newer), from(requests, page)];
 }
 
 function page({ requests: rows, count: total, up_to }) {
   const { offset, unit, outcome } = choices;
+  if (offset && !rows.length) return empty("The requests of this page have left the time range.");
   if (!total)
     return empty(unit || outcome !== "any" ? "No such requests in this range." : "No requests in this range.");
   const longest = Math.max(0.001, ...rows.map(lengthOf));
@@ -40,9 +44,7 @@ function page({ requests: rows, count: total, up_to }) {
     h(
       "div",
       { class: "row" },
-      quiet(
-        `${count(Math.min(offset + 1, total))} to ${count(Math.min(offset + PAGE_SIZE, total))} of ${count(total)}`,
-      ),
+      quiet(`${count(offset + 1)} to ${count(offset + rows.length)} of ${count(total)}`),
       h(
         "div",
         { class: "buttons" },

@@ -45,6 +45,7 @@ export class Source {
     } catch (error) {
       if (signal.aborted) return;
       this.problem = error;
+      if (path !== this.#answeredPath) this.data = this.#latest = undefined;
     }
     this.#timer = setTimeout(() => this.refresh(), this.pause() * 1000);
     changed();

@@ -86,8 +86,7 @@ function notice({ code, severity, text, advice, time, evidence }, unit, actions)
     { key: code, class: "notice", "data-severity": severity },
     h("p", {}, prose(sentence(text)), time && h("span", { class: "quiet" }, ` ${moment(time)}`)),
     advice && quiet(prose(sentence(advice))),
-    evidence.length &&
-      h("details", { open: true }, h("summary", {}, "The server said"), h("pre", {}, evidence.join("\n"))),
+    evidence.length && h("details", { open: true }, h("summary", {}, "Details"), h("pre", {}, evidence.join("\n"))),
     code === "reduced" && h("div", { class: "buttons" }, reset),
   );
 }
@@ -114,11 +113,18 @@ function buttons({ name, kind, state }, actions) {
   );
 }
 
-function rarerButtons({ name }, actions) {
+function rarerButtons({ name, state }, actions) {
   const action = (label, verb) => actions.button(label, "POST", unitPath(name, verb));
   return disclosure(
     "More",
-    h("div", { class: "buttons" }, action("Restart", "restart"), action("Load alone", "swap"), action("Stop", "stop")),
+    h(
+      "div",
+      { class: "buttons" },
+      action("Restart", "restart"),
+      action("Load alone", "swap"),
+      action("Stop", "stop"),
+      state === "failed" && action("Reset", "reset"),
+    ),
     quiet("Load alone puts the others on its GPU to sleep, unless they are pinned."),
     quiet("Stop refuses its requests until you load it."),
   );
