@@ -129,7 +129,7 @@ def _find_daemon(preferred: str | None = None) -> str:
         if answering:
             return answering[0]
     places = ", ".join(map(str, folders))
-    message = f"no daemon is running, or this user may not reach its socket (in {places}); try --url"
+    message = f"no daemon is running, or this user may not reach its socket; try --url\n  looked in {places}"
     raise DaemonError(message, NOT_FOUND, "unreachable")
 
 

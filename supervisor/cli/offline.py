@@ -16,12 +16,13 @@ import typer
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.event_text import event_paragraph
 from supervisor.cli.layout import printable
-from supervisor.cli.show import print_json
+from supervisor.cli.show import Json, print_json
 from supervisor.config.discover import discover
 from supervisor.config.generated import GeneratedConfig
 from supervisor.config.importing import import_config
 from supervisor.config.tables import ConfigError
 from supervisor.config.without_daemon import STAND_IN, load_with_secrets, notes_on_commands, notes_on_secrets
+from supervisor.core.crash import Crash
 from supervisor.core.events import Event
 from supervisor.core.fallback import describe_remedy
 from supervisor.core.notify_policy import Notification
@@ -75,7 +76,7 @@ def _notes_on_units(config: Config, path: Path) -> dict[str, list[str]]:
             notes[finding.unit].append(f"{finding.evidence}: {finding.message} {finding.fix}")
     for unit in plan.units:
         if unit.problem:
-            notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags}" if unit.flags else ""))
+            notes[unit.name].append(unit.problem + (f"; it would fit with {unit.cure}" if unit.flags else ""))
     return notes
 
 
@@ -140,18 +141,32 @@ def explain(
         reading = read(log, ending)
     except ValueError as error:
         fail(str(error), USAGE)
-    crash, events = reading.crash, msgspec.to_builtins(reading.events)
-    cause, evidence, remedy = (crash.cause, crash.evidence, describe_remedy(crash)) if crash else (None, (), None)
+    events, last = msgspec.to_builtins(reading.events), _diagnosis(reading.crash)
     if as_json:
-        print_json({"cause": cause, "evidence": evidence, "remedy": remedy, "events": events})
+        print_json(
+            last | {"earlier_crash": reading.earlier_crash and _diagnosis(reading.earlier_crash), "events": events}
+        )
         return
     for event in events:
         print(event_paragraph(event))
-    print(f"cause: {cause or 'nothing fatal'}")
-    for line in evidence:
+    if reading.earlier_crash:
+        print("An earlier run in this log crashed.")
+        _print_diagnosis(_diagnosis(reading.earlier_crash))
+        print("The last run:")
+    _print_diagnosis(last)
+
+
+def _diagnosis(crash: Crash | None) -> Json:
+    cause, evidence, remedy = (crash.cause, crash.evidence, describe_remedy(crash)) if crash else (None, (), None)
+    return {"cause": cause, "evidence": evidence, "remedy": remedy}
+
+
+def _print_diagnosis(diagnosis: Json) -> None:
+    print(f"cause: {diagnosis['cause'] or 'nothing fatal'}")
+    for line in diagnosis["evidence"]:
         print(f"  > {printable(line)}")
-    if remedy:
-        print(f"remedy: {remedy}")
+    if diagnosis["remedy"]:
+        print(f"remedy: {diagnosis['remedy']}")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import FAILED, AsJson
 from supervisor.cli.layout import table, wrapped
 from supervisor.cli.show import Json, print_result
+from supervisor.core.plan import OFFLOADS
 from supervisor.core.quantities import MIB, format_size
 
 app = typer.Typer()
@@ -31,7 +32,7 @@ def _ask_daemon(client: Client) -> Json:
     except DaemonError as error:
         if error.code != "unreachable":
             raise
-        raise DaemonError(f"{error}, or plan without a daemon by giving --config PATH", error.exit_status) from None
+        raise DaemonError(f"{error}\n  to plan without a daemon, give --config PATH", error.exit_status) from None
 
 
 def _plan_config(path: Path) -> Json:
@@ -63,8 +64,8 @@ def _remarks(unit: Json) -> Iterator[str]:
     if unit["fits"] is False:
         clauses = (
             f"{format_size(max(unit['missing_bytes'], MIB))} too large",
-            unit["fits_itself"] and "the server's own --fit will leave some of it on the CPU",
-            unit["flags"] and f"it would fit with {unit['flags']}",
+            unit["fits_itself"] and "its own --fit keeps --fit-target free, and will leave some of it on the CPU",
+            unit["flags"] and f"it would fit with {unit['flags']}" + OFFLOADS * unit.get("flags_offload", False),
         )
         yield "; ".join(filter(None, clauses))
     if unit["profile"] != "full":

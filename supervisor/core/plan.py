@@ -17,6 +17,7 @@ from supervisor.core.together import largest_sets
 from supervisor.core.unit import PerGpu, Unit
 from supervisor.core.world import Holder, World
 
+OFFLOADS = ", which moves layers to the slower CPU"
 FlagsFor = Callable[[Unit, Profile], str]
 """Says how the unit's command would have to change to be in that profile."""
 
@@ -26,7 +27,8 @@ class UnitPlan(Struct, kw_only=True):
 
     `memory_bytes` is the sum of weights, KV cache and the rest. A unit `fits` if that is free with every other unit
     asleep, except the pinned ones. `largest_context` is for one request, and leaves the headroom free; 0 means none.
-    `flags` are what would make it fit. With `fits_itself`, the server's own --fit moves layers to the CPU otherwise.
+    `flags` are what would make it fit, and with `flags_offload` they move layers to the CPU. With `fits_itself`, the
+    server's own --fit does that otherwise, and `missing_bytes` includes the --fit-target that it keeps free.
     `profile` is the one that it runs in, which is not `full` after a crash. What is not known is null, as `note` says.
     """
 
@@ -43,8 +45,14 @@ class UnitPlan(Struct, kw_only=True):
     fits_itself: bool = False
     missing_bytes: int | None = None
     flags: str | None = None
+    flags_offload: bool = False
     profile: str
     note: str | None = None
+
+    @property
+    def cure(self) -> str | None:
+        """The `flags`, and what they cost."""
+        return self.flags and self.flags + OFFLOADS * self.flags_offload
 
     @property
     def problem(self) -> str | None:
@@ -145,7 +153,8 @@ def _plan_for(world: World, unit: Unit, room: PerGpu, flags_for: FlagsFor) -> Un
         spare = max(world.gpu_spec.headroom, _left_by_fit(unit, sizes) * unit.traits.fits_layers)
         largest = sizes.largest_context(max(sizes.trained_context or 0, sizes.context), sizes.ubatch, spare)
         plan.largest_context = max(largest, sizes.context if plan.fits else 0)
-        plan.flags = None if plan.fits or not (cure := _cure(unit, sizes, spare)) else flags_for(unit, cure)
+        if not plan.fits and (cure := _cure(unit, sizes, spare)):
+            plan.flags, plan.flags_offload = flags_for(unit, cure), cure.offload
     return plan
 
 

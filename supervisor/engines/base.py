@@ -111,7 +111,8 @@ class Engine:
         self.stall = self.default_stall if spec.stall is None else spec.stall
         command = self.command = ServerCommand(spec, self.program)
         if not (self.takes_our_address or command.mentions(PORT) or spec.url):
-            raise ValueError(f"we cannot add flags to this command, so it needs {PORT} for its port, or a url")
+            unless = f" (if it is meant to run {self.program} itself, check the spelling)" if self.program else ""
+            raise ValueError(f"we cannot add flags to this command, so it needs {PORT} for its port, or a url{unless}")
         self.takes_a_profile = bool(command.launcher) or command.mentions(PROFILE_ARGS)
         self.traits = Traits(
             adjustable=self.takes_a_profile and bool(spec.fallbacks),

@@ -82,6 +82,8 @@ def test_the_flags_that_it_names_make_the_unit_fit_with_no_crash(serve, simgpu):
     assert all(plan["missing_bytes"] == plan["memory_bytes"] - 300 * MIB for plan in plans.values())
     assert plans["context"]["flags"] == f"-c {2 * plans['context']['largest_context']}"
     assert f"too large; it would fit with {plans['batch']['flags']}\n" in text
+    assert [plan["flags_offload"] for plan in plans.values()] == [False, False, True]
+    assert "moves layers to the slower CPU" in " ".join(text.split())
     added, _, removed = plans["weights"]["flags"].partition(" and no ")
     assert removed == "-ts"
     daemon.stop()

@@ -36,6 +36,19 @@ def test_real_logs_read_correctly_with_or_without_their_exit(row):
     assert cause_of(lines, None) == ("" if "lines-lost" in row["file"] else row["cause"])
 
 
+@pytest.mark.parametrize("build", ["b9222-gpu", "1.0-gpu"])
+def test_a_log_of_several_runs_names_an_earlier_crash_and_carries_nothing_over(build):
+    weights, compute = lines_of(f"{build}-oom-weights.log"), lines_of(f"{build}-oom-compute.log")
+    healthy = lines_of("b9222-ok.log" if build == "b9222-gpu" else "1.0-gpu-ok.log")
+    several = [*weights, *compute, *healthy]
+    assert (cause_of(several, None), explain(several, None).earlier_crash.cause) == ("", "oom_compute")
+    assert cause_of([*compute, *healthy, *weights], None) == "oom_weights"
+    text = ctl("explain", input="\n".join(several)).stdout
+    assert "An earlier run in this log crashed.\ncause: oom_compute" in text
+    assert text.endswith("The last run:\ncause: nothing fatal\n")
+    assert "speculation_off" not in {getattr(event, "code", "") for event in explain(several, None).events}
+
+
 @every_log
 def test_a_collectors_prefix_changes_nothing(row):
     lines, ending = lines_of(row["file"]), row["exit"] or None

@@ -48,7 +48,12 @@ function usage(gpu, leases, actions) {
   return h(
     "div",
     { key: index, class: "gpu" },
-    h("div", { class: "row" }, h("p", {}, facts), actions.button("Keep free for 2 h", "POST", lease)),
+    h(
+      "div",
+      { class: "row" },
+      h("p", {}, facts),
+      !granted.some((lease) => lease.memory_bytes === null) && actions.button("Keep free for 2 h", "POST", lease),
+    ),
     h("div", { class: "bar" }, shares.map(part)),
     legend(shares.map((share) => ({ ...share, name: `${share.name} ${size(share.memory_bytes)}` }))),
   );
@@ -84,6 +89,6 @@ function history(timeline) {
   const list = h("ol", { id: "marks", class: "scrolls", tabindex: 0 }, marks.map(row));
   return [
     gpus.filter(({ points }) => points.some((point) => sharesOf(point).length)).map(ofGpu),
-    marks.length && disclosure(`Crashes (${GLYPHS.crash}) and swaps (${GLYPHS.swap})`, list),
+    marks.length && disclosure(`Crashes (${GLYPHS.crash}) and swaps (${GLYPHS.swap}); + marks several`, list),
   ];
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { MIB, count, size } from "./format.js";
-import { empty, from, quiet, unitName } from "./parts.js";
+import { empty, from, prose, quiet, unitName } from "./parts.js";
 import { plan as source } from "./sources.js";
 
 export const plan = () => from(source, (reply) => (reply.gpus.length ? draw(reply) : empty("No GPU was found.")));
@@ -43,11 +43,16 @@ function row({ name, memory_bytes, source, fits, largest_context }) {
   return h("tr", { key: name }, h("th", { scope: "row" }, unitName(name)), cells);
 }
 
-function remark({ name, fits, fits_itself, missing_bytes, flags, note }) {
+function remark({ name, fits, fits_itself, missing_bytes, flags, flags_offload, note }) {
   if (fits !== false) return note && quiet(`${name}: ${note}.`);
   return quiet(
     `${name} is ${size(Math.max(missing_bytes, MIB))} too large as written.`,
-    fits_itself && " The server will leave part of it on the CPU.",
-    flags && [" It would fit with ", h("code", {}, flags), "."],
+    fits_itself && prose(" The server keeps `--fit-target` free, and will leave part of it on the CPU."),
+    flags && [
+      " It would fit with ",
+      h("code", {}, flags),
+      flags_offload && ", which moves layers to the slower CPU",
+      ".",
+    ],
   );
 }

@@ -28,6 +28,7 @@ _COLLECTOR_PREFIX = re.compile(
     r"(?:\[ *\d+\] )?"  # llama-server as a router
 )
 _SYSTEMD_EXIT = re.compile(r"\S+: Main process exited, code=(?:exited, status=(\d{1,3})|\w+, status=\d+/([A-Z]+))")
+_PRINTED_ONCE_AT_START = re.compile(r"system_info: n_threads|\(adjust with the `-lv N`")
 _SERVER_LINE = re.compile(r"\b(?:srv|slot) ")
 _SHELL_SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -41,6 +42,9 @@ _SHELL_EXIT = re.compile(rf"(?:\S+: line \d+: +\d+ )?({'|'.join(_SHELL_SIGNALS)}
 
 class Explanation(msgspec.Struct):
     crash: Crash | None
+    """Of the last run in the log."""
+    earlier_crash: Crash | None
+    """The latest of those before it."""
     events: list[Event]
     """The newest `MOST_EVENTS`, oldest first."""
 
@@ -49,29 +53,46 @@ class _DockerRecord(msgspec.Struct):
     log: str
 
 
-def explain(lines: Iterable[str], typed_exit: str | None) -> Explanation:
-    """Read a whole log. `typed_exit` is a code, a signal, "alive", or None to go by the lines alone.
+class _Run:
+    """One life of the server. A journal or `supervisorctl logs` may hold several."""
 
-    Raises ValueError if `typed_exit` is none of these.
+    def __init__(self) -> None:
+        self.log = LlamaLog()
+        self.logged_exit: str | None = None
+        self.banners: set[str] = set()
+
+    def crash(self, ending: str | None) -> Crash | None:
+        crash = self.log.crashes.verdict(ending or self.logged_exit)
+        return crash and by_projection(crash, self.log.observed)
+
+
+def explain(lines: Iterable[str], typed_exit: str | None) -> Explanation:
+    """Read a whole log.
+
+    `typed_exit` is how its last run ended: a code, a signal, "alive", or None to go by the lines alone. Raises
+    ValueError if it is none of these.
     """
     given = None if typed_exit is None else _parse_exit(typed_exit)
-    log = LlamaLog()
+    run, earlier_crash = _Run(), None
     events: deque[Event] = deque(maxlen=MOST_EVENTS)
-    logged_exit = None
     for line in lines:
         sender, text = _strip_collector_prefix(line)
+        if banner := _PRINTED_ONCE_AT_START.search(text[:LONGEST_LINE]):
+            if banner[0] in run.banners:
+                events.extend(run.log.close())
+                run, earlier_crash = _Run(), run.crash(None) or earlier_crash
+            run.banners.add(banner[0])
         if ending := _reported_exit(text):
-            logged_exit = ending
+            run.logged_exit = ending
         elif sender != "systemd":
-            events.extend(log.feed(text))
-            if logged_exit and _SERVER_LINE.search(text):
-                logged_exit = None
-    events.extend(log.close())
+            events.extend(run.log.feed(text))
+            if run.logged_exit and _SERVER_LINE.search(text):
+                earlier_crash, run.logged_exit = run.crash(None) or earlier_crash, None
+    events.extend(run.log.close())
     if given != _ALIVE:
-        crash = log.crashes.verdict(given or logged_exit)
-        return Explanation(crash and by_projection(crash, log.observed), list(events))
-    crash = log.crashes.verdict(None)
-    return Explanation(crash if crash and crash.cause is not Cause.UNKNOWN else None, list(events))
+        return Explanation(run.crash(given), earlier_crash, list(events))
+    crash = run.log.crashes.verdict(None)
+    return Explanation(crash if crash and crash.cause is not Cause.UNKNOWN else None, earlier_crash, list(events))
 
 
 def _parse_exit(typed: str) -> str:
