@@ -185,7 +185,7 @@ class RequestRecord:
         if code and _CODE.fullmatch(code):
             return code
         if status == CLIENT_LEFT:
-            return "client_left"
+            return None
         return error_type(status) if code or status >= 400 or transcript.has_error else None
 
     def _stop_reason(self, transcript: Transcript) -> str | None:

@@ -139,7 +139,7 @@ def test_check(tmp_path):
 
 def test_explain():
     reading = answer(ctl("explain", OOM_LOG, "--json"))
-    assert (list(reading), reading["cause"]) == (["cause", "evidence", "remedy", "events"], "oom_kv")
+    assert (list(reading), reading["cause"]) == (["cause", "evidence", "remedy", "earlier_crash", "events"], "oom_kv")
     assert "cause: oom_kv" in ctl("explain", input=OOM_LOG.read_text()).stdout
     healthy = OOM_LOG.with_name("b9222-ok.log")
     assert answer(ctl("explain", healthy, "--json", "--exit", "alive"))["cause"] is None

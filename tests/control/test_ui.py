@@ -136,10 +136,11 @@ def test_the_example_runs_as_it_is_copied(browser, serve):
     assert json.loads(subprocess.check_output(["sh", "-c", copied], env=env))["choices"]
 
 
-def test_the_link_to_a_units_own_page_reaches_its_server(browser, daemon):
-    with dashboard(browser, daemon) as page:
+def test_the_link_to_a_units_own_page_reaches_its_server(browser, serve):
+    daemon = serve({HOSTILE: llama(), "other": llama()})
+    with visit(browser, daemon.url) as page:
         link = page.locator(".unit").first.get_by_role("link", name="Its own page").evaluate("link => link.href")
-    assert unquote(daemon.get(link.removeprefix(daemon.url), ADMIN).headers["X-Supervisor-Unit"]) == HOSTILE
+    assert unquote(daemon.get(link.removeprefix(daemon.url)).headers["X-Supervisor-Unit"]) == HOSTILE
 
 
 @pytest.mark.parametrize("form", ["config", "command"])

@@ -66,7 +66,7 @@ def test_a_client_that_leaves_during_the_load_waited_for_the_load(serve):
         has_lasted(daemon, "waiting")
     event = only_request(daemon)
     assert event["loading_seconds"] >= LONG_ENOUGH
-    assert (event["status"], event["error"], event["recovery_seconds"]) == (499, "client_left", 0)
+    assert (event["status"], event["error"], event["recovery_seconds"]) == (499, None, 0)
 
 
 def test_of_a_cut_stream_only_the_time_after_its_last_output_is_lost(serve):

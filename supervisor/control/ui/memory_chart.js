@@ -7,7 +7,7 @@ import { legend } from "./parts.js";
 
 export const GLYPHS = { crash: "✕", swap: "⇄" };
 const MAX_SAMPLE_GAP = 15; // a longer silence means that every unit slept, and nothing was measured
-const LEAST_MARK_DISTANCE = 0.1;
+const LEAST_MARK_DISTANCE = 0.15; // of the chart's width, which is 200 px on a small phone
 const KINDS = ["other", "outside", "lease", "unit"]; // from the bottom of the stack
 
 /** Who holds the memory that is in use, each with a name and a colour for a legend. */

@@ -42,7 +42,7 @@ def large_ubatch(facts: Facts) -> Advice | None:
     return Advice(
         "The micro-batch's compute buffer leaves too little GPU memory for the context.",
         f"-ub {ubatch} needs about {format_size(buffer)}, and the weights leave {format_size(room)}",
-        f"Set -ub {f.DEFAULT_UBATCH}.",
+        f"Lower -ub; the default is {f.DEFAULT_UBATCH}.",
     )
 
 
