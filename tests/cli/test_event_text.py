@@ -65,7 +65,7 @@ def test_a_long_sentence_is_cut_in_a_line_and_whole_in_a_paragraph():
 
 
 def test_measurements_and_allocator_lines_are_a_step_away(serve, simgpu):
-    daemon = serve({"a": llama("-ngl 99 -c 16384 -b 8192 -ub 8192")}, simgpu(700))
+    daemon = serve({"a": llama("-ngl 99 -c 16384 -b 8192 -ub 8192 -fa off")}, simgpu(700))
     assert daemon.chat("a").status == 200
     wait_for(lambda: daemon.events("perf") and daemon.events("request"))
     daemon.act("a", "sleep")

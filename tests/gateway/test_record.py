@@ -71,7 +71,8 @@ def test_a_client_that_leaves_during_the_load_waited_for_the_load(serve):
 
 def test_of_a_cut_stream_only_the_time_after_its_last_output_is_lost(serve):
     daemon = serve({"a": llama("--context-shift")})
-    body = chat_body("a", stream=True, grammar="root ::= [a-z]+", **ENDLESS)  # a grammar cannot be continued
+    # A grammar cannot be continued. This one has no end, since llama.cpp 1.0 refuses ignore_eos beside a grammar.
+    body = chat_body("a", stream=True, grammar="root ::= [a-z] root", max_tokens=ENDLESS["max_tokens"])
     with daemon.open("POST", "/v1/chat/completions", body) as reply:
         reply.readline()
         with daemon.frozen("a") as pid:

@@ -34,7 +34,7 @@ def facts(flags="", env=None, **fields):
 def requests(count=1, **fields):
     usual = {"route": "/v1/chat/completions", "status": 200, "flags": "now", "build": "b1", "context": 4096}
     usual |= {"start_time": 100.0, "end_time": 101.0, "prompt_tokens": 500, "completion_tokens": 100}
-    return [RequestEvent(**usual | {"first_token_time": 100.5, "generation_seconds": 2.0} | fields)] * count
+    return [RequestEvent(**usual | {"generation_seconds": 2.0} | fields)] * count
 
 
 def served(count, **fields):
@@ -161,12 +161,7 @@ CASES = {
     "swap_thrash": ([stops(6, 60)], [stops(5, 60), stops(9, 3600), stops(9, 60, "idle")]),
     "speed_drop": (
         [changed(generation_seconds=4.0), changed(old={"build": "b0"}, generation_seconds=4.0)],
-        [
-            changed(),
-            changed(generation_seconds=4.0, first_token_time=None),
-            changed(2, generation_seconds=4.0),
-            changed(generation_seconds=4.0, prompt_tokens=3000),
-        ],
+        [changed(), changed(2, generation_seconds=4.0), changed(generation_seconds=4.0, prompt_tokens=3000)],
     ),
     "thermal_throttling": (
         [samples(5, GIB, throttled=("thermal",))],

@@ -293,7 +293,6 @@ def _speeds(requests: Iterable[RequestEvent]) -> defaultdict[int, list[float]]:
     """Grouped by prompt length, in powers of two, since generation slows as the context fills."""
     speeds = defaultdict(list)
     for each in requests:
-        tokens = each.completion_tokens or 0
-        if each.first_token_time and each.generation_seconds and tokens >= MIN_TOKENS_FOR_SPEED:
+        if each.generation_seconds and (tokens := each.completion_tokens or 0) >= MIN_TOKENS_FOR_SPEED:
             speeds[((each.prompt_tokens or 0) // 2048).bit_length()].append(tokens / each.generation_seconds)
     return speeds
