@@ -20,7 +20,7 @@ from tests.support.daemon import Daemon, llama
 TARGET_SECONDS = 2.0
 SPAN = 80 * 86400
 SPEEDS = {"coder": 45, "coder:fast": 45, "coder:think": 45, "chat": 90, "big": 12, "vision": 30}
-FAILURES = {"client_left": (499, "client_left"), "error": (503, "oom_runtime")}
+FAILURES = {"client_left": (499, None), "error": (503, "oom_runtime")}
 QUESTIONS = ("", "--by profile", "--by flags", "--by mtp --csv", "--since 24h", "--unit big --json")
 
 

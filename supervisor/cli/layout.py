@@ -8,6 +8,7 @@ from itertools import zip_longest
 WIDTH = 120
 WIDEST_NAME = 48
 NARROWEST_TEXT = 24
+"""The least width at which a column of sentences is still wrapped beside the others."""
 _GAP = 2
 
 

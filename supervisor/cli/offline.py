@@ -76,7 +76,7 @@ def _notes_on_units(config: Config, path: Path) -> dict[str, list[str]]:
             notes[finding.unit].append(f"{finding.evidence}: {finding.message} {finding.fix}")
     for unit in plan.units:
         if unit.problem:
-            notes[unit.name].append(unit.problem + (f"; it would fit with {unit.cure}" if unit.flags else ""))
+            notes[unit.name].append(unit.problem + (f"; it would fit with {unit.flags_and_cost}" if unit.flags else ""))
     return notes
 
 

@@ -10,7 +10,7 @@ from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import FAILED, AsJson
 from supervisor.cli.layout import table, wrapped
 from supervisor.cli.show import Json, print_result
-from supervisor.core.plan import OFFLOADS
+from supervisor.core.plan import COST_OF_OFFLOAD
 from supervisor.core.quantities import MIB, format_size
 
 app = typer.Typer()
@@ -65,7 +65,7 @@ def _remarks(unit: Json) -> Iterator[str]:
         clauses = (
             f"{format_size(max(unit['missing_bytes'], MIB))} too large",
             unit["fits_itself"] and "its own --fit keeps --fit-target free, and will leave some of it on the CPU",
-            unit["flags"] and f"it would fit with {unit['flags']}" + OFFLOADS * unit.get("flags_offload", False),
+            unit["flags"] and f"it would fit with {unit['flags']}" + COST_OF_OFFLOAD * unit.get("flags_offload", False),
         )
         yield "; ".join(filter(None, clauses))
     if unit["profile"] != "full":

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from supervisor.cli.layout import WIDTH, printable, table, wrapped
+from supervisor.cli.layout import NARROWEST_TEXT, WIDTH, printable, table, wrapped
 from supervisor.core.quantities import format_duration, format_size
 from supervisor.host.times import format_time
 
 Json = dict[str, Any]
-NARROWEST_WHY = 24
-"""With less room beside the table, each unit's WHY goes below its row."""
 CONFIG_CHANGED = "The config has changed on disk; `supervisorctl reload` applies it."
 
 
@@ -42,11 +40,11 @@ def progress_line() -> Iterator[Callable[[str], None]]:
 
 
 def units_table(units: list[Json]) -> str:
-    """The table, and below it each unit's notices."""
+    """The table, and below it each unit's notices. With too little room beside a row, its WHY goes below it."""
     header = ("UNIT", "STATE", "PROFILE", "CONTEXT", "MEMORY", "FOOTPRINT", "SPEED", "SINCE")
     rows = table([header, *map(_unit_row, units)]).split("\n")
     column = max(map(len, rows)) + 2
-    if WIDTH - column >= NARROWEST_WHY:
+    if WIDTH - column >= NARROWEST_TEXT:
         whys = zip(rows, ["WHY", *map(_why, units)], strict=True)
         lines = [line for row, why in whys for line in wrapped(why, row.ljust(column), " " * column)]
     else:

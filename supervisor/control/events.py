@@ -21,10 +21,11 @@ from supervisor.control.following import (
     notice,
     stream_records,
 )
+from supervisor.control.past_units import unit_on_record
 from supervisor.core.events import Event
 from supervisor.gateway.client_stream import stream
 from supervisor.host.times import parse_since
-from supervisor.recorder.past_events import EVENT_CLASSES, PastEvents, Period, Selection, has_unit, read_events
+from supervisor.recorder.past_events import EVENT_CLASSES, PastEvents, Period, Selection, read_events
 from supervisor.recorder.recorder import Recorder, UnreadableHistoryError
 from supervisor.runtime.bus import EVENTS_KEPT
 from supervisor.runtime.supervisor import Supervisor
@@ -90,14 +91,11 @@ class EventReader:
         except ValueError as error:
             raise bad_request(str(error)) from None
         unit = given.unit or None
-        if unit and not await self._has_left_the_config(unit, given):
+        if unit and given.since is None:  # only the history can know a unit that has left the config
             unit = unit_named(self._supervisor, unit).name
+        elif unit:
+            unit = await unit_on_record(self._supervisor, self._recorder, unit)
         return Selection(types or EVENT_TYPES, unit)
-
-    async def _has_left_the_config(self, unit: str, given: EventFilter) -> bool:
-        if given.since is None or self._supervisor.find(unit):
-            return False
-        return await self._recorder.read("events", partial(has_unit, unit=unit))
 
     def _now(self) -> Cursor:
         return Cursor(THIS_DAEMON, self._feed.count, time.time())

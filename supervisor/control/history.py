@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from supervisor.control.endpoint import UnitName, endpoint, unit_named
 from supervisor.control.events import Count, EventFilter, EventReader, Events
 from supervisor.control.logs import Lines, LogArguments, LogReader
+from supervisor.control.past_units import unit_on_record
 from supervisor.core.quantities import parse_duration
 from supervisor.gateway.errors import ApiError
 from supervisor.host.times import parse_since
@@ -95,17 +96,11 @@ class HistoryRoutes:
     @endpoint("GET", "/control/past-requests")
     async def list_past_requests(self, given: PastRequestsArguments) -> PastRequests:
         """The requests that have ended, a page at a time, with where their time went and why any failed."""
-        unit = await self._unit_on_record(given.unit) if given.unit else None
-        page = Page(_start_of(given.since), given.order, given.outcome, unit, given.up_to, given.offset, given.limit)
         with _unreadable_as_503():
+            unit = await unit_on_record(self._supervisor, self._recorder, given.unit) if given.unit else None
+            start = _start_of(given.since)
+            page = Page(start, given.order, given.outcome, unit, given.up_to, given.offset, given.limit)
             return await self._recorder.read("past requests", partial(read_requests, page=page))
-
-    async def _unit_on_record(self, name: str) -> str:
-        """The unit's own name. One that has left the config may still have a history."""
-        with _unreadable_as_503():
-            if not self._supervisor.find(name) and await self._recorder.read("units", partial(has_unit, unit=name)):
-                return name
-        return unit_named(self._supervisor, name).name
 
     @endpoint("GET", "/control/report")
     async def get_report(self, given: ReportArguments) -> Report:

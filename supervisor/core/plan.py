@@ -17,7 +17,7 @@ from supervisor.core.together import largest_sets
 from supervisor.core.unit import PerGpu, Unit
 from supervisor.core.world import Holder, World
 
-OFFLOADS = ", which moves layers to the slower CPU"
+COST_OF_OFFLOAD = ", which moves layers to the slower CPU"
 FlagsFor = Callable[[Unit, Profile], str]
 """Says how the unit's command would have to change to be in that profile."""
 
@@ -50,9 +50,8 @@ class UnitPlan(Struct, kw_only=True):
     note: str | None = None
 
     @property
-    def cure(self) -> str | None:
-        """The `flags`, and what they cost."""
-        return self.flags and self.flags + OFFLOADS * self.flags_offload
+    def flags_and_cost(self) -> str | None:
+        return self.flags and self.flags + COST_OF_OFFLOAD * self.flags_offload
 
     @property
     def problem(self) -> str | None:

@@ -1,6 +1,6 @@
 """A unit, and the parts of its state. Each part is frozen, and only `Fleet.tell` replaces one.
 
-Times are monotonic seconds. A `unix_time` is only for people to read, and decides nothing.
+Times are monotonic seconds. A `unix_time` is for people to read, and the scheduler never uses one.
 """
 
 import math

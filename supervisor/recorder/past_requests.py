@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from supervisor.core.error_codes import HAS_FAILED_SQL, describe_error
+from supervisor.core.error_codes import HAS_FAILED_SQL, describe_error, has_failed
 
 Order = Literal["newest", "oldest", "longest", "slowest_first_token", "slowest_generation"]
 Outcome = Literal["any", "failed", "succeeded"]
@@ -78,9 +78,9 @@ def read_requests(history: sqlite3.Connection, page: Page) -> PastRequests:
         FROM requests WHERE start_time >= :start AND +id <= :up_to AND {_OUTCOMES[page.outcome]}
         {"AND unit = :unit" if page.unit else ""}
     """
-    query = f"SELECT {_COLUMNS}, {HAS_FAILED_SQL} {chosen} ORDER BY {_ORDERS[page.order]} LIMIT :limit OFFSET :offset"
-    requests = []
-    for *columns, has_failed in history.execute(query, values):
-        requests.append(request := PastRequest(*columns))
-        request.failure = describe_error(request.error, request.status) if has_failed else None
+    query = f"SELECT {_COLUMNS} {chosen} ORDER BY {_ORDERS[page.order]} LIMIT :limit OFFSET :offset"
+    requests = [PastRequest(*row) for row in history.execute(query, values)]
+    for request in requests:
+        if has_failed(request.status, request.stop_reason):
+            request.failure = describe_error(request.error, request.status)
     return PastRequests(requests, history.execute(f"SELECT count(*) {chosen}", values).fetchone()[0], up_to)

@@ -1,11 +1,11 @@
 // The doctor's findings.
 
 import { h } from "./dom.js";
-import { badge, empty, from, prose, quiet } from "./parts.js";
+import { badge, empty, prose, quiet, whenLoaded } from "./parts.js";
 import { advice as source } from "./sources.js";
 
 export const advice = () =>
-  from(source, ({ findings }) =>
+  whenLoaded(source, ({ findings }) =>
     findings.length ? h("ul", { class: "scrolls" }, findings.map(finding)) : empty("Nothing to improve."),
   );
 

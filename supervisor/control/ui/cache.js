@@ -2,11 +2,11 @@
 
 import { h } from "./dom.js";
 import { counted, duration, joined, moment, size } from "./format.js";
-import { disclosure, empty, from, quiet, unitName } from "./parts.js";
+import { disclosure, empty, quiet, unitName, whenLoaded } from "./parts.js";
 import { cache } from "./sources.js";
 
 export const savedConversations = () =>
-  from(cache, ({ units, size_bytes, size_limit_bytes }) =>
+  whenLoaded(cache, ({ units, size_bytes, size_limit_bytes }) =>
     units.length
       ? [
           quiet(`${size(size_bytes)} of ${size(size_limit_bytes)} on disk`),

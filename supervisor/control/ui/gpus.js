@@ -5,7 +5,7 @@ import { withQuery } from "./api.js";
 import { h } from "./dom.js";
 import { duration, joined, moment, percent, size, sum } from "./format.js";
 import { GLYPHS, memoryChart, sharesOf } from "./memory_chart.js";
-import { disclosure, empty, from, legend, prose, quiet, unitName } from "./parts.js";
+import { disclosure, empty, legend, prose, quiet, unitName, whenLoaded } from "./parts.js";
 import { status, timeline } from "./sources.js";
 
 export function gpuMemory({ gpus, leases }) {
@@ -22,7 +22,7 @@ export function gpuMemory({ gpus, leases }) {
     ),
     h("div", { class: "buttons" }, actions.button("Sleep all units", "POST", "units/all/sleep")),
     actions.failure(),
-    from(timeline, history),
+    whenLoaded(timeline, history),
   ];
 }
 

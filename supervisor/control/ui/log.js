@@ -3,7 +3,7 @@
 import { choices, choose } from "./choices.js";
 import { h } from "./dom.js";
 import { moment } from "./format.js";
-import { catchUpButton, empty, from, select } from "./parts.js";
+import { catchUpButton, empty, select, whenLoaded } from "./parts.js";
 import { log as source, unitOfLog } from "./sources.js";
 
 export function log({ units }) {
@@ -15,7 +15,10 @@ export function log({ units }) {
     (log) => choose({ log }),
   );
   const toEnd = () => document.getElementById("output").scrollTo(0, 0);
-  return [h("div", { class: "buttons" }, picker, catchUpButton(source, "Show latest", toEnd)), from(source, outputs)];
+  return [
+    h("div", { class: "buttons" }, picker, catchUpButton(source, "Show latest", toEnd)),
+    whenLoaded(source, outputs),
+  ];
 }
 
 function outputs({ lines, last_crash }) {

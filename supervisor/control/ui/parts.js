@@ -6,7 +6,7 @@ import { unitColour } from "./format.js";
 export const empty = (text) => h("p", { class: "empty" }, text);
 export const quiet = (...text) => text.some(Boolean) && h("p", { class: "quiet" }, text);
 export const badge = (word) => h("span", { class: "badge", "data-tone": word }, word);
-export const swatch = (colour) => h("span", { class: "swatch", style: { background: colour } });
+const swatch = (colour) => h("span", { class: "swatch", style: { background: colour } });
 export const unitName = (name) => h("span", { class: "name" }, swatch(unitColour(name)), name);
 export const problem = (text) => text && h("p", { class: "problem", role: "alert" }, prose(text));
 
@@ -38,7 +38,7 @@ export function select(label, options, value, pick) {
 }
 
 /** What `draw` makes of a source's reply. The page's banner says why there is none. */
-export const from = (source, draw) =>
+export const whenLoaded = (source, draw) =>
   source.data ? draw(source.data) : empty(source.problem ? "Not available." : "Loading…");
 
 export function catchUpButton(source, label, then) {

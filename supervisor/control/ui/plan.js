@@ -2,10 +2,10 @@
 
 import { h } from "./dom.js";
 import { MIB, count, size } from "./format.js";
-import { empty, from, prose, quiet, unitName } from "./parts.js";
+import { empty, prose, quiet, unitName, whenLoaded } from "./parts.js";
 import { plan as source } from "./sources.js";
 
-export const plan = () => from(source, (reply) => (reply.gpus.length ? draw(reply) : empty("No GPU was found.")));
+export const plan = () => whenLoaded(source, (reply) => (reply.gpus.length ? draw(reply) : empty("No GPU was found.")));
 
 function draw({ units, together, together_is_complete }) {
   const onGpus = units.filter(({ gpus }) => gpus.length);

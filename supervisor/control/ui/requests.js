@@ -3,7 +3,7 @@
 import { ORDERS, OUTCOMES, choices, choose, chooseAndRewind } from "./choices.js";
 import { h } from "./dom.js";
 import { count, counted, duration, joined, moment, percent, sentence, speed } from "./format.js";
-import { button, catchUpButton, empty, from, legend, prose, quiet, select, unitName } from "./parts.js";
+import { button, catchUpButton, empty, legend, prose, quiet, select, unitName, whenLoaded } from "./parts.js";
 import { PAGE_SIZE, requests } from "./sources.js";
 
 const PHASES = Object.entries({
@@ -30,7 +30,7 @@ export function pastRequests({ units }) {
   const newer = choices.offset
     ? button("Show newer", () => chooseAndRewind({}))
     : catchUpButton(requests, "Show newer");
-  return [h("div", { class: "buttons" }, pickers, newer), from(requests, page)];
+  return [h("div", { class: "buttons" }, pickers, newer), whenLoaded(requests, page)];
 }
 
 function page({ requests: rows, count: total, up_to }) {

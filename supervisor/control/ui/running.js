@@ -3,11 +3,11 @@
 import { Actions } from "./actions.js";
 import { h } from "./dom.js";
 import { counted, duration, joined } from "./format.js";
-import { empty, from, quiet, unitName } from "./parts.js";
+import { empty, quiet, unitName, whenLoaded } from "./parts.js";
 import { running } from "./sources.js";
 
 export const runningRequests = () =>
-  from(running, ({ requests }) =>
+  whenLoaded(running, ({ requests }) =>
     requests.length ? h("ol", { class: "scrolls" }, requests.map(row)) : empty("No request is running or waiting."),
   );
 

@@ -12,7 +12,8 @@ export const status = new Source({
   patience: 6,
 });
 
-const detail = (path, pause, isBeingRead) =>
+/** A source that is polled only while the status is being answered. */
+const afterStatus = (path, pause, isBeingRead) =>
   new Source({ path: () => Boolean(status.data) && !status.problem && path(), pause, isBeingRead });
 
 /** A long range costs the daemon more, and changes less. */
@@ -42,37 +43,37 @@ function pathOfRequests() {
   return withQuery("past-requests", { since, unit, outcome, order, offset, up_to: upTo, limit: PAGE_SIZE });
 }
 
-export const running = detail(
+export const running = afterStatus(
   () => "requests",
   () => 1,
 );
-export const evictions = detail(
+export const evictions = afterStatus(
   () => "evictions",
   () => 2,
 );
-export const timeline = detail(
+export const timeline = afterStatus(
   () => `timeline?since=${choices.range}`,
   () => pauseForRange(60),
 );
-export const report = detail(
+export const report = afterStatus(
   () => `report?since=${choices.range}`,
   () => pauseForRange(60),
 );
-export const requests = detail(pathOfRequests, () => pauseForRange(15), isReadingRequests);
-export const log = detail(
+export const requests = afterStatus(pathOfRequests, () => pauseForRange(15), isReadingRequests);
+export const log = afterStatus(
   () => unitOfLog() && unitPath(unitOfLog(), "logs"),
   () => 3,
   isReadingLog,
 );
-export const cache = detail(
+export const cache = afterStatus(
   () => "cache",
   () => 10,
 );
-export const plan = detail(
+export const plan = afterStatus(
   () => "plan?polled=true",
   () => 30,
 );
-export const advice = detail(
+export const advice = afterStatus(
   () => "advice",
   () => 120,
 );

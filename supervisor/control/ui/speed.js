@@ -3,10 +3,13 @@
 import { chart, roundStep } from "./chart.js";
 import { h } from "./dom.js";
 import { count, counted, duration, joined, percent, speed, unitColour } from "./format.js";
-import { empty, from, legend, quiet } from "./parts.js";
+import { empty, legend, quiet, whenLoaded } from "./parts.js";
 import { report, timeline } from "./sources.js";
 
-export const speeds = () => [from(report, typicalSpeeds), timeline.data?.speeds.length && speedChart(timeline.data)];
+export const speeds = () => [
+  whenLoaded(report, typicalSpeeds),
+  timeline.data?.speeds.length && speedChart(timeline.data),
+];
 
 function typicalSpeeds({ groups }) {
   if (!groups.length) return empty("Nothing was generated in this range.");

@@ -33,6 +33,7 @@ function searchBox() {
 
 function card(unit) {
   const actions = new Actions(`unit ${unit.name}`, () => situationOf(unit.name));
+  const action = (label, verb) => actions.button(label, "POST", unitPath(unit.name, verb));
   const isInANotice = ({ cause }) =>
     unit.notices.some((each) => each.severity === "error" && (each.cause ?? "config_error") === cause);
   return h(
@@ -52,10 +53,10 @@ function card(unit) {
       unit.waiting_for && h("p", { "data-tone": "warning" }, `Waits for ${unit.waiting_for}.`),
       unit.download && downloadBar(unit.download),
       unit.last_line && h("p", { class: "quiet clipped" }, unit.last_line),
-      unit.notices.map((each) => notice(each, unit, actions)),
+      unit.notices.map((each) => notice(each, action)),
       actions.failure({ unless: isInANotice }),
     ),
-    h("div", { class: "controls" }, buttons(unit, actions), evictionWarning(unit), rarerButtons(unit, actions)),
+    h("div", { class: "controls" }, buttons(unit, action), evictionWarning(unit), rarerButtons(unit, action)),
   );
 }
 
@@ -79,15 +80,14 @@ function figures({ profile, memory_bytes, tokens_per_second, in_flight, queued, 
 const downloadBar = ({ done, total }) =>
   h("progress", { "aria-label": "Download", ...(total && { value: done / total }) });
 
-function notice({ code, severity, text, advice, time, evidence }, unit, actions) {
-  const reset = actions.button("Reset", "POST", unitPath(unit.name, "reset"));
+function notice({ code, severity, text, advice, time, evidence }, action) {
   return h(
     "div",
     { key: code, class: "notice", "data-severity": severity },
     h("p", {}, prose(sentence(text)), time && h("span", { class: "quiet" }, ` ${moment(time)}`)),
     advice && quiet(prose(sentence(advice))),
     evidence.length && h("details", { open: true }, h("summary", {}, "Details"), h("pre", {}, evidence.join("\n"))),
-    code === "reduced" && h("div", { class: "buttons" }, reset),
+    code === "reduced" && h("div", { class: "buttons" }, action("Reset", "reset")),
   );
 }
 
@@ -101,8 +101,7 @@ function evictionWarning(unit) {
   return (blocked_by || evicts.length) && h("p", { class: "eviction", "data-tone": "warning" }, text);
 }
 
-function buttons({ name, kind, state }, actions) {
-  const action = (label, verb) => actions.button(label, "POST", unitPath(name, verb));
+function buttons({ name, kind, state }, action) {
   return h(
     "div",
     { class: "buttons" },
@@ -113,8 +112,7 @@ function buttons({ name, kind, state }, actions) {
   );
 }
 
-function rarerButtons({ name, state }, actions) {
-  const action = (label, verb) => actions.button(label, "POST", unitPath(name, verb));
+function rarerButtons({ state }, action) {
   return disclosure(
     "More",
     h(

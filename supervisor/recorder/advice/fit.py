@@ -16,4 +16,8 @@ def fit_findings(plan: Plan, names: Collection[str]) -> list[Finding]:
 
 
 def _fix(unit: UnitPlan) -> str:
-    return f"Run it with {unit.cure}." if unit.flags else "Use a smaller model, or close what else holds the GPU."
+    return (
+        f"Run it with {unit.flags_and_cost}."
+        if unit.flags
+        else "Use a smaller model, or close what else holds the GPU."
+    )
