@@ -69,7 +69,7 @@ def _remarks(unit: Json) -> Iterator[str]:
         )
         yield "; ".join(filter(None, clauses))
     if unit["profile"] != "full":
-        yield "it runs with lower settings than these since a crash; `supervisorctl status` says which"
+        yield "it runs with lower settings than these; `supervisorctl status` says which, and why"
     if unit["note"]:
         yield unit["note"]
 
