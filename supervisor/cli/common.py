@@ -5,6 +5,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from supervisor.cli.layout import print_message
+
 FAILED, USAGE, UNIT_FAILED, NOT_FOUND = 1, 2, 3, 4
 
 
@@ -19,7 +21,7 @@ def command_line(description: str | None = None) -> typer.Typer:
 
 
 def fail(message: str, status: int) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print_message(f"error: {message}", sys.stderr)
     raise SystemExit(status)
 
 

@@ -12,6 +12,7 @@ import typer
 from supervisor.cli.client import Client, web_address
 from supervisor.cli.client_settings import CLIENTS, KEY_VARIABLE, Connection, KnownClient
 from supervisor.cli.common import NOT_FOUND, USAGE, AsJson, fail
+from supervisor.cli.layout import print_message
 from supervisor.cli.show import Json, print_json
 
 app = typer.Typer()
@@ -89,4 +90,4 @@ def _warnings(client: str, known: KnownClient, connection: Connection, model: Js
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr)
+    print_message(text, sys.stderr)

@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from typing import TextIO
 
 WIDTH = 120
 WIDEST_NAME = 48
@@ -40,6 +41,11 @@ def wrapped(text: str, first: str = "", indent: str = "  ", *, splits_words: boo
 def paragraph(text: str, indent: int = 2) -> str:
     """`indent` is that of the lines after the first. No flag or path is split, so each can still be copied."""
     return "\n".join(wrapped(text, indent=" " * indent, splits_words=False))
+
+
+def print_message(message: str, stream: TextIO) -> None:
+    """Wraps the message on a terminal. A log or a pipe gets it unbroken, so that it can be searched."""
+    print("\n".join(map(paragraph, message.split("\n"))) if stream.isatty() else message, file=stream)
 
 
 def shortened(text: str, longest: int = WIDTH) -> str:

@@ -15,6 +15,7 @@ import typer
 
 from supervisor.cli.client import Client, DaemonError
 from supervisor.cli.common import USAGE, fail
+from supervisor.cli.layout import print_message
 from supervisor.host.gpu.visible import VISIBLE_DEVICES, names_gpu, visible_gpus
 
 app = typer.Typer()
@@ -83,7 +84,8 @@ def leased(client: Client, *, gpu: int | None, optional: bool = False, **terms: 
                 last_problem = None
             except DaemonError as error:
                 if str(error) != str(last_problem):
-                    print(f"warning: the lease could not be {'renewed' if held else 'had'}: {error}", file=sys.stderr)
+                    wanted = "renewed" if held else "had"
+                    print_message(f"warning: the lease could not be {wanted}: {error}", sys.stderr)
                 last_problem = error
 
     try:
@@ -91,7 +93,7 @@ def leased(client: Client, *, gpu: int | None, optional: bool = False, **terms: 
     except DaemonError as error:
         if not optional or error.exit_status == USAGE:
             raise
-        print(f"warning: running without a lease: {error}", file=sys.stderr)
+        print_message(f"warning: running without a lease: {error}", sys.stderr)
         first_problem = error
     threading.Thread(target=keep_renewing, args=(first_problem,), daemon=True).start()
     try:

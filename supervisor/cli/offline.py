@@ -15,7 +15,7 @@ import typer
 
 from supervisor.cli.common import FAILED, NOT_FOUND, USAGE, AsJson, fail
 from supervisor.cli.event_text import event_paragraph
-from supervisor.cli.layout import printable
+from supervisor.cli.layout import print_message, printable
 from supervisor.cli.show import Json, print_json
 from supervisor.config.discover import discover
 from supervisor.config.generated import GeneratedConfig
@@ -63,8 +63,8 @@ def check(
         print_json({"ok": True, "units": units, "notes": notes, "unchecked_variables": unchecked})
         return
     for note in (*notes, *(f"{name}: {note}" for name in unit_notes for note in unit_notes[name])):
-        print(f"note: {note}")
-    print(f"ok: {', '.join(config.units)}")
+        print_message(f"note: {note}", sys.stdout)
+    print_message(f"ok: {', '.join(config.units)}", sys.stdout)
 
 
 def _notes_on_units(config: Config, path: Path) -> dict[str, list[str]]:
@@ -121,7 +121,7 @@ def _print_config(make: Callable[[Path], GeneratedConfig], source: Path, as_json
     with _exit_on_config_error(FAILED, as_json=as_json):
         config = make(source)
     for warning in config.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        print_message(f"warning: {warning}", sys.stderr)
     if as_json:
         print_json({"ok": True, "toml": config.as_toml(), "units": [*config.units], "warnings": config.warnings})
     else:

@@ -16,7 +16,7 @@ from supervisor.cli.client import Client, DaemonError, unit_path
 from supervisor.cli.common import FAILED, NOT_FOUND, UNIT_FAILED, AsJson, UnitName, fail
 from supervisor.cli.event_text import NOTABLE_TYPES, event_paragraph
 from supervisor.cli.follow import follow_stream
-from supervisor.cli.layout import paragraph, printable, table
+from supervisor.cli.layout import print_message, printable, table
 from supervisor.cli.show import Json
 from supervisor.cli.since import Since
 
@@ -175,7 +175,7 @@ def _say_what_was_left_out(reply: Json) -> None:
 
 def _say(note: str) -> None:
     sys.stdout.flush()
-    print(paragraph(note), file=sys.stderr)
+    print_message(note, sys.stderr)
 
 
 def _act(client: Client, unit: str, action: str, options: dict[str, object], as_json: bool) -> None:

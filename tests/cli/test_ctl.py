@@ -114,6 +114,20 @@ def test_a_terminal_gets_a_live_line(daemon):
     daemon.until("b", state="asleep")
 
 
+def test_a_long_error_is_wrapped_on_a_terminal_and_is_one_line_in_a_pipe(daemon):
+    (piped,) = daemon.ctl("start", "broken").stderr.splitlines()
+    screen, terminal = pty.openpty()
+    with running(daemon, "start", "broken", stderr=terminal):
+        os.close(terminal)
+        shown = b""
+        while not shown.endswith(b"reload`\r\n"):
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    lines = shown[shown.index(b"error: broken") :].decode().splitlines()
+    assert max(map(len, lines)) <= 120 < len(piped)
+    assert " ".join(map(str.strip, lines)) == piped
+
+
 def test_over_tcp_it_needs_an_admin_key_and_two_daemons_need_a_choice(daemon, serve):
     keys = {"api_keys": ["user"], "admin_keys": ["admin"]}
     other = serve({"x": llama()}, server=keys, env={"XDG_RUNTIME_DIR": daemon.runtime_dir})
