@@ -120,7 +120,7 @@ class GpuSharing:
         demand = room.unit_demand(self.world, unit, without_jobs=without_jobs)
         plan = room.plan_eviction(self.world, demand, self.now)
         if only_page_loads and (holder := self._earlier_demand(demand) or plan.obstacle or _names(plan.victims)):
-            advice = f"reload later, or run `supervisorctl swap {unit.name}`"
+            advice = f"reload later, or run {sentences.command('swap', unit.name)}"
             message = f"there is no room for {unit.name} beside {holder}; {advice}"
             return Refuse(unit, waiting, Refusal("no_room", message, 30))
         if plan.obstacle and self.world.closing:

@@ -4,6 +4,7 @@ import sqlite3
 
 from msgspec import Struct
 
+from supervisor.core import sentences
 from supervisor.recorder.past_events import event_fields
 
 MOST_INCIDENTS = 100
@@ -81,5 +82,5 @@ def read_incidents(history: sqlite3.Connection, start: float, unit: str | None =
 
 def _ran_reduced(history: sqlite3.Connection, unit: str, starts: int, first: float, last: float) -> Incident:
     (message,) = history.execute(_MESSAGE, (last, unit)).fetchone()
-    remedy = f"free some memory, then run `supervisorctl reset {unit}`"
+    remedy = f"free some memory, then run {sentences.command('reset', unit)}"
     return Incident(unit, "reduced", 0, first, last, None, [message], remedy, reductions=starts)

@@ -9,7 +9,7 @@ import anyio
 from anyio import current_time
 from msgspec.structs import replace
 
-from supervisor.core import fetching
+from supervisor.core import fetching, sentences
 from supervisor.core.crash import Cause, Crash
 from supervisor.core.fleet import Tell
 from supervisor.core.quantities import format_duration
@@ -80,7 +80,7 @@ class FetchRun(Run):
                 log.trouble.append(f"the hub has not answered for {format_duration(patience)}")
                 crash = await self._attempt(engine, log, engine.stall, offline=True)
             if not crash and log.trouble and not log.files:
-                advice = f"`supervisorctl reset {self.unit.name}` asks the hub again"
+                advice = f"{sentences.command('reset', self.unit.name)} asks the hub again"
                 message = f"{engine.downloads.names} is taken from the cache ({log.trouble[0]}); {advice}"
                 self._around.bus.warn("download_failed", message, self.unit.name)
             # A download that broke off is resumed for as long as each attempt takes it further.

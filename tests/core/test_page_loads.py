@@ -53,8 +53,9 @@ def test_a_page_load_is_answered_although_its_unit_is_sent_away_while_it_starts(
 def test_a_page_load_evicts_nothing():
     rig = Rig(1000)
     rig.use(rig.add("llm", 900))
-    claim = rig.ask(rig.add("images", 200, known=True, traits=ELASTIC), purpose=Purpose.PAGE_LOAD)
+    claim = rig.ask(rig.add("my images", 200, known=True, traits=ELASTIC), purpose=Purpose.PAGE_LOAD)
     assert (rig.refusals[claim].code, rig.loaded) == ("no_room", {"llm"})
+    assert rig.refusals[claim].message.endswith("`supervisorctl swap 'my images'`")
 
 
 def test_a_page_load_resets_no_idle_timer():

@@ -40,6 +40,15 @@ def test_it_names_the_quiet_offload_until_the_flags_change(serve, simgpu):
     wait_for(lambda: daemon.ctl("doctor").stdout == "no findings\n")
 
 
+def test_it_points_to_the_log_only_of_a_server_that_ran_and_quotes_the_name(serve):
+    daemon = serve({"bad flag": llama("--no-such-flag"), "gone": llama(model="/nowhere/gone.gguf")})
+    assert [daemon.chat(name).status for name in ("bad flag", "gone")] == [503, 503]
+    gone = wait_for(lambda: findings(daemon, "?unit=gone").get("failed"))
+    bad_flag = wait_for(lambda: findings(daemon, "?unit=bad%20flag").get("failed"))
+    assert "supervisorctl logs" not in gone["fix"]
+    assert "`supervisorctl logs 'bad flag'`" in bad_flag["fix"]
+
+
 def test_it_reads_recorded_requests_and_refuses_bad_questions(serve):
     daemon = serve({"a": llama("-c 256")})
     for _ in range(3):

@@ -1,5 +1,6 @@
 """An incident as one of the doctor's findings."""
 
+from supervisor.core import sentences
 from supervisor.core.crash import Cause
 from supervisor.core.error_codes import describe_crash
 from supervisor.host.times import format_time
@@ -26,7 +27,8 @@ def crash_finding(incident: Incident) -> Finding:
     if not incident.crashes:
         story = f"It started reduced at {format_time(incident.last_time)}."
         return Finding(rule, incident.unit, severity, story, incident.evidence[0], f"Try to {incident.remedy}.")
-    logs = f"`supervisorctl logs {incident.unit}` has the output of its last crash."
+    never_ran = incident.cause == Cause.CONFIG_ERROR and not incident.exit
+    logs = "" if never_ran else f"{sentences.command('logs', incident.unit)} has the output of its last crash."
     fix = " ".join(filter(None, [_FIXES.get(incident.cause), logs]))
     return Finding(rule, incident.unit, severity, _story(incident), evidence, fix)
 
