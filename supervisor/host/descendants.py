@@ -91,4 +91,4 @@ def _send(process: _Process, number: signal.Signals) -> bool:
 
 if __name__ == "__main__":
     signal.alarm(int(2 * GONE_WITHIN))  # the lifeline has more to do, even if this hangs
-    Descendants(sys.argv[1], int(sys.argv[2]), older_pid=os.getppid()).kill()
+    Descendants(sys.argv[1], int(sys.argv[2]) if sys.argv[2] else None, older_pid=os.getppid()).kill()

@@ -34,7 +34,8 @@ BACKLOG_BYTES = 48 << 10
 
 # The kernel's parent-death signal would miss a wrapper script's children. This script reads the leader's id and waits
 # to be killed. If its stdin closes first, the daemon has died, so it kills the descendants and runs the stop command.
-_LIFELINE = 'read id || exit; read never; "$1" -I -S "$2" "$3" "$id"; kill -s KILL -- "-$id"; shift 3; exec "$@"'
+# The daemon may die before it has sent the id; the mark alone finds them then.
+_LIFELINE = 'read id; read never; "$1" -I -S "$2" "$3" "$id"; [ "$id" ] && kill -s KILL -- "-$id"; shift 3; exec "$@"'
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,22 @@
+import signal
+import subprocess
+import sys
+
 import anyio
 import psutil
 import pytest
 
 from supervisor.host.process import Command, run_command, spawn
 from tests.support.daemon import wait_for
+
+DIES_AS_ITS_CHILD_STARTS = """
+import anyio, signal, sys
+from supervisor.host import process
+
+process.Child = lambda *_: signal.raise_signal(signal.SIGKILL)
+command = process.Command(["/bin/sh", "-c", "sleep 600 & wait"], {}, sys.argv[1], ["/bin/sh", "-c", "echo >>stops"])
+anyio.run(process.output_of, command)
+"""
 
 
 def running_in(folder):
@@ -31,6 +44,17 @@ def test_a_spawn_cancelled_at_any_step_leaves_nothing_and_reaps_once(script, tmp
         for orphan in running_in(tmp_path):
             orphan.kill()
     assert caplog.messages == []
+
+
+def test_a_daemon_killed_before_the_lifeline_knows_the_child_leaves_nothing(tmp_path):
+    daemon = subprocess.run([sys.executable, "-c", DIES_AS_ITS_CHILD_STARTS, tmp_path], check=False)
+    assert daemon.returncode == -signal.SIGKILL
+    try:
+        wait_for(lambda: not running_in(tmp_path))
+    finally:
+        for orphan in running_in(tmp_path):
+            orphan.kill()
+    assert (tmp_path / "stops").read_text().count("\n") == 2  # before the start, and after the daemon's death
 
 
 def test_a_command_may_leave_its_work_to_a_child_until_the_time_limit(tmp_path):
