@@ -39,7 +39,7 @@ def connect(
         fail(f"{name} is no chat model", USAGE)
     llamas = [each for each in status["units"] if each["kind"] == "llama"]
     if known.least_context and not model["context_length"] and any(name in (u["name"], *u["aliases"]) for u in llamas):
-        _say(f"Loading {name}, since only its server can tell what context it gets.")
+        print_message(f"Loading {name}, since only its server can tell what context it gets.", sys.stderr)
         daemon.get("/props", model=name, autoload="true")
         model = daemon.get(path)
     url, takes_images = web_address(address or daemon.url) or status["url"], model["capabilities"]["vision"]
@@ -50,7 +50,7 @@ def connect(
         print_json(asdict(connection) | {"settings": settings, "notes": notes})
     else:
         print(settings, end="", flush=True)
-        _say("\n".join(notes))
+        print_message("\n".join(notes), sys.stderr)
 
 
 def _chats(model: Json) -> bool:
@@ -64,7 +64,8 @@ def _a_chat_model(daemon: Client) -> str:
         fail("the daemon has no chat model", NOT_FOUND)
     chosen = max(models, key=_preference)
     if others := [each["id"] for each in models if each is not chosen]:
-        _say(f"These settings are for {chosen['id']}. For another, add its name: {', '.join(others)}.")
+        note = f"These settings are for {chosen['id']}. For another, add its name: {', '.join(others)}."
+        print_message(note, sys.stderr)
     return str(chosen["id"])
 
 
@@ -87,7 +88,3 @@ def _warnings(client: str, known: KnownClient, connection: Connection, model: Js
         yield f"{name} has a context of {context:,} tokens; {client} works well from {known.least_context:,} up."
     if not model["capabilities"]["function_calling"]:
         yield f"The chat template of {name} has no place for tools, so {client} can neither read nor edit files."
-
-
-def _say(text: str) -> None:
-    print_message(text, sys.stderr)

@@ -84,8 +84,8 @@ def leased(client: Client, *, gpu: int | None, optional: bool = False, **terms: 
                 last_problem = None
             except DaemonError as error:
                 if str(error) != str(last_problem):
-                    wanted = "renewed" if held else "had"
-                    print_message(f"warning: the lease could not be {wanted}: {error}", sys.stderr)
+                    verb = "renewed" if held else "had"
+                    print_message(f"warning: the lease could not be {verb}: {error}", sys.stderr)
                 last_problem = error
 
     try:

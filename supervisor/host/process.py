@@ -34,7 +34,7 @@ BACKLOG_BYTES = 48 << 10
 
 # The kernel's parent-death signal would miss a wrapper script's children. This script reads the leader's id and waits
 # to be killed. If its stdin closes first, the daemon has died, so it kills the descendants and runs the stop command.
-# The daemon may die before it has sent the id; the mark alone finds them then.
+# If the daemon died before it sent the id, the descendants are found by their `MARK` variable alone.
 _LIFELINE = 'read id; read never; "$1" -I -S "$2" "$3" "$id"; [ "$id" ] && kill -s KILL -- "-$id"; shift 3; exec "$@"'
 
 

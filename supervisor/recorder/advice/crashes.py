@@ -27,8 +27,9 @@ def crash_finding(incident: Incident) -> Finding:
     if not incident.crashes:
         story = f"It started reduced at {format_time(incident.last_time)}."
         return Finding(rule, incident.unit, severity, story, incident.evidence[0], f"Try to {incident.remedy}.")
-    never_ran = incident.cause == Cause.CONFIG_ERROR and not incident.exit
-    logs = "" if never_ran else f"{sentences.command('logs', incident.unit)} has the output of its last crash."
+    # For an error that the daemon found itself, such as a missing file, the server may have printed nothing.
+    found_by_daemon = incident.cause == Cause.CONFIG_ERROR and not incident.exit
+    logs = "" if found_by_daemon else f"{sentences.command('logs', incident.unit)} has the output of its last crash."
     fix = " ".join(filter(None, [_FIXES.get(incident.cause), logs]))
     return Finding(rule, incident.unit, severity, _story(incident), evidence, fix)
 
